@@ -1,0 +1,33 @@
+"""Counter-based generators as scalar JAX functions, and generators' names."""
+
+from collections.abc import Callable
+
+from shardwise._generators import philox, threefry
+from shardwise._generators.counter import CounterBased, Words
+from shardwise._generators.names import add, name_of, names, resolve
+
+COUNTER_BASED: dict[str, CounterBased] = {
+    "threefry2x32": threefry.Threefry2x32(),
+    "threefry4x32": threefry.Threefry4x32(),
+    "philox2x32": philox.Philox2x32(),
+    "philox4x32": philox.Philox4x32(),
+}
+
+# By the name of JAX's primitive. Each takes the key's words, then the counter's.
+BLOCK_FUNCTIONS: dict[str, Callable[..., Words]] = {
+    "threefry2x32": threefry.threefry2x32,
+    "threefry4x32": threefry.threefry4x32,
+    "philox2x32": philox.philox2x32,
+    "philox4x32": philox.philox4x32,
+}
+
+__all__ = [
+    "BLOCK_FUNCTIONS",
+    "COUNTER_BASED",
+    "CounterBased",
+    "Words",
+    "add",
+    "name_of",
+    "names",
+    "resolve",
+]
