@@ -17,3 +17,16 @@ def jax_generators() -> list[str]:
 def generator_of(key_dtype: Any) -> Any:
     """The record of functions behind a key dtype, with its `name` and `key_shape`."""
     return key_dtype._impl
+
+
+def open_jaxpr(jaxpr: Any) -> tuple[Any, list[Any]]:
+    """A jaxpr, closed or not, as an open jaxpr and its constants."""
+    return getattr(jaxpr, "jaxpr", jaxpr), list(getattr(jaxpr, "consts", ()))
+
+
+def scan_counts(params: dict[str, Any]) -> tuple[int, int]:
+    """How many of a scan's operands are constants, and how many are carries."""
+    if "ft_in" not in params:
+        return params["num_consts"], params["num_carry"]
+    consts, carry, _ = params["ft_in"].unpack()
+    return len(consts), len(carry)

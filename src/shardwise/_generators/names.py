@@ -11,7 +11,7 @@ _REGISTERED: dict[str, Any] = {}
 
 def names() -> tuple[str, ...]:
     """Every name that `resolve` knows."""
-    return (*jax_generators(), *_REGISTERED)
+    return (*sorted(jax_generators()), *_REGISTERED)
 
 
 def add(name: str, impl: Any) -> None:

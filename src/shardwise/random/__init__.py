@@ -1,0 +1,43 @@
+"""A replacement for `jax.random`, with faster samplers, named generators and an audit.
+
+Every name of `jax.random` is here, with its signature. Those that this module does
+not define are JAX's own.
+"""
+
+from typing import Any
+
+import jax.random
+
+from shardwise.random._audit import Finding, audit
+from shardwise.random._keys import (
+    PRNGKey,
+    generators,
+    key,
+    key_dtype,
+    key_impl,
+    register,
+    wrap_key_data,
+)
+
+__all__ = [
+    "Finding",
+    "PRNGKey",
+    "audit",
+    "generators",
+    "key",
+    "key_dtype",
+    "key_impl",
+    "register",
+    "wrap_key_data",
+]
+
+_FROM_JAX = {n for n in dir(jax.random) if not n.startswith("_")} - set(__all__)
+globals().update({name: getattr(jax.random, name) for name in _FROM_JAX})
+__all__ += sorted(_FROM_JAX)  # pyright: ignore[reportUnsupportedDunderAll]
+
+
+def __getattr__(name: str) -> Any:
+    # Names that JAX has deprecated are not in its `dir`, and warn when they are read.
+    if not name.startswith("_") and hasattr(jax.random, name):
+        return getattr(jax.random, name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

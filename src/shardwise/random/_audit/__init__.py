@@ -1,0 +1,40 @@
+"""Find keys that are used unsoundly, by reading a function's jaxpr."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from shardwise.random._audit.findings import Finding
+from shardwise.random._audit.interpreter import Auditor
+
+__all__ = ["Finding", "audit"]
+
+_ARRAYS = (jax.Array, jax.ShapeDtypeStruct, np.ndarray, np.generic)
+
+
+def audit(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Finding]:
+    """Trace `f(*args, **kwargs)` and list the places where it reuses a key.
+
+    Nothing is run, and the arguments' values are not read: every key among them is
+    taken to be distinct and unused. Arrays, `jax.ShapeDtypeStruct`s and Python floats
+    are traced, and other leaves are static.
+
+    Returns:
+        One `Finding` for each pair of lines at fault; empty if keys are used soundly.
+    """
+    if not callable(f):
+        raise TypeError(
+            f"`f` must be a function, but got a {type(f).__name__}. Write "
+            "`audit(f, *args)`, not `audit(f(*args))`."
+        )
+    leaves, tree = jax.tree.flatten((args, kwargs))
+    traced = {i: x for i, x in enumerate(leaves) if isinstance(x, (*_ARRAYS, float))}
+
+    def flat(traced: dict[int, Any]) -> list[jax.Array]:
+        args, kwargs = tree.unflatten([traced.get(i, x) for i, x in enumerate(leaves)])
+        results = jax.tree.leaves(f(*args, **kwargs))
+        return [x for x in results if isinstance(x, jax.Array)]
+
+    return Auditor().audit(jax.make_jaxpr(flat)(traced))
