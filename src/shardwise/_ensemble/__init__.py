@@ -1,0 +1,13 @@
+"""`ensemble`: vmap's meaning, run on lanes, cores, devices and hosts.
+
+A call goes through `arguments` (what is mapped), `staging` (trace one member) and
+`primitive` (one equation that JAX can transform). When that equation is lowered,
+`planning` cuts the member into steps and `execution` runs them on each device.
+"""
+
+from . import autodiff, batching, checks  # noqa: F401  (they register their rules)
+from .api import Ensemble, ensemble, recording_ensemble
+from .report import Report
+from .sums import Sum
+
+__all__ = ["Ensemble", "Report", "Sum", "ensemble", "recording_ensemble"]

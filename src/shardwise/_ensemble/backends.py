@@ -1,0 +1,50 @@
+"""Choose between lanes and XLA for a whole member."""
+
+import functools
+import warnings
+
+from jax.extend.core import ClosedJaxpr
+
+from .. import _lanes
+from .layout import Layout
+from .planning import Policy, make_plan
+from .steps import Gathered, Plan, Region
+
+BACKENDS = ("auto", "lanes", "xla")
+
+
+def plan_for(jaxpr: ClosedJaxpr, layout: Layout, platform: str) -> Plan:
+    """How `jaxpr` runs on `platform`. Raises if `backend="lanes"` cannot be met."""
+    insist = layout.backend == "lanes"
+    policy = Policy(layout.axis, insist, _why_not_lanes(layout.backend, platform))
+    plan = make_plan(jaxpr, layout.mapped, policy)
+    for step in plan.walk() if insist else ():
+        reason = step.reason if isinstance(step, Region | Gathered) else None
+        if reason is None or reason.primitive == "ensemble":
+            continue
+        what = (
+            f"`{reason.primitive}` at {reason.source}"
+            if reason.primitive
+            else "this member"
+        )
+        raise ValueError(
+            f'backend="lanes" cannot run {what}: {reason.text}.\n'
+            'Pass backend="auto" to leave that part to XLA.'
+        )
+    return plan
+
+
+def _why_not_lanes(backend: str, platform: str) -> str | None:
+    if backend == "xla":
+        return 'backend="xla" was asked for'
+    if platform != "cpu":
+        return f"lanes run on CPUs, and this is a {platform} device"
+    reason = _lanes.unsupported_platform()
+    if reason and backend == "auto":
+        _warn_once(reason)
+    return reason
+
+
+@functools.cache
+def _warn_once(reason: str) -> None:
+    warnings.warn(f"Ensembles will run through XLA: {reason}.", stacklevel=2)

@@ -1,0 +1,103 @@
+"""vmap of an ensemble, which is also how one ensemble runs inside another."""
+
+from collections.abc import Sequence
+from itertools import compress
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import ClosedJaxpr
+from jax.interpreters import batching
+
+from .._compat_ens import NamedAxisEffect
+from .jaxprs import Mask, evaluate, invert, merge, struct, trace
+from .layout import Layout
+from .primitive import bind, ensemble_p
+from .variation import collectives_of
+
+# An ensemble this large fills the lanes of a few cores by itself.
+_FULL = 256
+# The most numbers that are copied to make one large ensemble of many small ones.
+_MOST_COPIED = 1 << 26
+
+
+def _flattened(
+    jaxpr: ClosedJaxpr, layout: Layout, args: Sequence[Any], batched: Mask, count: int
+) -> list[Any]:
+    """One ensemble with a member for each pair of indices."""
+
+    def flatten(x: Any, outer: bool, inner: bool) -> Any:
+        if not (outer or inner):
+            return x
+        x = x if outer else x[None]
+        x = x if inner else x[:, None]
+        x = jnp.broadcast_to(x, (count, layout.size, *x.shape[2:]))
+        return lax.collapse(x, 0, 2)
+
+    mapped = tuple(map(any, zip(batched, layout.mapped)))
+    large = layout.replace(size=count * layout.size, mapped=mapped)
+    outs = bind(jaxpr, large, list(map(flatten, args, batched, layout.mapped)))
+    return [x.reshape(count, layout.size, *x.shape[1:]) for x in outs]
+
+
+def _in_turn(
+    jaxpr: ClosedJaxpr, layout: Layout, args: Sequence[Any], batched: Mask
+) -> list[Any]:
+    """One ensemble after another."""
+    shared = list(compress(args, invert(batched)))
+    each = lambda own: bind(jaxpr, layout, merge(batched, shared, own))
+    return lax.map(each, list(compress(args, batched)))
+
+
+def _inside(
+    jaxpr: ClosedJaxpr, layout: Layout, args: Sequence[Any], batched: Mask, axis: Any
+) -> list[Any]:
+    """One ensemble whose member is vmapped, for collectives over vmap's own axis."""
+    member = jax.vmap(
+        lambda *args: evaluate(jaxpr, *args),
+        in_axes=tuple(0 if bit else None for bit in batched),
+        axis_name=axis.name,
+        axis_size=axis.size,
+    )
+    in_avals: Any = jaxpr.in_avals
+    avals = [
+        struct(a, (axis.size, *a.shape)) if b else a for a, b in zip(in_avals, batched)
+    ]
+    args = [
+        jnp.swapaxes(x, 0, 1) if outer and inner else x
+        for x, outer, inner in zip(args, batched, layout.mapped)
+    ]
+    outs = bind(trace(member, avals, layout.axis, layout.size), layout, args)
+    return [jnp.swapaxes(x, 0, 1) if m else x for x, m in zip(outs, layout.out_mapped)]
+
+
+def _batch(
+    axis: Any,
+    args: Sequence[Any],
+    dims: Sequence[Any],
+    *,
+    jaxpr: ClosedJaxpr,
+    layout: Layout,
+) -> tuple[list[Any], list[int | None]]:
+    batched = tuple(dim is not None for dim in dims)
+    args = [x if dim is None else jnp.moveaxis(x, dim, 0) for x, dim in zip(args, dims)]
+    independent = all(layout.out_mapped) and not collectives_of(
+        jaxpr.jaxpr, layout.axis
+    )
+    in_avals: Any = jaxpr.in_avals
+    copied = sum(a.size for a, b, m in zip(in_avals, batched, layout.mapped) if b != m)
+    cheap = copied * axis.size * layout.size <= _MOST_COPIED
+    if axis.name != layout.axis and NamedAxisEffect(axis.name) in jaxpr.effects:
+        outs = _inside(jaxpr, layout, args, batched, axis)
+    elif not any(batched):
+        outs = ensemble_p.bind(*args, jaxpr=jaxpr, layout=layout)
+        return outs, [None] * len(outs)
+    elif independent and cheap and layout.size < _FULL:
+        outs = _flattened(jaxpr, layout, args, batched, axis.size)
+    else:
+        outs = _in_turn(jaxpr, layout, args, batched)
+    return outs, [0] * len(outs)
+
+
+batching.fancy_primitive_batchers[ensemble_p] = _batch

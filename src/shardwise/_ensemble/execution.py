@@ -1,0 +1,114 @@
+"""Turn a plan into JAX code for the members of one device."""
+
+import dataclasses
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Literal
+
+from . import collectives, control
+from .control import State
+from .faults import FaultLog
+from .jaxprs import Mask, constants_of
+from .layout import Layout
+from .regions import may_fault, run_region, vmapped
+from .shard import Shard
+from .steps import Control, Exchange, Gathered, Plan, Region
+from .variation import POOLS
+
+
+def execute(plan: Plan, layout: Layout, shard: Shard, args: Sequence[Any]) -> list[Any]:
+    """Run `plan` on `args`, whose mapped arrays hold this device's rows."""
+    log = FaultLog(shard)
+    fallible = any(isinstance(s, Region) and may_fault(s) for s in plan.walk())
+    faults = log.blank(shard.rows) if fallible else None
+    executor = _Executor(shard, log, layout.axis, layout.record)
+    outs, faults = executor.run(plan, args, faults, layout.out_mapped)
+    if faults is None:
+        return outs
+    if layout.record:
+        return [*outs[:-1], log.failed(faults)]
+    log.raise_first(faults)
+    return outs
+
+
+@dataclasses.dataclass(frozen=True)
+class _Executor:
+    """Runs plans. `together` says that every device reaches this point in step."""
+
+    shard: Shard
+    log: FaultLog
+    axis: Hashable
+    record: bool
+    together: bool = True
+
+    def run(self, plan: Plan, args: Sequence[Any], faults: Any, want: Mask) -> State:
+        """Run `plan`, and give a member axis to the results that `want` one."""
+        jaxpr = plan.jaxpr.jaxpr
+        env = constants_of(plan.jaxpr) | dict(zip(jaxpr.invars, args))
+
+        def read(atom: Any) -> Any:
+            if isinstance(atom, Literal):
+                return jnp.asarray(atom.val, atom.aval.dtype)  # pyright: ignore
+            return env[atom]
+
+        for step in plan.steps:
+            operands = [read(atom) for atom in step.invars]
+            outs, faults = _RULES[type(step)](self, step, operands, faults)
+            env.update(zip(step.outvars, outs))
+        outs = [read(atom) for atom in jaxpr.outvars]
+        return self.shard.spread(outs, plan.out_mapped, want), faults
+
+    def healthy(self, faults: Any) -> jax.Array:
+        """Which rows are members that have not failed."""
+        real = self.shard.real()
+        return real if faults is None else real & ~self.log.failed(faults)
+
+    def may_continue(self, faults: Any) -> Any:
+        """Whether a loop that all members share is worth another iteration."""
+        if faults is None or self.record:
+            return True
+        failed = self.log.failed(faults).any()
+        return ~(self.shard.maximum(failed) if self.together else failed)
+
+    def region(self, step: Region, args: Sequence[Any], faults: Any) -> State:
+        outs, tables = run_region(step, args, self.shard, self.log)
+        for table in tables:
+            faults = self.log.first(faults, table)
+        return outs, faults
+
+    def exchange(self, step: Exchange, args: Sequence[Any], faults: Any) -> State:
+        shard, eqn = self.shard, step.eqns[0]
+        name = eqn.primitive.name
+        if name in POOLS and not step.mapped[0]:
+            return [eqn.primitive.bind(*args)], faults
+        args = shard.spread(args, step.mapped, (True,) * len(args))
+        if name == "psum":
+            return collectives.psum(shard, args), faults
+        if name in POOLS:
+            counted = self.healthy(faults)
+            return [
+                collectives.pool(shard, name, args[0], counted, self.together)
+            ], faults
+        return [collectives.RULES[name](shard, *args, **eqn.params)], faults
+
+    def gathered(self, step: Gathered, args: Sequence[Any], faults: Any) -> State:
+        shard = self.shard
+        args = [shard.all_members(x) if m else x for x, m in zip(args, step.mapped)]
+        f = vmapped(step.jaxpr, step.mapped, step.out_mapped, shard.size, self.axis)
+        outs = zip(f(*args), step.out_mapped)
+        return [shard.own_rows(x) if m else x for x, m in outs], faults
+
+    def control(self, step: Control, args: Sequence[Any], faults: Any) -> State:
+        inner = dataclasses.replace(self, together=step.together)
+        return control.RULES[step.eqn.primitive.name](inner, step, args, faults)
+
+
+_RULES: dict[type, Any] = {
+    Region: _Executor.region,
+    Exchange: _Executor.exchange,
+    Gathered: _Executor.gathered,
+    Control: _Executor.control,
+}

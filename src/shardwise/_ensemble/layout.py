@@ -1,0 +1,76 @@
+"""Everything about an ensemble, other than its member, that compilation depends on."""
+
+import dataclasses
+import math
+from collections.abc import Hashable
+from typing import Any
+
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
+
+from .jaxprs import Mask
+
+# Members without an `axis_name` still have an axis: gradients are summed over it.
+UNNAMED_AXIS = "shardwise.members"
+
+
+@dataclasses.dataclass(frozen=True)
+class Placement:
+    """The devices that share an ensemble's members.
+
+    Attributes:
+        mesh: A concrete or an abstract mesh.
+        axes: The mesh axes that members are split over, major to minor.
+        may_shard: False if the results must be replicated for any member count.
+    """
+
+    mesh: Any
+    axes: tuple[Hashable, ...]
+    may_shard: bool = True
+
+    @property
+    def devices(self) -> int:
+        return math.prod(self.mesh.shape[axis] for axis in self.axes)
+
+    def shards(self, size: int) -> bool:
+        """Whether arrays of `size` members are sharded, rather than replicated."""
+        return self.may_shard and size > 0 and size % self.devices == 0
+
+    def spec(self, size: int, mapped: bool) -> PartitionSpec:
+        sharded = mapped and self.shards(size)
+        return PartitionSpec(self.axes) if sharded else PartitionSpec()
+
+    def typed(self, size: int, mapped: bool) -> NamedSharding:
+        """The part of an array's sharding that its type records: the Explicit axes."""
+        types = dict(zip(self.mesh.axis_names, self.mesh.axis_types))
+        axes = tuple(a for a in self.axes if types[a] == AxisType.Explicit)
+        sharded = axes and mapped and self.shards(size)
+        spec = PartitionSpec(axes) if sharded else PartitionSpec()
+        return NamedSharding(self.mesh.abstract_mesh, spec)
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """How one member's jaxpr is mapped.
+
+    Attributes:
+        size: The member count.
+        mapped: Which inputs have a leading member axis. The others are shared.
+        out_mapped: The same for the outputs.
+        axis: The name by which the member's collectives refer to the members.
+        backend: "auto", "lanes" or "xla".
+        placement: The devices, or None to run where the inputs are.
+        settings: The lane compiler's settings when the ensemble was traced.
+        record: Instead of raising, set the last output for members that fail.
+    """
+
+    size: int
+    mapped: Mask
+    out_mapped: Mask
+    axis: Hashable
+    backend: str
+    placement: Placement | None
+    settings: Any
+    record: bool = False
+
+    def replace(self, **changes: Any) -> "Layout":
+        return dataclasses.replace(self, **changes)

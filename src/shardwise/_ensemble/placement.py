@@ -1,0 +1,96 @@
+"""Choose the devices for an ensemble, and put arrays on them."""
+
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any
+
+import jax
+from jax.core import Tracer
+from jax.sharding import AxisType, NamedSharding
+
+from .layout import Placement
+
+
+def sharding_of(x: Any) -> NamedSharding | None:
+    """How `x` lies on a mesh, as far as can be seen from here."""
+    sharding = (
+        jax.typeof(x).sharding
+        if isinstance(x, Tracer)
+        else getattr(x, "sharding", None)
+    )
+    on_mesh = isinstance(sharding, NamedSharding) and not sharding.mesh.empty
+    return sharding if on_mesh else None
+
+
+def _member_axes(sharding: NamedSharding, axis: int | None) -> tuple[Hashable, ...]:
+    spec = tuple(sharding.spec)
+    entry = spec[axis] if axis is not None and axis < len(spec) else None
+    return entry if isinstance(entry, tuple) else () if entry is None else (entry,)
+
+
+def _describe(mesh: Any) -> str:
+    text = f"{dict(mesh.shape)} ({', '.join(t.name for t in mesh.axis_types)})"
+    if isinstance(mesh, jax.sharding.Mesh):
+        text += f" on devices {mesh.device_ids.ravel().tolist()}"
+    return text
+
+
+def _same(a: Any, b: Any) -> bool:
+    concrete = all(isinstance(mesh, jax.sharding.Mesh) for mesh in (a, b))
+    return a == b if concrete else a.abstract_mesh == b.abstract_mesh
+
+
+def choose(
+    mesh: Any, inputs: Iterable[tuple[str, NamedSharding | None, int | None]]
+) -> Placement | None:
+    """The placement for inputs given by name, sharding and member axis."""
+    placed = [(name, s, axis) for name, s, axis in inputs if s is not None]
+    lying = next(filter(None, (_member_axes(s, axis) for _, s, axis in placed)), ())
+    if mesh is not None:
+        for name, sharding, _ in placed:
+            if not _same(sharding.mesh, mesh):
+                raise ValueError(
+                    f"{name} is on the mesh {_describe(sharding.mesh)}, but `mesh` is "
+                    f"{_describe(mesh)}.\nMove it with `jax.device_put(x, "
+                    "jax.NamedSharding(mesh, jax.P()))`, or leave `mesh` out to run "
+                    "where the inputs are."
+                )
+        # With the inputs' own axes first, each device already holds its members.
+        return Placement(
+            mesh, (*lying, *(a for a in mesh.axis_names if a not in lying))
+        )
+    if not placed or jax.sharding.get_abstract_mesh().manual_axes:
+        return None
+    mesh = next(
+        (s for _, s, axis in placed if _member_axes(s, axis)), placed[0][1]
+    ).mesh
+    if mesh.manual_axes:
+        return None
+    # On an Explicit mesh the sharding is part of the result's type, which follows vmap.
+    may_shard = bool(lying) or AxisType.Explicit not in mesh.axis_types
+    return Placement(mesh, lying or tuple(mesh.axis_names), may_shard)
+
+
+def constrain(x: Any, placement: Placement, size: int, mapped: bool) -> Any:
+    """Lay `x` out as the ensemble's operands and results are."""
+    mesh = placement.mesh
+    if x.dtype == jax.dtypes.float0:
+        return x
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        if AxisType.Explicit in mesh.axis_types:
+            spec = placement.typed(size, mapped).spec
+            return jax.sharding.reshard(x, NamedSharding(mesh, spec))
+        spec = placement.spec(size, mapped)
+        return jax.lax.with_sharding_constraint(x, NamedSharding(mesh, spec))
+
+
+def release(arrays: Sequence[Any], placement: Placement) -> list[Any]:
+    """Copy to the mesh the arrays that are pinned to one device: jit refuses those."""
+    if not isinstance(placement.mesh, jax.sharding.Mesh):
+        return list(arrays)
+    everywhere = NamedSharding(placement.mesh, jax.sharding.PartitionSpec())
+
+    def pinned(x: Any) -> bool:
+        concrete = isinstance(x, jax.Array) and not isinstance(x, Tracer)
+        return concrete and x.committed and sharding_of(x) is None
+
+    return [jax.device_put(x, everywhere) if pinned(x) else x for x in arrays]

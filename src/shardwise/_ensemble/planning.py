@@ -1,0 +1,277 @@
+"""Cut a member into regions, at its collectives and at what lanes cannot run."""
+
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Sequence
+from itertools import compress
+from typing import NamedTuple
+
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
+
+from .. import _lanes
+from .._compat_ens import NamedAxisEffect, weakref_lru_cache
+from . import collectives
+from .jaxprs import (
+    Mask,
+    build,
+    constants_of,
+    inline,
+    primitives_in,
+    prune,
+    source_of,
+    variables,
+)
+from .steps import Control, Exchange, Gathered, Plan, Reason, Region, Step
+from .variation import (
+    CONTROL_FLOW,
+    POOLS,
+    Variation,
+    collectives_in,
+    mask_of,
+    scan_inputs,
+)
+
+
+class Policy(NamedTuple):
+    """What a plan depends on, besides the member.
+
+    Attributes:
+        axis: The members' axis name.
+        insist: Use lanes even where XLA would be faster.
+        xla: If set, why nothing may use lanes.
+    """
+
+    axis: Hashable
+    insist: bool = False
+    xla: str | None = None
+
+
+def has_effects(item: JaxprEqn | ClosedJaxpr) -> bool:
+    return any(not isinstance(effect, NamedAxisEffect) for effect in item.effects)
+
+
+@weakref_lru_cache
+def make_plan(closed: ClosedJaxpr, mapped: Mask, policy: Policy) -> Plan:
+    """Plan `closed` for members that differ in the `mapped` inputs."""
+
+    def in_the_way(eqn: JaxprEqn) -> bool:
+        return _is_barrier(eqn, policy) or not POOLS.isdisjoint(primitives_in(eqn))
+
+    def hides_a_check(eqn: JaxprEqn) -> bool:
+        return "pure_callback" in primitives_in(eqn)
+
+    flat = inline(closed, lambda eqn: in_the_way(eqn) or hides_a_check(eqn))
+    return _Planner(flat, mapped, policy).plan()
+
+
+def _is_barrier(eqn: JaxprEqn, policy: Policy) -> bool:
+    if collectives_in(eqn, policy.axis):
+        return True
+    return not policy.xla and _lanes.obstacle(eqn, insist=policy.insist) is not None
+
+
+def _find_barriers(closed: ClosedJaxpr, policy: Policy) -> list[bool]:
+    """Which equations cannot be part of a region of ordinary work.
+
+    A kernel may take Equinox's `unvmap_*` over one block of members, which is only
+    right when the result does no more than steer a loop or a branch of that kernel.
+    """
+    escaping = set(variables(closed.jaxpr.outvars))
+    barriers = []
+    for eqn in reversed(closed.jaxpr.eqns):
+        escapes = not escaping.isdisjoint(eqn.outvars)
+        name = eqn.primitive.name
+        barrier = (escapes and name in POOLS) or _is_barrier(eqn, policy)
+        if barrier or (escapes and name not in CONTROL_FLOW):
+            escaping.update(variables(eqn.invars))
+        barriers.append(barrier)
+    return barriers[::-1]
+
+
+class _Planner:
+    """Plans one jaxpr whose calls have been inlined.
+
+    Each equation goes in the earliest stage that its operands allow, so that there
+    are few kernels and few messages. Even stages are regions; odd ones hold barriers.
+    """
+
+    def __init__(self, closed: ClosedJaxpr, mapped: Mask, policy: Policy):
+        self.closed, self.mapped, self.policy = closed, mapped, policy
+        self.consts = constants_of(closed)
+        self.varying = set(compress(closed.jaxpr.invars, mapped))
+        self.stages: dict[int, list[JaxprEqn]] = defaultdict(list)
+        # Work on constants alone is repeated in every region that reads it, where the
+        # compiler can fold it.
+        self.folded: list[JaxprEqn] = []
+        self.constant = set(self.consts)
+        self.uses = Counter(variables(closed.jaxpr.outvars))
+        self.summands: set[Var] = set()
+
+    def plan(self) -> Plan:
+        self._schedule()
+        steps: list[Step] = []
+        for stage in sorted({0, *self.stages}):
+            new = self._barriers(stage) if stage % 2 else self._work(stage)
+            steps.extend(new)
+        out_mapped = mask_of(self.closed.jaxpr.outvars, self.varying)
+        return Plan(self.closed, self.mapped, out_mapped, steps)
+
+    def _schedule(self) -> None:
+        made_in: dict[Var, int] = {}
+        last_effect = 0
+        eqns = self.closed.jaxpr.eqns
+        for eqn, barrier in zip(eqns, _find_barriers(self.closed, self.policy)):
+            inputs = variables(eqn.invars)
+            self.uses.update(inputs)
+            effectful = has_effects(eqn)
+            if not (barrier or effectful) and self.constant.issuperset(inputs):
+                self.folded.append(eqn)
+                self.constant.update(eqn.outvars)
+                made_in.update(dict.fromkeys(eqn.outvars, 0))
+                continue
+            stage = max((made_in.get(var, -1) for var in inputs), default=-1)
+            stage = max(stage, last_effect) if effectful else stage
+            stage += stage % 2 != barrier
+            last_effect = stage if effectful else last_effect
+            self.stages[stage].append(eqn)
+            made_in.update(dict.fromkeys(eqn.outvars, stage))
+            if eqn.primitive.name == "psum" and collectives.has_rule(eqn, self.policy):
+                self.summands.update(inputs)
+
+    def _work(self, stage: int) -> list[Step]:
+        """The region of one even stage."""
+        eqns = self.stages.get(stage, [])
+        made = [var for eqn in eqns for var in eqn.outvars]
+        inside = Counter(var for eqn in eqns for var in variables(eqn.invars))
+        outvars = [var for var in made if self.uses[var] > inside[var]]
+        if stage == 0:
+            outvars += self._constants_read_outside_regions()
+        if not outvars and not any(map(has_effects, eqns)):
+            return []
+        local = {*made, *self.constant}
+        invars = [var for var in inside if var not in local]
+        whole = self._jaxpr(invars, [*self.folded, *eqns], outvars)
+        jaxpr, kept = prune(whole, (True,) * len(outvars))
+        text = self.policy.xla or _lanes.too_large(jaxpr.jaxpr)
+        summed = tuple(
+            var in self.summands and self.uses[var] == inside[var] + 1
+            for var in outvars
+        )
+        reason = Reason(text) if text else None
+        invars = list(compress(invars, kept))
+        return [self._region(jaxpr, invars, outvars, reason, summed)]
+
+    def _constants_read_outside_regions(self) -> list[Var]:
+        barriers = (e for at, eqns in self.stages.items() if at % 2 for e in eqns)
+        read = [
+            *(a for eqn in barriers for a in eqn.invars),
+            *self.closed.jaxpr.outvars,
+        ]
+        made = self.constant - set(self.consts)
+        return [var for var in variables(read) if var in made]
+
+    def _region(
+        self,
+        jaxpr: ClosedJaxpr,
+        invars: Sequence[Var],
+        outvars: Sequence[Var],
+        reason: Reason | None,
+        summed: Mask,
+    ) -> Region:
+        mapped = mask_of(invars, self.varying)
+        out_mapped = Variation(self.policy.axis, reason is not None)(jaxpr, mapped)
+        self.varying.update(compress(outvars, out_mapped))
+        summed = tuple(map(all, zip(summed, out_mapped)))
+        return Region(invars, outvars, mapped, out_mapped, jaxpr, reason, summed)
+
+    def _barriers(self, stage: int) -> list[Step]:
+        """The steps of one odd stage. Neighbouring sums travel together."""
+        steps: list[Step] = []
+        pending: list[JaxprEqn] = []
+
+        def flush() -> None:
+            if pending:
+                steps.append(self._exchange(list(pending)))
+                pending.clear()
+
+        for eqn in self.stages[stage]:
+            awaited = {var for waiting in pending for var in waiting.outvars}
+            if not awaited.isdisjoint(variables(eqn.invars)):
+                flush()
+            if not collectives.has_rule(eqn, self.policy):
+                steps.append(self._barrier(eqn))
+            elif eqn.primitive.name == "psum":
+                pending.append(eqn)
+            else:
+                steps.append(self._exchange([eqn]))
+        flush()
+        return steps
+
+    def _exchange(self, eqns: list[JaxprEqn]) -> Exchange:
+        invars = [atom for eqn in eqns for atom in eqn.invars]
+        outvars = [var for eqn in eqns for var in eqn.outvars]
+        mapped = mask_of(invars, self.varying)
+        varies = Variation(self.policy.axis, True).of_equation(eqns[0], mapped)[0]
+        self.varying.update(outvars if varies else ())
+        return Exchange(invars, outvars, mapped, (varies,) * len(outvars), eqns)
+
+    def _barrier(self, eqn: JaxprEqn) -> Step:
+        if eqn.primitive.name in CONTROL_FLOW:
+            return self._control(eqn)
+        invars = variables(eqn.invars)
+        jaxpr = build(self.closed.jaxpr, {}, invars, [eqn], eqn.outvars)
+        if collectives_in(eqn, self.policy.axis):
+            text = "its collective needs all members on each device"
+            reason = Reason(text, eqn.primitive.name, source_of(eqn))
+            mapped = mask_of(invars, self.varying)
+            out_mapped = Variation(self.policy.axis, True)(jaxpr, mapped)
+            self.varying.update(compress(eqn.outvars, out_mapped))
+            return Gathered(invars, eqn.outvars, mapped, out_mapped, jaxpr, reason)
+        found = _lanes.obstacle(eqn, insist=self.policy.insist)
+        assert found is not None
+        reason = Reason(found.reason, str(found.primitive), found.source)
+        unsummed = (False,) * len(eqn.outvars)
+        return self._region(jaxpr, invars, eqn.outvars, reason, unsummed)
+
+    def _control(self, eqn: JaxprEqn) -> Control:
+        def plan(inner: ClosedJaxpr, mapped: Mask) -> Plan:
+            return make_plan(inner, tuple(mapped), self.policy)
+
+        outputs = lambda inner, mapped: plan(inner, mapped).out_mapped
+        mapped = mask_of(eqn.invars, self.varying)
+        name, params = eqn.primitive.name, eqn.params
+        out_mapped = CONTROL_FLOW[name](eqn, mapped, outputs)
+        if name == "scan":
+            plans = [plan(params["jaxpr"], scan_inputs(eqn, mapped, outputs))]
+            ragged = False
+        elif name == "while":
+            test_end = params["cond_nconsts"]
+            body_end = test_end + params["body_nconsts"]
+            plans = [
+                plan(params["cond_jaxpr"], mapped[:test_end] + out_mapped),
+                plan(params["body_jaxpr"], mapped[test_end:body_end] + out_mapped),
+            ]
+            ragged = plans[0].out_mapped[0]
+        else:
+            plans = [plan(branch, mapped[1:]) for branch in params["branches"]]
+            ragged = mapped[0]
+        talking = [
+            found
+            for found in collectives_in(eqn, self.policy.axis)
+            if found.primitive.name != "axis_index"
+        ]
+        if ragged and talking:
+            raise ValueError(
+                f"`{talking[0].primitive.name}` at {source_of(talking[0])} needs every "
+                f"member, but it is inside the `{name}` at {source_of(eqn)}, whose "
+                "predicate differs between members.\nMove the collective out, or make "
+                "the predicate shared, as `jax.lax.pmax(predicate, axis_name)` does."
+            )
+        self.varying.update(compress(eqn.outvars, out_mapped))
+        return Control(
+            eqn.invars, eqn.outvars, mapped, out_mapped, eqn, plans, bool(talking)
+        )
+
+    def _jaxpr(
+        self, invars: Sequence[Var], eqns: Sequence[JaxprEqn], outvars: Sequence[Var]
+    ) -> ClosedJaxpr:
+        return build(self.closed.jaxpr, self.consts, invars, eqns, outvars)

@@ -1,0 +1,147 @@
+"""What `explain` returns."""
+
+import dataclasses
+from collections.abc import Iterator
+
+from jax.extend.core import ClosedJaxpr
+
+from .backends import plan_for
+from .jaxprs import source_of, walk
+from .layout import Layout
+from .steps import Control, Exchange, Gathered, Plan, Region, Step
+
+
+@dataclasses.dataclass(frozen=True)
+class RegionReport:
+    """A part of the member that runs in one way.
+
+    Attributes:
+        backend: "lanes" or "xla".
+        reason: Why the region is left to XLA, or None on lanes.
+        primitive: The primitive that the reason is about, if there is one.
+        source: The user's line: of that primitive, or else where the region starts.
+        operations: How many operations the region has.
+        reproducible: Whether its results have the same bits on any layout.
+    """
+
+    backend: str
+    reason: str | None
+    primitive: str | None
+    source: str
+    operations: int
+    reproducible: bool
+
+    def __str__(self) -> str:
+        count = f"{self.operations} operation{'' if self.operations == 1 else 's'}"
+        what = f"`{self.primitive}` at" if self.primitive else f"{count} from"
+        why = f": {self.reason}" if self.reason else ""
+        return f"{self.backend:<6}{what} {self.source}{why}"
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Report:
+    """What runs where, and why. Print it.
+
+    Attributes:
+        members: The member count.
+        devices: How many devices share the members.
+        regions: The regions, in the order in which they run.
+        collectives: The primitive of each exchange between members.
+        reproducible: Whether the results have the same bits on any layout.
+    """
+
+    members: int
+    devices: int
+    regions: tuple[RegionReport, ...]
+    collectives: tuple[str, ...]
+    reproducible: bool
+    _text: str
+
+    def __repr__(self) -> str:
+        return self._text
+
+
+def _region(step: Region | Gathered) -> RegionReport:
+    jaxpr: ClosedJaxpr = step.jaxpr
+    sources = filter(None, map(source_of, jaxpr.eqns))
+    operations = sum(1 for eqn in jaxpr.eqns for _ in walk(eqn))
+    if step.reason is None:
+        return RegionReport("lanes", None, None, next(sources, "?"), operations, True)
+    text, primitive, source = step.reason
+    source = source or next(sources, "?")
+    # A region with no results, such as a print, cannot change any bits.
+    return RegionReport("xla", text, primitive, source, operations, not step.outvars)
+
+
+def _nested_plan(step: Step, platform: str) -> Plan | None:
+    if not isinstance(step, Region) or not step.reason:
+        return None
+    if step.reason.primitive != "ensemble":
+        return None
+    params = step.jaxpr.eqns[0].params
+    return plan_for(params["jaxpr"], params["layout"], platform)
+
+
+def _entries(
+    plan: Plan, platform: str, depth: int = 1
+) -> Iterator[tuple[int, RegionReport | Exchange | str]]:
+    for step in plan.steps:
+        if isinstance(step, Control):
+            yield (
+                depth,
+                f"{step.eqn.primitive.name} at {source_of(step.eqn)}, each time:",
+            )
+            for inner in step.plans:
+                yield from _entries(inner, platform, depth + 1)
+        elif nested := _nested_plan(step, platform):
+            yield depth, "an inner ensemble:"
+            yield from _entries(nested, platform, depth + 1)
+        elif isinstance(step, Exchange):
+            yield depth, step
+        elif isinstance(step, Region | Gathered):
+            yield depth, _region(step)
+
+
+def _line(entry: RegionReport | Exchange | str) -> str:
+    if not isinstance(entry, Exchange):
+        return str(entry)
+    first, more = entry.eqns[0], len(entry.eqns) - 1
+    joined = f", and {more} more in the same messages" if more else ""
+    return f"{'all':<6}`{first.primitive.name}` at {source_of(first)}{joined}"
+
+
+def _heading(layout: Layout, platform: str) -> str:
+    size, placement = layout.size, layout.placement
+    members = f"{size} member{'' if size == 1 else 's'}"
+    if placement is None or placement.mesh.size == 1:
+        return f"{members} on one {platform} device"
+    results = "sharded" if placement.shards(size) else "replicated"
+    return (
+        f"{members} on {placement.devices} {platform} devices (mesh axes "
+        f"{placement.axes}), at most {-(-size // placement.devices)} on each; results "
+        f"are {results}"
+    )
+
+
+def describe(plan: Plan, layout: Layout, platform: str) -> Report:
+    entries = list(_entries(plan, platform))
+    regions = tuple(e for _, e in entries if isinstance(e, RegionReport))
+    names = tuple(
+        e.eqns[0].primitive.name for _, e in entries if isinstance(e, Exchange)
+    )
+    reproducible = all(region.reproducible for region in regions)
+    lines = [
+        _heading(layout, platform),
+        *("  " * depth + _line(entry) for depth, entry in entries),
+        "Results have the same bits on any layout."
+        if reproducible
+        else "Regions left to XLA may round differently on another layout.",
+    ]
+    devices = layout.placement.devices if layout.placement else 1
+    return Report(layout.size, devices, regions, names, reproducible, "\n".join(lines))
+
+
+def describe_plain_vmap(members: int, reason: str) -> Report:
+    region = RegionReport("xla", reason, None, "?", 0, False)
+    text = f"{members} members, all through jax.vmap: {reason}."
+    return Report(members, 1, (region,), (), False, text)

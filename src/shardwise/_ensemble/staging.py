@@ -1,0 +1,229 @@
+"""Trace one member, and call it for all."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.core import ShapedArray, Tracer
+from jax.extend.core import ClosedJaxpr
+
+from .._compat_ens import weakref_lru_cache
+from . import placement
+from .arguments import Call, Leaf, broadcast_axes, find_members
+from .backends import plan_for
+from .jaxprs import build, constants_of, trace
+from .layout import UNNAMED_AXIS, Layout
+from .primitive import bind_pruned, pruned
+from .steps import Plan
+from .variation import Variation
+
+# Closed-over arrays up to this size stay in the jaxpr, where a compiler can fold them.
+_SMALL = 256
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Options:
+    """The arguments of `ensemble`."""
+
+    member: Callable[..., Any]
+    in_axes: Any
+    out_axes: Any
+    axis_name: Hashable | None
+    mesh: Any
+    backend: str
+    record: bool = False
+
+    def apply(self, call: Call, traced: Sequence[Any]) -> Any:
+        """Call the member. When recording, the last result stands for its failure."""
+        args, kwargs = call.rebuild(traced)
+        outputs = self.member(*args, **kwargs)
+        return (outputs, False) if self.record else outputs
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Staged:
+    """A traced member. Its jaxpr takes the closed-over arrays, then the arguments."""
+
+    jaxpr: ClosedJaxpr
+    layout: Layout
+    in_axes: Sequence[int | None]
+    out_axes: Sequence[int | None]
+    out_tree: Any
+
+    @property
+    def platform(self) -> str:
+        mesh = self.layout.placement and self.layout.placement.mesh
+        if isinstance(mesh, jax.sharding.Mesh):
+            return mesh.devices.flat[0].platform
+        return jax.default_backend()
+
+    def plan(self) -> Plan:
+        used = (True,) * len(self.out_axes)
+        jaxpr, layout, _ = pruned(self.jaxpr, self.layout, used)
+        return plan_for(jaxpr, layout, self.platform)
+
+    @functools.cached_property
+    def launch(self) -> Callable[..., Any]:
+        """The compiled function from the jaxpr's operands to all members' results."""
+
+        def ensemble(*operands: Any) -> Any:
+            args = [
+                jnp.moveaxis(x, axis, 0) if axis else x
+                for x, axis in zip(operands, self.in_axes)
+            ]
+            used = (True,) * len(self.out_axes)
+            outs = bind_pruned(self.jaxpr, self.layout, args, used)
+            return self.out_tree.unflatten(
+                jnp.moveaxis(x, 0, axis) if axis else x
+                for x, axis in zip(outs, self.out_axes)
+            )
+
+        return jax.jit(ensemble)
+
+
+class UnboundAxisError(ValueError, NameError):
+    """A member used a collective over an axis that nothing names."""
+
+
+def _parameters(member: Callable[..., Any]) -> list[str]:
+    try:
+        parameters = inspect.signature(member).parameters.values()
+    except (TypeError, ValueError):  # Some built-in callables have no signature.
+        return []
+    return [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
+
+
+def members_of(
+    options: Options, call: Call, avals: Sequence[Any]
+) -> tuple[list[Leaf], int]:
+    return find_members(call, avals, options.in_axes, _parameters(options.member))
+
+
+def _trace_member(
+    options: Options, call: Call, avals: Sequence[Any], axis: Hashable, size: int
+) -> tuple[ClosedJaxpr, Any]:
+    """One member's jaxpr, and its outputs' structure."""
+    found = []
+
+    def member(*traced: Any) -> list[Any]:
+        outputs = options.apply(call, traced)
+        found.append(jax.tree.structure(outputs))
+        return jax.tree.leaves(outputs)
+
+    # JAX's errors name the function that it was tracing.
+    member.__wrapped__ = options.member  # pyright: ignore
+    member.__name__ = getattr(options.member, "__name__", "member")
+    member.__signature__ = inspect.signature(lambda *args: None)  # pyright: ignore
+    try:
+        return trace(member, avals, axis, size), found[0]
+    except NameError as error:
+        if "unbound axis name" not in str(error):
+            raise
+        raise UnboundAxisError(
+            f"The member uses a collective, but axis_name={options.axis_name!r} does "
+            f"not name its axis ({str(error).split('.')[0]}).\nPass that name to "
+            "`ensemble` as `axis_name`."
+        ) from error
+
+
+def _lift_constants(closed: ClosedJaxpr) -> tuple[ClosedJaxpr, list[Any]]:
+    """Make operands of the closed-over values that are traced, placed or large."""
+    consts = constants_of(closed)
+    lifted = [
+        var
+        for var, x in consts.items()
+        if isinstance(x, Tracer) or placement.sharding_of(x) or jnp.size(x) > _SMALL
+    ]
+    values = [consts.pop(var) for var in lifted]
+    jaxpr = closed.jaxpr
+    return build(
+        jaxpr, consts, [*lifted, *jaxpr.invars], jaxpr.eqns, jaxpr.outvars
+    ), values
+
+
+def _output_axes(
+    options: Options, out_tree: Any, jaxpr: ClosedJaxpr, varies: Sequence[bool]
+) -> list[int | None]:
+    try:
+        axes = broadcast_axes(options.out_axes, out_tree)
+    except ValueError as error:
+        raise ValueError(
+            f"`out_axes` must be a prefix of the member's result, but "
+            f"{options.out_axes!r} is not a prefix of {out_tree}.\nGive one int for "
+            "all results, or a pytree of ints and None with their structure."
+        ) from error
+    avals: Any = jaxpr.out_avals
+    for path, i in jax.tree.leaves_with_path(out_tree.unflatten(range(len(axes)))):
+        name, axis, rank = (
+            f"`result{jax.tree_util.keystr(path)}`",
+            axes[i],
+            avals[i].ndim,
+        )
+        if axis is None and varies[i]:
+            raise ValueError(
+                f"`out_axes` is None for {name}, but it differs between members.\nGive "
+                "it an axis, or combine the members' values with `jax.lax.pmean`."
+            )
+        if axis is not None and not -rank - 1 <= axis <= rank:
+            raise ValueError(
+                f"`out_axes` puts the members of {name} on axis {axis}, but one "
+                f"member's has shape {avals[i].shape}.\nUse {-rank - 1} to {rank}."
+            )
+    return axes
+
+
+@weakref_lru_cache
+def stage(
+    options: Options,
+    call: Call,
+    types: tuple[tuple[Any, Any], ...],
+    settings: Any,
+) -> tuple[Staged, list[Any]] | None:
+    """Trace the member, and give the arrays that it closes over.
+
+    `types` has each traced leaf's type and sharding. The result is None for a member
+    that only plain vmap can run.
+    """
+    avals, shardings = zip(*types) if types else ((), ())
+    leaves, size = members_of(options, call, avals)
+    if not all(isinstance(aval, ShapedArray) for aval in avals):
+        return None
+    axis = UNNAMED_AXIS if options.axis_name is None else options.axis_name
+    rows = [
+        jax.ShapeDtypeStruct(
+            tuple(n for i, n in enumerate(aval.shape) if i != leaf.axis),
+            aval.dtype,
+            weak_type=aval.weak_type,
+        )
+        for aval, leaf in zip(avals, leaves)
+    ]
+    closed, out_tree = _trace_member(options, call, rows, axis, size)
+    jaxpr = closed.jaxpr
+    made = [*jaxpr.constvars, *(var for eqn in jaxpr.eqns for var in eqn.outvars)]
+    if not all(isinstance(var.aval, ShapedArray) for var in made):
+        return None  # Mutable references cannot cross from one region to the next.
+
+    closed, consts = _lift_constants(closed)
+    in_axes = [None] * len(consts) + [leaf.axis for leaf in leaves]
+    mapped = tuple(axis is not None for axis in in_axes)
+    varies = Variation(axis, pooled=True)(closed, mapped)
+    out_axes = _output_axes(options, out_tree, closed, varies)
+    inputs = [(leaf.name, s, leaf.axis) for leaf, s in zip(leaves, shardings)]
+    inputs += [("A closed-over array", placement.sharding_of(x), None) for x in consts]
+    layout = Layout(
+        size=size,
+        mapped=mapped,
+        out_mapped=tuple(axis is not None for axis in out_axes),
+        axis=axis,
+        backend=options.backend,
+        placement=placement.choose(options.mesh, inputs),
+        settings=settings,
+        record=options.record,
+    )
+    staged = Staged(closed, layout, in_axes, out_axes, out_tree)
+    staged.plan()  # Planning finds the remaining mistakes, before any work starts.
+    return staged, consts

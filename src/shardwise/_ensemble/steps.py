@@ -1,0 +1,84 @@
+"""A plan: one member's jaxpr, cut into steps that each run for all members at once."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
+
+from .jaxprs import Mask
+
+
+class Reason(NamedTuple):
+    """Why a region is left to XLA."""
+
+    text: str
+    primitive: str | None = None
+    source: str | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Step:
+    """What every step has: operands, results, and which of each have a member axis."""
+
+    invars: Sequence[Any]
+    outvars: Sequence[Var]
+    mapped: Mask
+    out_mapped: Mask
+
+
+@dataclasses.dataclass(frozen=True)
+class Region(Step):
+    """Work in which members do not interact: a kernel, or given a `reason`, a vmap.
+
+    `summed` marks the results that only a `psum` reads. They are added up as they are
+    made, a chunk of members at a time.
+    """
+
+    jaxpr: ClosedJaxpr
+    reason: Reason | None
+    summed: Mask
+
+
+@dataclasses.dataclass(frozen=True)
+class Exchange(Step):
+    """Independent collectives of one kind, which share their messages."""
+
+    eqns: Sequence[JaxprEqn]
+
+
+@dataclasses.dataclass(frozen=True)
+class Gathered(Step):
+    """An equation with collectives that we have no rule for: vmap over all members."""
+
+    jaxpr: ClosedJaxpr
+    reason: Reason
+
+
+@dataclasses.dataclass(frozen=True)
+class Control(Step):
+    """A loop or branch that XLA drives, around plans of its own.
+
+    `together` says that it holds collectives, so all devices go through it in step.
+    """
+
+    eqn: JaxprEqn
+    plans: Sequence["Plan"]
+    together: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """The steps that compute `jaxpr`, in order."""
+
+    jaxpr: ClosedJaxpr
+    mapped: Mask
+    out_mapped: Mask
+    steps: Sequence[Step]
+
+    def walk(self) -> Iterator[Step]:
+        """Every step, those inside loops and branches included."""
+        for step in self.steps:
+            yield step
+            for plan in step.plans if isinstance(step, Control) else ():
+                yield from plan.walk()

@@ -1,0 +1,177 @@
+import gc
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import jax.random as jr
+import numpy as np
+import pytest
+from jax import lax
+from support.ensembles import assert_close, assert_same_bits
+
+import shardwise as sw
+
+X = np.linspace(-1, 2, 30, dtype=np.float32).reshape(5, 6)
+
+
+def affine(x, params):
+    return {"y": x * params["scale"] + params["shift"], "total": x.sum()}
+
+
+@pytest.mark.parametrize("backend", ["auto", "lanes", "xla"])
+@pytest.mark.parametrize(
+    ("in_axes", "out_axes"),
+    [
+        ((0, None), 0),
+        ([-1, {"scale": 0, "shift": None}], {"y": -1, "total": 0}),
+    ],
+)
+def test_axes_mean_what_they_mean_in_vmap(in_axes, out_axes, backend):
+    params = {"scale": X[0], "shift": 0.5}
+    mapped = sw.ensemble(affine, in_axes, out_axes, backend=backend)
+    assert_close(mapped(X, params), jax.vmap(affine, in_axes, out_axes)(X, params))
+
+
+@pytest.mark.parametrize("count", [0, 1, 37])
+@pytest.mark.parametrize("make_key", [jr.key, jr.PRNGKey])
+def test_any_member_count_with_typed_and_raw_keys(count, make_key):
+    def member(key):
+        key, draw = jr.split(key)
+        return key, jr.uniform(draw, (2,))
+
+    keys = jr.split(make_key(0), count)
+    assert_close(sw.ensemble(member)(keys), jax.vmap(member)(keys))
+
+
+def test_results_that_need_no_work_are_still_mapped():
+    member = lambda x, w: (x, w, 1.5, 2, None, X[0], jnp.arange(3))
+    assert_close(
+        sw.ensemble(member, (0, None))(X, X), jax.vmap(member, (0, None))(X, X)
+    )
+
+
+def test_a_shared_result_can_stay_unmapped():
+    member = lambda x, w: (x * jnp.exp(w), jnp.exp(w))
+    axes = {"in_axes": (0, None), "out_axes": (0, None)}
+    assert_close(sw.ensemble(member, **axes)(X, 0.3), jax.vmap(member, **axes)(X, 0.3))
+
+
+def test_array_keywords_are_mapped_and_other_keywords_are_shared():
+    def member(x, *, y, scale, times):
+        return jnp.tile(x + y, times) * scale
+
+    actual = sw.ensemble(member)(X, y=X[:, 0], scale=0.5, times=2)
+    assert_close(actual, np.tile(X + X[:, :1], 2) * 0.5)
+
+
+def test_an_equinox_module_can_be_shared_or_mapped():
+    make = lambda key: eqx.nn.MLP(6, 2, 4, 1, key=key)
+    member = lambda model, x: model(x)
+    one, many = make(jr.key(0)), eqx.filter_vmap(make)(jr.split(jr.key(0), 5))
+    assert_close(sw.ensemble(member, (None, 0))(one, X), jax.vmap(one)(X))
+    assert_close(sw.ensemble(member)(many, X), eqx.filter_vmap(member)(many, X))
+
+
+def test_only_new_shapes_and_static_values_trace_again():
+    traces = []
+
+    @sw.ensemble
+    def member(x, steps, scale):
+        traces.append(steps)
+        return x[:steps] * scale
+
+    for steps, scale in [(2, 1.0), (2, 3.0), (1, 1.0), (True, 1.0), (2, 5.0)]:
+        assert_close(member(X, steps, scale=scale), X[:, :steps] * scale)
+    assert traces == [2, 1, True]
+
+
+def test_a_second_call_compiles_nothing(caplog):
+    mapped, x = sw.ensemble(jnp.sin), jnp.asarray(X)
+    gradient = jax.grad(lambda x: mapped(x).sum())
+    mapped(x), gradient(x)
+    with jax.log_compiles():
+        mapped(x), gradient(x)
+    assert "Compiling" not in caplog.text
+
+
+def test_an_unhashable_leaf_is_read_afresh_on_each_call():
+    class Settings:
+        __hash__ = None
+        scale = 2.0
+
+    settings, mapped = Settings(), sw.ensemble(lambda x, s: x * s.scale)
+    assert_close(mapped(X, settings), X * 2)
+    settings.scale = 3.0
+    assert_close(mapped(X, settings), X * 3)
+
+
+def test_it_decorates_functions_and_methods():
+    class Model:
+        scale = 2.0
+
+        @sw.ensemble
+        def apply(self, x):
+            """Scale x."""
+            return x * self.scale
+
+    assert_close(Model().apply(X), X * 2)
+    assert (Model.apply.__name__, Model.apply.__doc__) == ("apply", "Scale x.")
+
+
+def test_it_runs_inside_jit_and_scan_and_closes_over_their_values():
+    def outer(mapper):
+        def step(x, shift):
+            return mapper(lambda row: jnp.sin(row) + shift)(x), x.sum()
+
+        return jax.jit(lambda x: lax.scan(step, x, jnp.arange(3.0)))(X)
+
+    assert_close(outer(sw.ensemble), outer(jax.vmap))
+
+
+@pytest.mark.parametrize("count", [5, 300])
+@pytest.mark.parametrize("in_axes", [(0, 0), (None, 0), (0, None)])
+def test_vmap_of_an_ensemble_gives_the_bits_of_separate_calls(count, in_axes):
+    mapped = sw.ensemble(lambda x, w: jnp.exp(x * w), (0, None))
+    xs, ws = jr.normal(jr.key(0), (3, count)), jnp.arange(3.0)
+    args = [x if axis == 0 else x[1] for x, axis in zip((xs, ws), in_axes)]
+    rows = [
+        [x[i] if axis == 0 else x for x, axis in zip(args, in_axes)] for i in range(3)
+    ]
+    expected = jnp.stack([mapped(*row) for row in rows])
+    assert_same_bits(jax.vmap(mapped, in_axes)(*args), expected)
+
+
+@pytest.mark.parametrize("outer", [jax.vmap, sw.ensemble])
+def test_nested_maps_keep_their_own_collectives(outer):
+    def member(x):
+        return x - lax.pmean(x, "inner") + lax.pmax(x, "outer")
+
+    def nest(outer, inner):
+        return outer(inner(member, axis_name="inner"), axis_name="outer")(X)
+
+    assert_close(nest(outer, sw.ensemble), nest(jax.vmap, jax.vmap))
+
+
+def test_an_ensemble_of_ensembles_stays_on_lanes():
+    nested = sw.ensemble(sw.ensemble(jnp.tanh), backend="lanes")
+    assert_close(nested(X), np.tanh(X))
+    assert [region.backend for region in nested.explain(X).regions] == ["lanes"]
+
+
+def test_calls_from_several_threads_are_safe():
+    mapped = sw.ensemble(lambda x: jnp.cos(x) * 2)
+    inputs = [X[: 1 + i % 3] + i for i in range(24)]
+    with ThreadPoolExecutor(6) as pool:
+        results = list(pool.map(mapped, inputs))
+    assert_close(results, [np.cos(x) * 2 for x in inputs])
+
+
+def test_a_dropped_ensemble_releases_its_member():
+    member = lambda x: x + 1
+    assert_close(sw.ensemble(member)(X), X + 1)
+    reference = weakref.ref(member)
+    del member
+    gc.collect()
+    assert reference() is None
