@@ -1,0 +1,140 @@
+"""Choose how to trace a call: without the mesh if possible, otherwise as JAX does."""
+
+import contextlib
+from typing import Any
+
+import jax
+from jax.errors import (
+    ConcretizationTypeError,
+    TracerArrayConversionError,
+    TracerIntegerConversionError,
+)
+
+from shardwise import _compat_spmd as compat
+from shardwise._spmd.call import Call
+from shardwise._spmd.gradients import (
+    cast_axis,
+    check_per_shard_gradients,
+    differentiated,
+    mistyped_branch,
+    transposes_across_shards,
+)
+from shardwise._spmd.mesh_free import MeshFree
+from shardwise._spmd.native import Native, jax_shard_map
+from shardwise._spmd.placement import is_split_elsewhere
+from shardwise._spmd.replication import check_replication
+from shardwise._spmd.specs import spec_axes
+from shardwise._trace.jaxprs import equations
+
+_NEEDS_VALUES = (
+    ConcretizationTypeError,
+    TracerArrayConversionError,
+    TracerIntegerConversionError,
+)
+
+
+class NestedCall(Exception):
+    """An inner `shard_map` needs the mesh that the outer one has hidden."""
+
+
+def run(call: Call) -> Any:
+    """Trace, check and run a call."""
+    try:
+        traced = _trace_without_mesh(call)
+    except Exception as error:
+        failure = error
+    else:
+        call.check_ports(traced.outputs)
+        if not traced.needs_mesh:
+            return _settle(traced).run()
+        failure = None
+
+    if isinstance(failure, _NEEDS_VALUES) and compat.is_eager():
+        return jax_shard_map(call, call.check)(*call.inputs.arrays)
+    return _trace_with_mesh(call, failure).run()
+
+
+def _trace_without_mesh(call: Call) -> MeshFree:
+    try:
+        return MeshFree.trace(call)
+    except Exception:
+        # JAX traces Python numbers, so that comes first. But one may be a shape.
+        if static := call.with_static_numbers():
+            with contextlib.suppress(Exception):
+                return MeshFree.trace(static)
+        raise
+
+
+def _settle(traced: MeshFree) -> MeshFree | Native:
+    """Check a mesh-free trace, or give way to JAX's if that means something else."""
+    call, layout = traced.call, traced.call.layout
+    has_autodiff = call.check and any(differentiated(traced.jaxpr))
+    keeps_types = (call.check and _casts_meet_rules(traced)) or any(
+        is_split_elsewhere(jax.typeof(arg), layout) for arg in traced.args
+    )
+    typed = _jax_answer(call) if has_autodiff or keeps_types else None
+    if typed is not None and (
+        keeps_types
+        or transposes_across_shards(typed.jaxpr, layout.axes)
+        or transposes_across_shards(traced.jaxpr, layout.axes)
+    ):
+        return typed
+    if call.check:
+        _check(traced, has_autodiff and typed is None)
+    return traced
+
+
+def _casts_meet_rules(traced: MeshFree) -> bool:
+    """Whether a `pcast` may decide which cotangent a backward rule is given."""
+    eqns = list(equations(traced.jaxpr))
+    return any(eqn.primitive.name == "custom_vjp_call" for eqn in eqns) and any(
+        cast_axis(eqn) is not None for eqn in eqns
+    )
+
+
+def _jax_answer(call: Call) -> Native | None:
+    """JAX's own trace, unless JAX refuses the call or would get it wrong."""
+    try:
+        typed = Native.trace(call, call.check)
+        if call.check:
+            typed.check()
+    except Exception:
+        return None
+    is_wrong = any(
+        "transpose" in marks and mistyped_branch(eqn, eqn.outvars)
+        for eqn, marks in differentiated(typed.jaxpr)
+    )
+    return None if is_wrong else typed
+
+
+def _check(traced: MeshFree | Native, has_gradients: bool) -> None:
+    layout, outputs = traced.call.layout, list(traced.outputs.ports.values())
+    check_replication(traced.jaxpr, traced.in_specs, outputs, layout)
+    if has_gradients:
+        axes = frozenset(axis for axis in layout.axes if layout.mesh.shape[axis] > 1)
+        ins = [spec_axes(spec) for spec in traced.in_specs]
+        check_per_shard_gradients(traced.jaxpr, ins, axes)
+
+
+def _trace_with_mesh(call: Call, failure: Exception | None) -> Native:
+    """Use JAX's types if they work, and otherwise our own check alone."""
+    typed = _jax_answer(call) if call.check else None
+    if typed is not None and (
+        any(differentiated(typed.jaxpr))
+        or not any(mistyped_branch(e, e.invars) for e in equations(typed.jaxpr))
+    ):
+        return typed
+    try:
+        untyped = Native.trace(call, False)
+    except Exception:
+        if failure is None or _is_about_mesh(failure):
+            raise
+    else:
+        if call.check:
+            _check(untyped, any(differentiated(untyped.jaxpr)))
+        return untyped
+    raise failure
+
+
+def _is_about_mesh(error: Exception) -> bool:
+    return isinstance(error, NestedCall) or "mesh" in str(error).lower()

@@ -1,0 +1,128 @@
+"""The transpose of `per_shard`, where cotangents are summed over shards.
+
+Outside the primitive, as in JAX, every shard holds the whole cotangent of a shared
+value. Inside it, each shard holds a part, and the parts add up. That is what code
+written for one device computes, and what JAX's untyped collectives transpose to.
+"""
+
+import math
+
+import jax
+from jax import lax
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
+
+from shardwise import _compat_spmd as compat
+from shardwise._compat_spmd import ad
+from shardwise._spmd.collectives import SUMS, collectives, is_collective, named_axes
+from shardwise._spmd.flow import Tags, join
+from shardwise._spmd.gradients import differentiated
+from shardwise._spmd.per_shard import Site, per_shard, per_shard_p
+from shardwise._spmd.variance import Typing
+from shardwise._trace import plain_type, varying_axes
+from shardwise._trace.jaxprs import equations
+
+_UNCLEAR_RULE = (
+    "Cannot differentiate this shard_map: a custom_vjp rule meets a collective, and "
+    "it is unclear whether the rule expects the cotangent of a shared value to be "
+    "summed over shards already.\nMove the collective out of the custom_vjp, or cast "
+    "the shared values with lax.pcast(x, axis, to='varying') so that jax.shard_map "
+    "accepts the function, or pass check_vma=False."
+)
+
+
+class _WholeCotangents(Typing):
+    """Refuses a rule that sums a cotangent which is already whole."""
+
+    def first_order(self, eqn: JaxprEqn, ins: list[Tags], control: Tags) -> Tags:
+        is_sum = eqn.primitive.name in SUMS and is_collective(eqn, self.axes)
+        if is_sum and not named_axes(eqn) & self.axes <= join(ins):
+            raise ValueError(_UNCLEAR_RULE)
+        return super().first_order(eqn, ins, control)
+
+
+def _backward(jaxpr, args, cotangents, divisors, site) -> tuple[ClosedJaxpr, list]:
+    """The transposed jaxpr, and which of `args` it returns a cotangent for."""
+    reached = []
+
+    def backward(*values):
+        given = iter(values)
+        primals = [
+            ad.UndefinedPrimal(var.aval) if ad.is_undefined_primal(arg) else next(given)
+            for arg, var in zip(args, jaxpr.jaxpr.invars)
+        ]
+        seeds = [
+            ad.Zero(plain_type(ct.aval))
+            if type(ct) is ad.Zero
+            else part(next(given), n)
+            for ct, n in zip(cotangents, divisors)
+        ]
+        results = ad.backward_pass(jaxpr.jaxpr, False, jaxpr.consts, primals, seeds)
+        reached.extend(type(result) is not ad.Zero for result in results)
+        return [result for result in results if type(result) is not ad.Zero]
+
+    def part(value, count):
+        return value if count == 1 else value / count
+
+    avals = [plain_type(jax.typeof(value)) for value in _operands(args, cotangents)]
+    with site.hide():
+        return compat.stage(backward, avals, jaxpr.jaxpr.debug_info), reached
+
+
+def _operands(args, cotangents) -> list:
+    known = [arg for arg in args if not ad.is_undefined_primal(arg)]
+    return known + [ct for ct in cotangents if type(ct) is not ad.Zero]
+
+
+def _rule_sums_for_itself(forward: Jaxpr, backward: Jaxpr, site: Site) -> bool:
+    """Whether a backward rule was written with JAX's whole cotangents in mind."""
+    if not any(eqn.primitive.name == "custom_lin" for eqn in equations(forward)):
+        return False
+    if not (site.communicates or any(collectives(backward, site.axes))):
+        return False
+    if any(
+        "transpose" in marks and is_collective(eqn, site.axes)
+        for eqn, marks in differentiated(backward)
+    ):
+        return False  # The rule calls `jax.vjp`, which transposed them into parts.
+    if not site.is_custom_vjp:
+        raise ValueError(_UNCLEAR_RULE)
+    return True
+
+
+def _transpose(cotangents, *args, jaxpr, types, site):
+    cotangents = [
+        ad.Zero(aval) if aval.dtype == jax.dtypes.float0 else ct
+        for ct, aval in zip(cotangents, types)
+    ]
+    avals = [a.aval if ad.is_undefined_primal(a) else jax.typeof(a) for a in args]
+    reach = site.reach(jaxpr.jaxpr, [*avals, *types])
+    sizes = site.mesh.shape
+    divisors = [math.prod(sizes[a] for a in reach - varying_axes(t)) for t in types]
+    backward, reached = _backward(jaxpr, args, cotangents, divisors, site)
+    targets = [aval for aval, hit in zip(avals, reached) if hit]
+    operands = _operands(args, cotangents)
+
+    varying = [reach] * len(targets)
+    live = [t for t, ct in zip(types, cotangents) if type(ct) is not ad.Zero]
+    is_mixed = any(varying_axes(aval) != reach for aval in targets + live)
+    if is_mixed and _rule_sums_for_itself(jaxpr.jaxpr, backward.jaxpr, site):
+        backward, _ = _backward(jaxpr, args, cotangents, [1] * len(types), site)
+        ins = [varying_axes(jax.typeof(operand)) for operand in operands]
+        varying = _WholeCotangents(site.axes).run(backward.jaxpr, ins)
+
+    extra = [axes - varying_axes(aval) for aval, axes in zip(targets, varying)]
+    part_types = [
+        site.typed(aval.to_tangent_aval(), varying_axes(aval) | axes)
+        for aval, axes in zip(targets, extra)
+    ]
+    parts = per_shard(
+        backward, operands, part_types, site._replace(is_custom_vjp=False)
+    )
+    sums = (
+        lax.psum(part, tuple(a for a in sizes if a in axes))
+        for part, axes in zip(parts, extra)
+    )
+    return [next(sums) if hit else None for hit in reached]
+
+
+ad.primitive_transposes[per_shard_p] = _transpose

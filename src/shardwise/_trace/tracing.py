@@ -1,0 +1,30 @@
+"""Trace a function with the mesh hidden, and lift out what it closes over."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import Jaxpr
+
+from shardwise import _compat_spmd as compat
+from shardwise._trace.cleaning import clean, needs_cleaning
+
+
+def trace(
+    fn: Callable, avals: Sequence, axis_sizes: Mapping, origin: Any
+) -> tuple[Jaxpr, list]:
+    """Trace `fn` as if on one device, with `axis_sizes` bound for collectives.
+
+    Returns a jaxpr and the arrays that `fn` closed over, which the jaxpr takes
+    before its other arguments. `origin` is JAX's debug information for `fn`.
+    """
+    with (
+        compat.without_mesh(tuple(axis_sizes)),
+        compat.bind_axes(list(axis_sizes.items())),
+        jax.disable_jit(False),
+    ):
+        jaxpr, consts = compat.lift_consts(compat.stage(fn, avals, origin))
+        if not needs_cleaning(jaxpr):
+            return jaxpr, consts
+        jaxpr, more_consts = compat.lift_consts(clean(jaxpr))
+        return jaxpr, more_consts + consts
