@@ -1,5 +1,6 @@
 """Choose the devices for an ensemble, and put arrays on them."""
 
+import functools
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
@@ -75,12 +76,18 @@ def constrain(x: Any, placement: Placement, size: int, mapped: bool) -> Any:
     mesh = placement.mesh
     if x.dtype == jax.dtypes.float0:
         return x
+    sharding = NamedSharding(mesh, placement.spec(size, mapped))
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-        if AxisType.Explicit in mesh.axis_types:
-            spec = placement.typed(size, mapped).spec
-            return jax.sharding.reshard(x, NamedSharding(mesh, spec))
-        spec = placement.spec(size, mapped)
-        return jax.lax.with_sharding_constraint(x, NamedSharding(mesh, spec))
+        if AxisType.Explicit not in mesh.axis_types:
+            return jax.lax.with_sharding_constraint(x, sharding)
+        x = jax.sharding.reshard(x, placement.typed(size, mapped))
+        # A type holds no devices, so an enclosing jit has to learn them from here.
+        return _pin(sharding)(x) if isinstance(mesh, jax.sharding.Mesh) else x
+
+
+@functools.lru_cache(maxsize=64)
+def _pin(sharding: NamedSharding) -> Any:
+    return jax.jit(lambda x: x, out_shardings=sharding)
 
 
 def release(arrays: Sequence[Any], placement: Placement) -> list[Any]:

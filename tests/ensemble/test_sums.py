@@ -1,0 +1,75 @@
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from shardwise._ensemble import Sum
+from support.ensembles import assert_same_bits
+
+total = jax.jit(lambda x: Sum.of(x).value())
+
+
+def awkward(dtype, rows):
+    """Columns that are ordinary, of every scale, cancelling, tiny and huge."""
+    rng, info = np.random.default_rng(0), np.finfo(dtype)
+    z = rng.normal(size=(7, rows))
+    lonely = np.r_[1.0, np.full(rows - 1, info.eps / 64)]
+    columns = [
+        z[0],
+        -np.abs(z[1]),
+        z[2] * 10.0 ** rng.uniform(-20, 20, rows),
+        z[3] - z[3].mean(),
+        (2 + np.abs(z[4])) * info.tiny,
+        z[5] * (info.max / 2**12),
+        lonely,
+    ]
+    return np.stack(columns, axis=1).astype(dtype)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("rows", [1001, 40_000])
+def test_a_sum_is_within_an_ulp_of_the_exact_sum(dtype, rows):
+    x = awkward(dtype, rows)
+    exact = np.array([math.fsum(column) for column in x.T.tolist()])
+    with jax.enable_x64(dtype == np.float64):
+        actual = np.asarray(total(x))
+    dropped = np.abs(x).max(axis=0) * (rows * 2.0**-24 * float(np.finfo(dtype).eps))
+    assert actual.dtype == dtype
+    assert (np.abs(actual - exact) <= np.spacing(np.abs(actual)) + dropped).all()
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_order_and_grouping_do_not_change_a_bit(dtype):
+    x = awkward(dtype, 1001)
+    rising = np.take_along_axis(x, np.argsort(np.abs(x), axis=0), axis=0)
+
+    @jax.jit
+    def in_groups(x):
+        parts = map(Sum.of, jnp.split(x, [0, 1, 400, 990]))
+        return functools.reduce(Sum.__add__, parts).value()
+
+    with jax.enable_x64(dtype == np.float64):
+        for order in (rising, rising[::-1]):
+            assert_same_bits(in_groups(order), total(x))
+
+
+def test_nan_infinity_and_overflow_are_kept():
+    inf, nan, big = np.inf, np.nan, 3e38
+    x = np.array(
+        [[1, 1, 1, inf, big, big], [inf, -inf, nan, 2, big, big], [3, 3, 3, -inf, 0, -big]],
+        np.float32,
+    )
+    expected = np.array([inf, -inf, nan, nan, inf, big], np.float32)
+    np.testing.assert_array_equal(total(x), expected)
+    np.testing.assert_array_equal((Sum.of(x[:1]) + Sum.of(x[1:])).value(), expected)
+
+
+@pytest.mark.parametrize("dtype", [jnp.int8, jnp.uint32, jnp.bfloat16, jnp.complex64])
+@pytest.mark.parametrize("shape", [(6, 2, 3), (0, 2), (3, 0)])
+def test_other_dtypes_and_empty_arrays(dtype, shape):
+    x = (np.arange(math.prod(shape)) % 7).reshape(shape)
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        assert_same_bits(total(x.astype(dtype)), x.sum(axis=0).astype(dtype))
