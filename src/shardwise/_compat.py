@@ -1,0 +1,57 @@
+"""JAX's private names and version differences. No other module may touch either."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax._src import source_info_util
+from jax._src.interpreters import mlir
+from jax.extend import core
+
+# Jaxprs
+
+
+def open_jaxpr(jaxpr: Any) -> tuple[core.Jaxpr, list[Any]]:
+    """A jaxpr, closed or not, as an open jaxpr and its constants."""
+    return getattr(jaxpr, "jaxpr", jaxpr), list(getattr(jaxpr, "consts", ()))
+
+
+def scan_counts(params: dict[str, Any]) -> tuple[int, int]:
+    """How many of a scan's operands are constants, and how many are carries."""
+    if "ft_in" not in params:
+        return params["num_consts"], params["num_carry"]
+    consts, carry, _ = params["ft_in"].unpack()
+    return len(consts), len(carry)
+
+
+def user_frames(eqn: core.JaxprEqn) -> list[Any]:
+    """The frames outside JAX that made an equation, innermost first."""
+    return list(source_info_util.user_frames(eqn.source_info.traceback))
+
+
+def lowering_function(primitive: core.Primitive) -> Callable[..., Any] | None:
+    """The JAX function by which a primitive is lowered for the CPU, if there is one."""
+    on_cpu = mlir._platform_specific_lowerings["cpu"].get(primitive)
+    entry = on_cpu or mlir._lowerings.get(primitive)
+    rule: Any = getattr(entry, "rule", entry)
+    if not getattr(rule, "__qualname__", "").startswith("lower_fun."):
+        return None
+    cells = dict(zip(rule.__code__.co_freevars, rule.__closure__))
+    return cells["fun"].cell_contents
+
+
+def callback_function(eqn: core.JaxprEqn) -> Callable[..., Any] | None:
+    """The user's function behind a `pure_callback` equation."""
+    return getattr(eqn.params["callback"], "callback_func", None)
+
+
+# Keys
+
+
+def is_key_dtype(dtype: Any) -> bool:
+    return jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
+
+
+def key_generator(dtype: Any) -> Any:
+    """A key dtype's generator: `name`, `key_shape`, `split`, `random_bits` and so on."""
+    return dtype._impl

@@ -1,0 +1,1 @@
+"""A member's jaxpr as one flat graph, without calls, duplicates or dead code."""

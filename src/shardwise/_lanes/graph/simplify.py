@@ -1,0 +1,102 @@
+"""Passes over the graph: dead code removal and multiply-add fusion."""
+
+from collections import Counter, defaultdict
+from itertools import compress
+
+import numpy as np
+
+from .nodes import Graph, Node, Var, graphs_in
+
+
+def _carry_count(node: Node) -> int:
+    return node.params["carries"] if node.name == "scan" else len(node.ins)
+
+
+def _dependencies(graph: Graph) -> dict[Var, list[Var]]:
+    needs: dict[Var, list[Var]] = defaultdict(list)
+    for node in (node for inner in graphs_in(graph) for node in inner.nodes):
+        if node.name in ("scan", "while"):
+            step, count = node.bodies[-1], _carry_count(node)
+            for i, (param, operand) in enumerate(zip(step.ins, node.ins)):
+                needs[param] += [operand, step.outs[i]] if i < count else [operand]
+            for i, out in enumerate(node.outs):
+                needs[out].append(step.ins[i] if i < count else step.outs[i])
+                if node.name == "while":
+                    needs[out] += node.bodies[0].outs
+        elif node.name == "cond":
+            for i, out in enumerate(node.outs):
+                needs[out] = [*node.ins, *(body.outs[i] for body in node.bodies)]
+        elif node.name == "guard":
+            for out, operand in zip(node.outs, node.ins[2:]):
+                needs[out] = [*node.ins[:2], operand]
+        else:
+            for out in node.outs:
+                needs[out] = node.ins
+    return needs
+
+
+def _trim(node: Node, live: set[Var]) -> None:
+    kept = [out in live for out in node.outs]
+    if node.name in ("scan", "while"):
+        step, count = node.bodies[-1], _carry_count(node)
+        used = [param in live for param in step.ins]
+        kept[:count] = used[:count]
+        node.params = node.params | {"carries": sum(used[:count])}
+        node.ins = list(compress(node.ins, used))
+        step.outs = list(compress(step.outs, kept))
+        for body in node.bodies:
+            body.ins = list(compress(body.ins, used))
+    elif node.name == "cond":
+        for body in node.bodies:
+            body.outs = list(compress(body.outs, kept))
+    elif node.name == "guard":
+        node.ins = [*node.ins[:2], *compress(node.ins[2:], kept)]
+    else:
+        return
+    node.outs = list(compress(node.outs, kept))
+
+
+def remove_dead_code(graph: Graph) -> None:
+    """Drops what no result needs. As in JAX, that includes an unused `error_if`."""
+    needs, live, pending = _dependencies(graph), set(), list(graph.outs)
+    while pending:
+        var = pending.pop()
+        if var not in live:
+            live.add(var)
+            pending += needs.get(var, ())
+    for inner in graphs_in(graph):
+        inner.nodes = [n for n in inner.nodes if not live.isdisjoint(n.outs)]
+        for node in inner.nodes:
+            _trim(node, live)
+
+
+def fuse_multiply_adds(graph: Graph) -> None:
+    """Fuses each float product that feeds one sum and nothing else.
+
+    The rule sees the member's program alone, so every layout rounds the same way.
+    """
+    uses: Counter[Var] = Counter()
+    for inner in graphs_in(graph):
+        uses.update(inner.outs)
+        for node in inner.nodes:
+            uses.update(node.ins)
+    for inner in graphs_in(graph):
+        products: dict[Var, Node] = {}
+        for node in inner.nodes:
+            if node.exact or node.name not in ("mul", "add", "add_any", "sub"):
+                continue
+            (out,) = node.outs
+            if not np.issubdtype(out.dtype, np.floating):
+                continue
+            if node.name == "mul":
+                if uses[out] == 1 and all(v.dtype == out.dtype for v in node.ins):
+                    products[out] = node
+                continue
+            for side in (0, 1):
+                product = products.get(node.ins[side])
+                if product and product.outs[0].shape == out.shape:
+                    negated = (0 if side else 2) if node.name == "sub" else None
+                    node.name, node.params = "multiply_add", {"negated": negated}
+                    node.ins = [*product.ins, node.ins[1 - side]]
+                    break
+    remove_dead_code(graph)

@@ -1,0 +1,71 @@
+"""Interval arithmetic on integers. It proves indices safe, so that checks can go."""
+
+from collections.abc import Callable, Sequence
+from functools import cache
+
+import numpy as np
+
+from .nodes import Value
+
+Bounds = tuple[int, int]
+
+
+@cache
+def limits(dtype: np.dtype) -> Bounds:
+    if dtype.kind == "b":
+        return 0, 1
+    info = np.iinfo(dtype)
+    return int(info.min), int(info.max)
+
+
+def bounds_of(value: Value) -> Bounds:
+    return value.bounds or limits(value.dtype)
+
+
+def _product(a: Bounds, b: Bounds) -> Bounds:
+    corners = [x * y for x in a for y in b]
+    return min(corners), max(corners)
+
+
+def _quotient(a: Bounds, b: Bounds) -> Bounds | None:
+    return (a[0] // b[1], a[1] // b[0]) if a[0] >= 0 and b[0] > 0 else None
+
+
+def _remainder(a: Bounds, b: Bounds) -> Bounds | None:
+    if b[0] <= 0:
+        return None
+    return max(min(a[0], 0), 1 - b[1]), min(max(a[1], 0), b[1] - 1)
+
+
+def _masked(a: Bounds, b: Bounds) -> Bounds | None:
+    tops = [high for low, high in (a, b) if low >= 0]
+    return (0, min(tops)) if tops else None
+
+
+def _shifted(a: Bounds, b: Bounds) -> Bounds | None:
+    return (a[0] >> min(b[1], 64), a[1] >> min(b[0], 64)) if min(*a, *b) >= 0 else None
+
+
+_RULES: dict[str, Callable[..., Bounds | None]] = {
+    "add": lambda a, b: (a[0] + b[0], a[1] + b[1]),
+    "sub": lambda a, b: (a[0] - b[1], a[1] - b[0]),
+    "mul": _product,
+    "div": _quotient,
+    "rem": _remainder,
+    "and": _masked,
+    "lshr": _shifted,
+    "min": lambda a, b: (min(a[0], b[0]), min(a[1], b[1])),
+    "max": lambda a, b: (max(a[0], b[0]), max(a[1], b[1])),
+    "select": lambda _, a, b: (min(a[0], b[0]), max(a[1], b[1])),
+    "convert": lambda a: a,
+}
+
+
+def infer(name: str, args: Sequence[Value], dtype: np.dtype) -> Bounds | None:
+    """The bounds of an operation's integer result, unless it may wrap round."""
+    rule = _RULES.get(name)
+    if rule is None or args[0].dtype.kind == "f":
+        return None
+    found = rule(*map(bounds_of, args))
+    low, high = limits(dtype)
+    return found if found and low <= found[0] and found[1] <= high else None

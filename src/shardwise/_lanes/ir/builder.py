@@ -1,0 +1,312 @@
+"""Builds lane IR, and optimises it on the way.
+
+Each operation is folded if it can be, shared with an equal one, and put in the outermost
+block where its operands exist. So rules can be naive, and invariants leave their loops.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from . import bounds, folding
+from .nodes import BOOL, INDEX, UNDEFINED, Block, Op, Value
+
+# One element of a JAX array. Keys and complex numbers have several parts.
+Element = Any
+
+_COMMUTATIVE = {"add", "mul", "and", "or", "xor", "eq", "ne"}
+_COMPARISONS = {"eq", "ne", "lt", "le"}
+
+
+def parts_of(element: Element) -> tuple[Value, ...]:
+    return element if isinstance(element, tuple) else (element,)
+
+
+class Builder:
+    def __init__(self) -> None:
+        self.root = Block("root", 0)
+        self.stack = [self.root]
+        self._made: dict[Any, Value] = {}
+        self._facts: dict[Value, bool] = {}
+
+    # Constants
+
+    def const(self, number: Any, dtype: np.dtype = INDEX) -> Value:
+        if dtype.kind == "f":
+            number = float(dtype.type(number))
+            key = (dtype, np.float64(number).tobytes())
+        else:
+            number = folding.wrap(int(number), dtype)
+            key = (dtype, number)
+        value = self._made.get(key)
+        if value is None:
+            value = self._made[key] = Value(dtype, self.root)
+            value.const, value.counted = number, True
+            if dtype.kind != "f":
+                value.bounds = (number, number)
+        return value
+
+    def table(self, numbers: np.ndarray) -> Value:
+        key = (numbers.dtype, "table", numbers.tobytes())
+        if key not in self._made:
+            value = self._made[key] = Value(numbers.dtype, self.root, numbers.size)
+            value.const = numbers.ravel()
+        return self._made[key]
+
+    def undefined(self, dtype: np.dtype, size: int) -> Value:
+        value = Value(dtype, self.root, size)
+        value.const = UNDEFINED
+        return value
+
+    # Scalars
+
+    def op(self, name: str, *operands: Any, dtype: np.dtype | None = None) -> Value:
+        """Scalar arithmetic. A Python number takes the dtype of the other operands."""
+        like = next(a for a in operands if type(a) is Value).dtype
+        args = [a if type(a) is Value else self.const(a, like) for a in operands]
+        if dtype is None:
+            dtype = BOOL if name in _COMPARISONS else like
+        if self._facts and like.kind == "b":
+            args = [self._known(a) for a in args]
+        if all(a.const is not None for a in args):
+            number = folding.evaluate(name, args, dtype)
+            if number is not None:
+                return self.const(number, dtype)
+        if name in _COMMUTATIVE and args[0].const is not None:
+            args.reverse()
+        floating = like.kind == "f"
+        table = folding.FLOAT_IDENTITIES if floating else folding.INTEGER_IDENTITIES
+        if name in table and (simple := table[name](*args)) is not None:
+            return simple if type(simple) is Value else self.const(simple, dtype)
+        return self.pure(name, args, dtype)
+
+    def invert(self, value: Value) -> Value:
+        return self.op("xor", value, -1)
+
+    def convert(self, value: Value, dtype: np.dtype) -> Value:
+        if value.dtype == dtype:
+            return value
+        if dtype == BOOL:
+            return self.op("ne", value, 0)
+        if value.op and value.op.name == "convert" and dtype.kind != "f":
+            (source,) = value.op.args
+            if source.dtype.kind != "f" and value.bounds == bounds.bounds_of(source):
+                return self.convert(source, dtype)
+        return self.op("convert", value, dtype=dtype)
+
+    def bitcast(self, value: Value, dtype: np.dtype) -> Value:
+        if value.dtype == dtype:
+            return value
+        if value.const is not None:
+            number = np.array(value.const, value.dtype).view(dtype)
+            if not np.isnan(number):
+                return self.const(number, dtype)
+        return self.pure("bitcast", [value], dtype)
+
+    def select(self, predicate: Value, yes: Element, no: Element) -> Element:
+        if isinstance(yes, tuple):
+            return tuple(self.select(predicate, a, b) for a, b in zip(yes, no))
+        predicate = self._known(predicate)
+        if predicate.const is not None or yes is no:
+            return no if predicate.const == 0 else yes
+        if yes.dtype == BOOL and no.const == 0:
+            return self.op("and", predicate, yes)
+        if yes.dtype == BOOL and yes.const == 1:
+            return self.op("or", predicate, no)
+        return self.pure("select", [predicate, yes, no], yes.dtype)
+
+    def clamp(self, value: Value, low: int, high: int) -> Value:
+        """An integer of any dtype as an index between `low` and `high`."""
+        if value.dtype.itemsize < INDEX.itemsize:
+            value = self.convert(value, INDEX)
+        value = self.op("min", self.op("max", value, low), high)
+        return self.convert(value, INDEX)
+
+    # Arrays. Every index is clamped unless its bounds show it to be safe, so no rule
+    # can make a kernel touch memory that is not its own.
+
+    def load(self, array: Value, index: Value) -> Value:
+        assert array.size
+        index = self.clamp(index, 0, array.size - 1)
+        if array.op and array.op.name == "store" and array.op.args[1] is index:
+            return array.op.args[2]
+        if array.const is UNDEFINED:
+            return self.const(0, array.dtype)
+        if array.const is not None and index.const is not None:
+            return self.const(array.const[index.const], array.dtype)
+        return self.pure("load", [array, index], array.dtype)
+
+    def store(self, array: Value, index: Value, value: Value) -> Value:
+        assert array.size
+        index = self.clamp(index, 0, array.size - 1)
+        return self.pure("store", [array, index, value], array.dtype, array.size)
+
+    # Control flow
+
+    def loop(
+        self,
+        count: int,
+        initial: Sequence[Value],
+        body: Callable[[Value, list[Value]], Sequence[Value]],
+        period: int = 1,
+    ) -> list[Value]:
+        if count <= 1:
+            return list(body(self.const(0), list(initial)) if count else initial)
+        block = self._enter("for", [self.const(0), *initial])
+        index = block.params[0]
+        index.bounds, index.counted = (0, count - 1), True
+        self._leave(body(index, block.params[1:]))
+        op = Op("for", initial, count, [block])
+        op.period = period
+        return self._finish_loop(op, initial, block.params[1:], block.results)
+
+    def repeat(
+        self,
+        go: Value,
+        initial: Sequence[Value],
+        body: Callable[[list[Value]], tuple[Value, Sequence[Value]]],
+    ) -> list[Value]:
+        """Runs `body`, which returns the next `go` and carries, while `go` holds."""
+        go = self._known(go)
+        if go.const == 0:
+            return list(initial)
+        facts = dict(self._facts)
+        block = self._enter("while", initial)
+        block.effects.add("loops")
+        again, carried = body(list(block.params))
+        self._leave([again, *carried])
+        self._facts = facts
+        op = Op("while", [go, *initial], None, [block])
+        return self._finish_loop(op, initial, block.params, carried)
+
+    def branch(
+        self,
+        predicate: Value,
+        yes: Callable[[], Sequence[Value]],
+        no: Callable[[], Sequence[Value]],
+    ) -> list[Value]:
+        predicate = self._known(predicate)
+        if predicate.const is not None:
+            return list(yes() if predicate.const else no())
+        blocks = []
+        for holds, body in ((True, yes), (False, no)):
+            facts = dict(self._facts)
+            blocks.append(self._enter("if", []))
+            self.assume(predicate, holds)
+            self._leave(body())
+            self._facts = facts
+        results = self._place(Op("if", [predicate], None, blocks), blocks[0].results)
+        pairs = zip(blocks[0].results, blocks[1].results, results)
+        return [a if a is b else result for a, b, result in pairs]
+
+    def members(self, body: Callable[[Value], None]) -> None:
+        block = self._enter("members", [self.const(0)])
+        block.params[0].bounds = (0, bounds.limits(INDEX)[1])
+        body(block.params[0])
+        self._leave([])
+        self.root.ops.append(Op("members", [], None, [block]))
+
+    def effect(self, name: str, args: Sequence[Value], attr: Any) -> None:
+        """An operation that stays where it is, and is never removed."""
+        block = self.stack[-1]
+        block.effects.add("writes")
+        block.ops.append(Op(name, args, attr))
+        for arg in args:
+            block.refs |= 1 << arg.block.depth
+
+    def assume(self, predicate: Value, holds: bool = True) -> None:
+        """Records what is true for the rest of the current `while` or `if` block."""
+        self._facts[predicate] = holds
+        op = predicate.op
+        if op and op.name == ("and" if holds else "or"):
+            for arg in op.args:
+                self.assume(arg, holds)
+        elif op and op.name == "xor" and op.args[1].const == 1:
+            self.assume(op.args[0], not holds)
+
+    # Placement
+
+    def pure(
+        self,
+        name: str,
+        args: Sequence[Value],
+        dtype: np.dtype,
+        size: int | None = None,
+        attr: Any = None,
+    ) -> Value:
+        key = (name, dtype, attr, *args)
+        value = self._made.get(key)
+        if value is not None and value.block.open:
+            return value
+        refs = 0
+        for arg in args:
+            refs |= 1 << arg.block.depth
+        block = self._home(refs, ("if",))
+        op = Op(name, args, attr)
+        value = self._made[key] = Value(dtype, block, size)
+        value.op = op
+        op.results.append(value)
+        block.ops.append(op)
+        if size is None and dtype.kind != "f":
+            value.counted = all(arg.counted for arg in args)
+            value.bounds = bounds.infer(name, args, dtype)
+        return value
+
+    def _known(self, predicate: Value) -> Value:
+        holds = self._facts.get(predicate)
+        return predicate if holds is None else self.const(holds, BOOL)
+
+    def _home(self, refs: int, barriers: tuple[str, ...]) -> Block:
+        """The outermost block that sees `refs`, without leaving a barrier block."""
+        depth, needed = len(self.stack) - 1, max(refs.bit_length() - 1, 0)
+        while depth > needed and self.stack[depth].kind not in barriers:
+            depth -= 1
+        self.stack[depth].refs |= refs
+        return self.stack[depth]
+
+    def _enter(self, kind: str, like: Sequence[Value]) -> Block:
+        block = Block(kind, len(self.stack))
+        block.params = [Value(v.dtype, block, v.size) for v in like]
+        self.stack.append(block)
+        return block
+
+    def _leave(self, results: Sequence[Value]) -> None:
+        block = self.stack.pop()
+        block.results, block.open = list(results), False
+        for value in results:
+            block.refs |= 1 << value.block.depth
+
+    def _place(self, op: Op, like: Sequence[Value]) -> list[Value]:
+        refs, effects = 0, set()
+        for arg in op.args:
+            refs |= 1 << arg.block.depth
+        for inner in op.blocks:
+            refs |= inner.refs & ((1 << inner.depth) - 1)
+            effects |= inner.effects
+        barriers: tuple[str, ...] = ("if",)
+        if "writes" in effects:
+            barriers = (self.stack[-1].kind,)
+        elif "loops" in effects:
+            # It might never end, so it must not run where the program would skip it.
+            barriers = ("if", "while")
+        block = self._home(refs, barriers)
+        block.effects |= effects
+        block.ops.append(op)
+        op.results = [Value(v.dtype, block, v.size) for v in like]
+        for result in op.results:
+            result.op = op
+        return op.results
+
+    def _finish_loop(
+        self,
+        op: Op,
+        initial: Sequence[Value],
+        params: Sequence[Value],
+        carried: Sequence[Value],
+    ) -> list[Value]:
+        rows = zip(initial, params, carried, self._place(op, initial))
+        return [
+            first if following in (param, first) else result
+            for first, param, following, result in rows
+        ]
