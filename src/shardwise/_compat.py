@@ -1,9 +1,11 @@
 """JAX's private names and version differences. No other module may touch either."""
 
+import importlib
 from collections.abc import Callable
 from typing import Any
 
 import jax
+import numpy as np
 from jax._src import source_info_util
 from jax._src.interpreters import mlir
 from jax.extend import core
@@ -55,3 +57,20 @@ def is_key_dtype(dtype: Any) -> bool:
 def key_generator(dtype: Any) -> Any:
     """A key dtype's generator: `name`, `key_shape`, `split`, `random_bits` and so on."""
     return dtype._impl
+
+
+def generator_bits(
+    generator: Any, words: Any, width: int, shape: tuple[int, ...], streams: int
+) -> Any:
+    """What `random_bits` returns for one key. Only JAX 0.12 asks for several streams."""
+    if streams == 1:
+        return generator.random_bits(words, width, shape)
+    prng: Any = importlib.import_module("jax._src.random.prng")
+    return prng.random_bits_impl_base(
+        generator, words, 0, bit_width=width, shape=shape, num_streams=streams
+    )
+
+
+def key_words(keys: Any) -> np.ndarray:
+    """The words of concrete keys, even while a trace is in progress."""
+    return np.asarray(keys._base_array)

@@ -29,6 +29,7 @@ class Builder:
         self.stack = [self.root]
         self._made: dict[Any, Value] = {}
         self._facts: dict[Value, bool] = {}
+        self._may_fail = False
 
     # Constants
 
@@ -68,7 +69,7 @@ class Builder:
         if dtype is None:
             dtype = BOOL if name in _COMPARISONS else like
         if self._facts and like.kind == "b":
-            args = [self._known(a) for a in args]
+            args = [self.known(a) for a in args]
         if all(a.const is not None for a in args):
             number = folding.evaluate(name, args, dtype)
             if number is not None:
@@ -87,12 +88,12 @@ class Builder:
     def convert(self, value: Value, dtype: np.dtype) -> Value:
         if value.dtype == dtype:
             return value
-        if dtype == BOOL:
-            return self.op("ne", value, 0)
         if value.op and value.op.name == "convert" and dtype.kind != "f":
             (source,) = value.op.args
             if source.dtype.kind != "f" and value.bounds == bounds.bounds_of(source):
                 return self.convert(source, dtype)
+        if dtype == BOOL:
+            return self.op("ne", value, 0)
         return self.op("convert", value, dtype=dtype)
 
     def bitcast(self, value: Value, dtype: np.dtype) -> Value:
@@ -107,7 +108,7 @@ class Builder:
     def select(self, predicate: Value, yes: Element, no: Element) -> Element:
         if isinstance(yes, tuple):
             return tuple(self.select(predicate, a, b) for a, b in zip(yes, no))
-        predicate = self._known(predicate)
+        predicate = self.known(predicate)
         if predicate.const is not None or yes is no:
             return no if predicate.const == 0 else yes
         if yes.dtype == BOOL and no.const == 0:
@@ -168,7 +169,7 @@ class Builder:
         body: Callable[[list[Value]], tuple[Value, Sequence[Value]]],
     ) -> list[Value]:
         """Runs `body`, which returns the next `go` and carries, while `go` holds."""
-        go = self._known(go)
+        go = self.known(go)
         if go.const == 0:
             return list(initial)
         facts = dict(self._facts)
@@ -186,7 +187,7 @@ class Builder:
         yes: Callable[[], Sequence[Value]],
         no: Callable[[], Sequence[Value]],
     ) -> list[Value]:
-        predicate = self._known(predicate)
+        predicate = self.known(predicate)
         if predicate.const is not None:
             return list(yes() if predicate.const else no())
         blocks = []
@@ -211,6 +212,7 @@ class Builder:
         """An operation that stays where it is, and is never removed."""
         block = self.stack[-1]
         block.effects.add("writes")
+        self._may_fail |= name == "fail"
         block.ops.append(Op(name, args, attr))
         for arg in args:
             block.refs |= 1 << arg.block.depth
@@ -253,7 +255,7 @@ class Builder:
             value.bounds = bounds.infer(name, args, dtype)
         return value
 
-    def _known(self, predicate: Value) -> Value:
+    def known(self, predicate: Value) -> Value:
         holds = self._facts.get(predicate)
         return predicate if holds is None else self.const(holds, BOOL)
 
@@ -285,7 +287,7 @@ class Builder:
             refs |= inner.refs & ((1 << inner.depth) - 1)
             effects |= inner.effects
         barriers: tuple[str, ...] = ("if",)
-        if "writes" in effects:
+        if "writes" in effects or ("loops" in effects and self._may_fail):
             barriers = (self.stack[-1].kind,)
         elif "loops" in effects:
             # It might never end, so it must not run where the program would skip it.

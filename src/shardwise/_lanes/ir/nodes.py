@@ -90,6 +90,7 @@ class Program:
     arguments: int
     results: int
     errors: list[Any]
+    in_place: bool = False  # arrays have become buffers
 
 
 def walk(block: Block) -> Iterator[Op]:

@@ -1,0 +1,24 @@
+"""The lane compiler: one member's jaxpr becomes a SIMD kernel that XLA calls.
+
+    jaxpr -> graph -> lane IR (lowering, rules) -> passes -> plan -> llvm
+"""
+
+from .graph.definitions import expand
+from .kernel import Faults, member_index, run_kernel
+from .llvm.target import unsupported_platform
+from .settings import Settings, current_settings, settings
+from .support import Obstacle, obstacle, too_large
+
+__all__ = [
+    "Faults",
+    "Obstacle",
+    "Settings",
+    "current_settings",
+    "expand",
+    "member_index",
+    "obstacle",
+    "run_kernel",
+    "settings",
+    "too_large",
+    "unsupported_platform",
+]

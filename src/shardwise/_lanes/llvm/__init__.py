@@ -1,0 +1,1 @@
+"""From lane IR to machine code that XLA can call."""

@@ -1,0 +1,126 @@
+"""The IR's scalar operations as LLVM instructions, on scalars and vectors alike.
+
+No instruction has a fast-math flag, and none is undefined for any operand: idle lanes
+keep computing on stale values.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from ..ir import BOOL
+from ..ir.bounds import limits
+from .text import Operand, Writer, constant
+
+_F64 = np.dtype(np.float64)
+
+
+def _by_kind(x: Operand, floating: str, signed: str, unsigned: str | None = None) -> str:
+    kind = x.dtype.kind
+    return floating if kind == "f" else signed if kind == "i" else unsigned or signed
+
+
+def _instruction(*names: str) -> Callable[..., Operand]:
+    return lambda w, x, y: w.binary(_by_kind(x, *names), x, y)
+
+
+def _intrinsic(*names: str) -> Callable[..., Operand]:
+    return lambda w, *xs: w.intrinsic(_by_kind(xs[0], names[0], *names[-2:]), *xs)
+
+
+def _comparison(*names: str) -> Callable[..., Operand]:
+    return lambda w, x, y: w.compare(_by_kind(x, *names), x, y)
+
+
+def _negate(w: Writer, x: Operand) -> Operand:
+    if x.dtype.kind == "f":
+        return x._replace(text=w.let(f"fneg {x}"))
+    return w.binary("sub", x.like(0), x)
+
+
+def _absolute(w: Writer, x: Operand) -> Operand:
+    if x.dtype.kind == "f":
+        return w.intrinsic("fabs", x)
+    return w.intrinsic("abs", x, constant(False, BOOL))
+
+
+def _quotient(w: Writer, x: Operand, y: Operand) -> Operand:
+    """`x / y`, where that neither divides by zero nor overflows."""
+    signed = x.dtype.kind == "i"
+    if x.lanes and x.dtype.itemsize <= 4 and y.text.startswith("%"):
+        # No CPU divides vectors of integers, and in float64 this is exact.
+        wide = [w.cast("sitofp" if signed else "uitofp", v, _F64) for v in (x, y)]
+        return w.cast("fptosi" if signed else "fptoui", w.binary("fdiv", *wide), x.dtype)
+    return w.binary("sdiv" if signed else "udiv", x, y)
+
+
+def _divide(w: Writer, x: Operand, y: Operand, remainder: bool = False) -> Operand:
+    if x.dtype.kind == "f":
+        return w.binary("frem" if remainder else "fdiv", x, y)
+    zero = None
+    if y.text.startswith("%") or y in (y.like(0), y.like(-1)):
+        zero = unsafe = w.compare("eq", y, 0)
+        if x.dtype.kind == "i":
+            least = w.compare("eq", x, limits(x.dtype)[0])
+            unsafe = w.binary("or", zero, w.binary("and", least, w.compare("eq", y, -1)))
+        y = w.select(unsafe, y.like(1), y)
+    result = _quotient(w, x, y)
+    if remainder:
+        result = w.binary("sub", x, w.binary("mul", result, y))
+    return w.select(zero, x if remainder else x.like(-1), result) if zero else result
+
+
+def _high_product(w: Writer, x: Operand, y: Operand) -> Operand:
+    bits = 8 * x.dtype.itemsize
+    wide = f"<{x.lanes} x i{2 * bits}>" if x.lanes else f"i{2 * bits}"
+    shift = f"splat (i{2 * bits} {bits})" if x.lanes else bits
+    a, b = (w.let(f"{_by_kind(x, '', 'sext', 'zext')} {v} to {wide}") for v in (x, y))
+    high = w.let(f"lshr {wide} {w.let(f'mul {wide} {a}, {b}')}, {shift}")
+    return x._replace(text=w.let(f"trunc {wide} {high} to {x.type}"))
+
+
+OPERATIONS: dict[str, Callable[..., Operand]] = {
+    "add": _instruction("fadd", "add"),
+    "sub": _instruction("fsub", "sub"),
+    "mul": _instruction("fmul", "mul"),
+    "div": _divide,
+    "rem": lambda w, x, y: _divide(w, x, y, remainder=True),
+    "mulhi": _high_product,
+    "neg": _negate,
+    "abs": _absolute,
+    "min": _intrinsic("minimum", "smin", "umin"),
+    "max": _intrinsic("maximum", "smax", "umax"),
+    "eq": _comparison("oeq", "eq"),
+    "ne": _comparison("une", "ne"),
+    "lt": _comparison("olt", "slt", "ult"),
+    "le": _comparison("ole", "sle", "ule"),
+    "round_even": _intrinsic("roundeven"),
+    "population_count": _intrinsic("ctpop"),
+    "clz": lambda w, x: w.intrinsic("ctlz", x, constant(False, BOOL)),
+    **{n: _instruction(n, n) for n in ("and", "or", "xor", "shl", "lshr", "ashr")},
+    **{n: _intrinsic(n) for n in ("fma", "sqrt", "floor", "ceil", "round", "copysign")},
+}
+
+
+def _saturate(w: Writer, x: Operand, dtype: np.dtype) -> Operand:
+    # LLVM's own saturating conversions handle a vector one lane at a time.
+    low, high = limits(dtype)
+    result = w.cast("fptosi" if dtype.kind == "i" else "fptoui", x, dtype)
+    result = w.select(w.compare("ole", x, low), result.like(low), result)
+    result = w.select(w.compare("oge", x, high + 1), result.like(high), result)
+    return w.select(w.compare("uno", x, x), result.like(0), result)
+
+
+def convert(w: Writer, x: Operand, dtype: np.dtype) -> Operand:
+    signed, grows = x.dtype.kind == "i", dtype.itemsize > x.dtype.itemsize
+    if x.dtype == BOOL:
+        return w.select(x, constant(1, dtype, x.lanes), constant(0, dtype, x.lanes))
+    if x.dtype.kind == "f":
+        if dtype.kind != "f":
+            return _saturate(w, x, dtype)
+        return w.cast("fpext" if grows else "fptrunc", x, dtype)
+    if dtype.kind == "f":
+        return w.cast("sitofp" if signed else "uitofp", x, dtype)
+    if dtype.itemsize == x.dtype.itemsize:
+        return x._replace(dtype=dtype)
+    return w.cast(("sext" if signed else "zext") if grows else "trunc", x, dtype)

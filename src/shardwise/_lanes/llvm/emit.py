@@ -1,0 +1,288 @@
+"""Writes a program as the LLVM function `@kernel`, which one worker thread runs.
+
+Where lanes may diverge, code runs under a mask of the active lanes. Idle lanes compute
+too, on stale values, but change nothing that is read later.
+"""
+
+from collections.abc import Sequence
+
+from ..ir import BOOL, INDEX, Block, Op, Value, carries, walk
+from ..plan import Plan
+from . import structure
+from .arithmetic import OPERATIONS, convert
+from .memory import Memory
+from .rows import move_rows
+from .text import I32, I64, Operand, Writer, constant, sequence, type_name
+from .values import Values
+
+_COMPARISONS = ("eq", "ne", "lt", "le")
+# A branch of so few operations costs less to run than to test for.
+_CHEAP = 8
+
+
+class _Emitter:
+    def __init__(self, plan: Plan) -> None:
+        self.plan, self.program = plan, plan.program
+        self.w = Writer()
+        self.values = Values(self.w, plan)
+        self.memory = Memory(self.values, plan)
+        self.mask: Operand | None = None  # None when every lane is active
+        self.start = self.valid = constant(0, I64)  # the block's first member, and size
+        self.used: set[Value] = set()
+        for op in walk(self.program.body):
+            self.used.update(op.args, *(block.results for block in op.blocks))
+
+    def block(self, block: Block, mask: Operand | None) -> None:
+        outer, self.mask = self.mask, mask
+        for op in block.ops:
+            if op.name in OPERATIONS:
+                self.arithmetic(op)
+            else:
+                getattr(self, f"_{op.name}")(op)
+        self.mask = outer
+
+    def bind(self, targets: Sequence[Value], operands: Sequence[Operand]) -> None:
+        self.values.operands.update(zip(targets, operands, strict=True))
+
+    def all_like(self, sources: Sequence[Value], targets: Sequence[Value]) -> list[Operand]:
+        return [self.values.like(*pair) for pair in zip(sources, targets, strict=True)]
+
+    # Scalars
+
+    def arithmetic(self, op: Op) -> None:
+        values, (result,) = self.values, op.results
+        lanes = values.lanes(result)
+        x = OPERATIONS[op.name](self.w, *[values.get(arg, lanes) for arg in op.args])
+        values.operands[result] = values.held(x) if op.name in _COMPARISONS else x
+
+    def _select(self, op: Op) -> None:
+        which, yes, no = self.all_like(op.args, op.results * 3)
+        self.bind(op.results, [self.values.blend(which, yes, no)])
+
+    def _convert(self, op: Op) -> None:
+        x = self.values.get(op.args[0])
+        x = self.values.bits(x) if op.args[0].dtype == BOOL else x
+        self.bind(op.results, [convert(self.w, x, op.results[0].dtype)])
+
+    def _bitcast(self, op: Op) -> None:
+        x = self.values.get(op.args[0])
+        self.bind(op.results, [self.w.cast("bitcast", x, op.results[0].dtype)])
+
+    # Memory
+
+    def _write_mask(self, op: Op) -> Operand | None:
+        masked = op in self.plan.uniformity.masked and self.values.varying
+        return self.mask if masked else None
+
+    def _load(self, op: Op) -> None:
+        self.bind(op.results, [self.memory.load(op)])
+
+    def _store(self, op: Op) -> None:
+        self.memory.store(op, self._write_mask(op))
+
+    def _copy(self, op: Op) -> None:
+        self.memory.copy(op, self._write_mask(op))
+
+    def _hold(self, op: Op) -> None:
+        pass
+
+    def _xla_buffer(self, position: int) -> str:
+        slot = self.w.address("%buffers", "ptr", constant(position, I64))
+        return self.w.let(f"load ptr, ptr {slot}")
+
+    def _shared(self, op: Op) -> None:
+        self.memory.shared[op.results[0]] = self._xla_buffer(op.attr)
+
+    def _move(self, buffer: Value, position: int, reading: bool) -> None:
+        w, size = self.w, buffer.size or 0
+        row = f"[{size} x {type_name(buffer.dtype)}]"
+        rows = w.address(self._xla_buffer(position), row, self.start)
+        inside, lanes = self.memory.base(buffer), self.values.lanes(buffer)
+        if lanes:
+            move_rows(w, inside, rows, self.valid, buffer.dtype, (lanes, size), reading)
+        elif reading:
+            self.memory.copy_bytes(inside, rows, buffer)
+        else:
+
+            def repeat(lane: Operand, _: list[Operand]) -> None:
+                self.memory.copy_bytes(w.address(rows, row, lane), inside, buffer)
+
+            structure.count(w, constant(0, I64), self.valid, repeat)
+
+    def _read(self, op: Op) -> None:
+        self._move(op.args[1], op.attr, reading=True)
+
+    def _write(self, op: Op) -> None:
+        self._move(op.args[1], self.program.arguments + op.attr, reading=False)
+
+    # Errors. Each lane keeps its first: a site counted from 1, and a detail.
+
+    def _healthy(self, lanes: int) -> Operand:
+        assert self.plan.faults
+        site = self.memory.read(self.plan.faults, constant(0, I32))
+        return self.values.held(self.w.splat(self.w.compare("eq", site, 0), lanes))
+
+    def _fail(self, op: Op) -> None:
+        values, faults = self.values, self.plan.faults
+        assert faults
+        lanes = values.lanes(faults)
+        failing = values.both(self.mask, values.get(op.args[0], lanes))
+
+        def record() -> None:
+            first = values.both(failing, self._healthy(lanes))
+            site, detail = constant(op.attr + 1, INDEX, lanes), values.get(op.args[1], lanes)
+            for k, x in enumerate((site, detail)):
+                self.memory.write(faults, constant(k, I32), x, first)
+
+        structure.either(self.w, values.any(failing), record)
+
+    # Control flow
+
+    def _members(self, op: Op) -> None:
+        w, (body,), faults = self.w, op.blocks, self.plan.faults
+        lanes, total = self.values.lanes(body.params[0]), Operand("%members", I64)
+
+        def block(start: Operand, _: list[Operand]) -> None:
+            self.start = start
+            left = w.binary("sub", total, start)
+            self.valid = w.intrinsic("smin", left, left.like(lanes or 1))
+            member = w.cast("trunc", start, INDEX)
+            if lanes:
+                last = w.splat(w.cast("trunc", w.binary("sub", left, 1), INDEX), lanes)
+                offsets = w.intrinsic("smin", sequence(range(lanes)), last)
+                member = w.binary("add", w.splat(member, lanes), offsets)
+            self.bind(body.params, [member])
+            for k in range(2) if faults else ():
+                self.memory.write(faults, constant(k, I32), constant(0, INDEX, lanes))
+            self.block(body, None)
+            if faults:
+                self._move(faults, self.program.arguments + self.program.results, False)
+
+        def share(carried: list[Operand]) -> tuple[Operand, list[Operand]]:
+            (start,) = carried
+            stop = w.intrinsic("smin", w.binary("add", start, Operand("%grain", I64)), total)
+            structure.count(w, start, stop, block, step=lanes or 1)
+            done = w.binary("sub", stop, start)
+            following = Operand(w.let(f"call i64 @claim(ptr %job, {done})"), I64)
+            return w.compare("slt", following, total), [following]
+
+        structure.do_while(w, [Operand("%first", I64)], share)
+
+    def _for(self, op: Op) -> None:
+        w, values, (body,) = self.w, self.values, op.blocks
+        index, params = body.params[0], body.params[1:]
+
+        def trip(i: Operand, carried: list[Operand]) -> list[Operand]:
+            if lanes := values.lanes(index):
+                i = w.binary("add", w.splat(i, lanes), sequence(range(lanes)))
+            self.bind(body.params, [i, *carried])
+            self.block(body, self.mask)
+            return self.all_like(body.results, params)
+
+        def trips(start: int, stop: int, step: int) -> list[Operand]:
+            ends, initial = (constant(start, I32), constant(stop, I32)), self.all_like(op.args, params)
+            return structure.count(w, *ends, trip, initial, step)
+
+        if not values.lanes(index):
+            self.bind(op.results, trips(0, op.attr, 1))
+            return
+        whole = op.attr - op.attr % values.width
+        trips(0, whole, values.width)
+        if whole < op.attr:  # The rest run as scalar code, with the same roundings.
+            varying, values.varying = values.varying, set()
+            trips(whole, op.attr, 1)
+            values.varying = varying
+
+    def _diverges(self, op: Op) -> bool:
+        return op in self.plan.uniformity.divergent and bool(self.values.varying)
+
+    def _while(self, op: Op) -> None:
+        if self._diverges(op):
+            self._masked_while(op)
+            return
+        w, values, (body,) = self.w, self.values, op.blocks
+
+        def going(go: Value) -> Operand:
+            if not self.plan.faults:
+                return values.get(go)
+            lanes = self.mask.lanes if self.mask else values.lanes(self.plan.faults)
+            alive = values.any(values.both(self.mask, self._healthy(lanes)))
+            return w.binary("and", values.get(go), alive)
+
+        def trip(carried: list[Operand]) -> tuple[Operand, list[Operand]]:
+            self.bind(body.params, carried)
+            self.block(body, self.mask)
+            return going(body.results[0]), self.all_like(body.results[1:], body.params)
+
+        initial = self.all_like(op.args[1:], body.params)
+        run = lambda: structure.do_while(w, initial, trip)
+        self.bind(op.results, structure.either(w, going(op.args[0]), run, lambda: initial))
+
+    def _masked_while(self, op: Op) -> None:
+        w, values, (body,) = self.w, self.values, op.blocks
+        width, count = values.width, len(body.params)
+        wanted = [(k, *row) for k, row in enumerate(carries(op)) if row[3] in self.used]
+        # A uniform carry, such as a step count, leaves the loop as a vector of its own.
+        extra = [row for row in wanted if not values.lanes(row[2])]
+        slots = {row[0]: row[0] for row in wanted}
+        slots.update({row[0]: count + n for n, row in enumerate(extra)})
+
+        def active(mask: Operand | None, go: Value) -> Operand:
+            mask = values.both(mask, values.get(go, width))
+            return values.both(mask, self._healthy(width)) if self.plan.faults else mask
+
+        def trip(carried: list[Operand]) -> tuple[Operand, list[Operand]]:
+            *state, mask = carried
+            self.bind(body.params, state[:count])
+            self.block(body, mask)
+            following = self.all_like(body.results[1:], body.params) + state[count:]
+            for k, _, _, after, _ in wanted:
+                slot = slots[k]
+                following[slot] = values.blend(mask, values.get(after, width), state[slot])
+            mask = active(mask, body.results[0])
+            return values.any(mask), [*following, mask]
+
+        initial = self.all_like(op.args[1:], body.params)
+        initial += [values.get(row[1], width) for row in extra]
+        initial.append(active(self.mask, op.args[0]))
+        run = lambda: structure.do_while(w, initial, trip)
+        final = structure.either(w, values.any(initial[-1]), run, lambda: initial)
+        self.bind([row[4] for row in wanted], [final[slots[row[0]]] for row in wanted])
+
+    def _if(self, op: Op) -> None:
+        w, values = self.w, self.values
+
+        def side(block: Block, mask: Operand | None) -> list[Operand]:
+            self.block(block, mask)
+            return self.all_like(block.results, op.results)
+
+        yes, no = op.blocks
+        if not self._diverges(op):
+            mask, test = self.mask, values.get(op.args[0])
+            sides = (lambda: side(yes, mask), lambda: side(no, mask))
+            self.bind(op.results, structure.either(w, test, *sides))
+            return
+
+        def masked(block: Block, taken: Operand) -> list[Operand]:
+            mask = values.both(self.mask, taken)
+            simple = not any(inner.blocks or inner.name == "copy" for inner in block.ops)
+            if simple and len(block.ops) <= _CHEAP:
+                return side(block, mask)
+            idle = [values.zero(result) for result in op.results]
+            return structure.either(w, values.any(mask), lambda: side(block, mask), lambda: idle)
+
+        test = values.get(op.args[0])
+        pairs = zip(masked(yes, test), masked(no, w.binary("xor", test, -1)))
+        self.bind(op.results, [values.blend(test, *pair) for pair in pairs])
+
+
+def emit_kernel(plan: Plan) -> str:
+    """The function `@kernel`, after the globals that it needs."""
+    emitter = _Emitter(plan)
+    emitter.block(plan.program.body, None)
+    head = (
+        "define internal void @kernel(ptr %job, ptr %buffers, ptr noalias align 64"
+        " %scratch, i64 %members, i64 %grain, i64 %first) #0 {"
+    )
+    w = emitter.w
+    return "\n".join([*w.globals.values(), head, "entry:", *w.lines, "ret void", "}"])

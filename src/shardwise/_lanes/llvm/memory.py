@@ -1,0 +1,171 @@
+"""Loads, stores and copies of buffers.
+
+A varying buffer has its lanes innermost, so an index that all lanes share is one vector
+access. It has one spare element at its end, where idle lanes scatter to.
+"""
+
+import numpy as np
+
+from ..ir import BOOL, Op, Value
+from ..plan import Plan
+from . import structure
+from .text import I32, I64, Operand, constant, sequence, type_name
+from .values import Values
+
+_BYTE = np.dtype(np.uint8)
+# Up to this size, choosing among all elements is quicker than a gather or a scatter.
+_FEW = 8
+
+
+class Memory:
+    def __init__(self, values: Values, plan: Plan) -> None:
+        self.values, self.w, self.plan = values, values.w, plan
+        self.shared: dict[Value, str] = {}
+
+    def dtype(self, buffer: Value) -> np.dtype:
+        if buffer.dtype != BOOL:
+            return buffer.dtype
+        wide = self.values.lanes(buffer) and self.values.mask_dtype != BOOL
+        return self.values.mask_dtype if wide else _BYTE
+
+    def base(self, buffer: Value) -> str:
+        if buffer in self.plan.offsets:
+            offset = constant(self.plan.offsets[buffer], I64)
+            return self.w.address("%scratch", "i8", offset)
+        if buffer not in self.shared:
+            name = self.shared[buffer] = f"@table{len(self.shared)}"
+            data = buffer.const.tobytes()
+            text = "\\" + data.hex("\\")
+            self.w.globals[name] = (
+                f'{name} = private constant [{len(data)} x i8] c"{text}", align 64'
+            )
+        return self.shared[buffer]
+
+    def _element(self, buffer: Value, index: Operand) -> str:
+        element = type_name(self.dtype(buffer), self.values.lanes(buffer))
+        return self.w.address(self.base(buffer), element, index)
+
+    def _decode(self, buffer: Value, x: Operand) -> Operand:
+        if buffer.dtype == BOOL and x.dtype == _BYTE:
+            return self.values.held(self.w.compare("ne", x, 0))
+        return x
+
+    def _encode(self, buffer: Value, x: Operand) -> Operand:
+        if buffer.dtype == BOOL and self.dtype(buffer) == _BYTE:
+            return self.w.cast("zext", self.values.bits(x), _BYTE)
+        return x
+
+    def read(self, buffer: Value, index: Operand) -> Operand:
+        """The element at an index that all lanes share, as it is stored."""
+        lanes = self.values.lanes(buffer)
+        return self.w.load(self._element(buffer, index), self.dtype(buffer), lanes)
+
+    def write(
+        self, buffer: Value, index: Operand, x: Operand, mask: Operand | None = None
+    ) -> None:
+        self._put(x, self._element(buffer, index), mask)
+
+    def _put(self, x: Operand, pointer: str, mask: Operand | None) -> None:
+        if mask:
+            x = self.values.blend(mask, x, self.w.load(pointer, x.dtype, x.lanes))
+        self.w.store(x, pointer)
+
+    def _pointers(self, buffer: Value, index: Operand) -> str:
+        w, lanes = self.w, index.lanes
+        if self.values.lanes(buffer):
+            index = w.binary("add", w.binary("mul", index, lanes), sequence(range(lanes)))
+        pointers = w.address(self.base(buffer), type_name(self.dtype(buffer)), index)
+        return f"<{lanes} x ptr> {pointers}"
+
+    def _check(self, buffer: Value, index: Operand) -> None:
+        if self.plan.checked:
+            outside = self.w.any(self.w.compare("uge", index, buffer.size or 0))
+            structure.either(self.w, outside, lambda: self.w.call("llvm.trap", "void") and ())
+
+    def load(self, op: Op) -> Operand:
+        w, (buffer, position) = self.w, op.args
+        index, dtype = self.values.get(position), self.dtype(buffer)
+        self._check(buffer, index)
+        assert buffer.size
+        if not index.lanes:
+            x = self.read(buffer, index)
+        elif not self.values.lanes(buffer) and position in self.plan.strides:
+            x = self._strided(buffer, index, *self.plan.strides[position])
+        elif buffer.size <= _FEW:
+            x = w.splat(self.read(buffer, constant(0, I32)), index.lanes)
+            for k in range(1, buffer.size):
+                other = w.splat(self.read(buffer, constant(k, I32)), index.lanes)
+                x = w.select(w.compare("eq", index, k), other, x)
+        else:
+            x = self._gather(buffer, index)
+        assert x.dtype == dtype
+        return self._decode(buffer, x)
+
+    def _gather(self, buffer: Value, index: Operand) -> Operand:
+        zero = constant(0, self.dtype(buffer), index.lanes)
+        text = self.w.call(
+            f"llvm.masked.gather.{zero.suffix}.v{index.lanes}p0",
+            zero.type,
+            self._pointers(buffer, index),
+            constant(zero.dtype.itemsize, I32),
+            constant(True, BOOL, index.lanes),
+            zero,
+        )
+        return zero._replace(text=text)
+
+    def _strided(self, buffer: Value, index: Operand, stride: int, skew: int) -> Operand:
+        """Lanes `stride` apart, from whole rows that start `skew` before the first."""
+        w, lanes = self.w, index.lanes
+        start = w.binary("sub", w.first(index), skew)
+        rows = w.load(self._element(buffer, start), self.dtype(buffer), lanes * stride)
+        if stride == 1:
+            return rows
+        return w.shuffle(rows, None, range(skew, lanes * stride, stride))
+
+    def store(self, op: Op, mask: Operand | None) -> None:
+        w, values, (buffer, position, value) = self.w, self.values, op.args
+        index = values.get(position)
+        x = self._encode(buffer, values.get(value, values.lanes(buffer) or index.lanes))
+        self._check(buffer, index)
+        assert buffer.size
+        if not index.lanes:
+            self.write(buffer, index, x, mask)
+        elif not values.lanes(buffer) and self.plan.strides.get(position) == (1, 0):
+            self._put(x, self._element(buffer, w.first(index)), mask)
+        elif values.lanes(buffer) and buffer.size <= _FEW:
+            for k in range(buffer.size):
+                hit = values.both(mask, values.held(w.compare("eq", index, k)))
+                self.write(buffer, constant(k, I32), x, hit)
+        else:
+            if mask:
+                index = values.blend(mask, index, index.like(buffer.size))
+            w.call(
+                f"llvm.masked.scatter.{x.suffix}.v{x.lanes}p0",
+                "void",
+                x,
+                self._pointers(buffer, index),
+                constant(x.dtype.itemsize, I32),
+                constant(True, BOOL, x.lanes),
+            )
+
+    def copy(self, op: Op, mask: Operand | None) -> None:
+        w, (target, source) = self.w, op.args
+        lanes, size = self.values.lanes(target), target.size or 0
+        if not lanes:
+            self.copy_bytes(self.base(target), self.base(source), target)
+            return
+
+        def step(index: Operand, _: list[Operand]) -> None:
+            x = self.read(source, index)
+            if not x.lanes:
+                x = self._encode(target, self._decode(source, w.splat(x, lanes)))
+            self.write(target, index, x, mask)
+
+        structure.count(w, constant(0, I32), constant(size, I32), step)
+
+    def copy_bytes(self, target: str, source: str, buffer: Value) -> None:
+        size = constant((buffer.size or 0) * buffer.dtype.itemsize, I64)
+        self.w.globals["memcpy"] = "declare void @llvm.memcpy.p0.p0.i64(ptr, ptr, i64, i1)"
+        self.w.do(
+            f"call void @llvm.memcpy.p0.p0.i64(ptr {target}, ptr {source}, {size}, i1 0)"
+        )

@@ -1,0 +1,58 @@
+"""Loops and branches in LLVM's terms: labels and phis."""
+
+from collections.abc import Callable, Sequence
+
+from .text import Operand, Writer, phi_text
+
+Body = Callable[[list[Operand]], tuple[Operand, Sequence[Operand]]]
+
+
+def do_while(w: Writer, initial: Sequence[Operand], body: Body) -> list[Operand]:
+    """Runs `body`, which returns whether to go on and its carries, at least once."""
+    before, head, after = w.label, w.name("loop"), w.name("after")
+    w.jump(head)
+    w.start(head)
+    slot, params = w.reserve(), [x._replace(text=w.name()) for x in initial]
+    again, following = body(params)
+    w.lines[slot] = "\n".join(
+        f"{param.text} = {phi_text((first, before), (then, w.label))}"
+        for param, first, then in zip(params, initial, following, strict=True)
+    )
+    w.fork(again, head, after)
+    w.start(after)
+    return list(following)
+
+
+def count(
+    w: Writer,
+    start: Operand,
+    stop: Operand,
+    body: Callable[[Operand, list[Operand]], Sequence[Operand] | None],
+    initial: Sequence[Operand] = (),
+    step: int = 1,
+) -> list[Operand]:
+    """A counted loop, where `start` is less than `stop`."""
+
+    def trip(carries: list[Operand]) -> tuple[Operand, list[Operand]]:
+        following = body(carries[0], carries[1:]) or ()
+        index = w.binary("add nuw nsw", carries[0], step)
+        return w.compare("slt", index, stop), [index, *following]
+
+    return do_while(w, [start, *initial], trip)[1:]
+
+
+def either(
+    w: Writer,
+    condition: Operand,
+    yes: Callable[[], Sequence[Operand] | None],
+    no: Callable[[], Sequence[Operand] | None] = list,
+) -> list[Operand]:
+    labels, after, ends = (w.name("yes"), w.name("no")), w.name("after"), []
+    w.fork(condition, *labels)
+    for label, body in zip(labels, (yes, no)):
+        w.start(label)
+        results = body() or ()
+        ends.append([(x, w.label) for x in results])
+        w.jump(after)
+    w.start(after)
+    return [w.phi(*sources) for sources in zip(*ends, strict=True)]

@@ -1,0 +1,64 @@
+"""How IR values are held in LLVM: as scalars, vectors and masks."""
+
+import numpy as np
+
+from ..ir import BOOL, Value
+from ..plan import Plan
+from .text import Operand, Writer, constant
+
+
+class Values:
+    """The LLVM operand of each scalar, in the function being written."""
+
+    def __init__(self, w: Writer, plan: Plan) -> None:
+        self.w = w
+        self.width = plan.width
+        self.varying = plan.uniformity.varying
+        # Without mask registers LLVM packs and unpacks vectors of i1 at every block's
+        # edge, so there a varying bool is an integer with all its bits alike.
+        wide = np.dtype(f"i{plan.lane_bytes}")
+        self.mask_dtype = BOOL if plan.target.has_masks else wide
+        self.operands: dict[Value, Operand] = {}
+
+    def lanes(self, value: Value) -> int:
+        return self.width if value in self.varying else 0
+
+    def get(self, value: Value, lanes: int | None = None) -> Operand:
+        """A value as it is held, spread over `lanes` if it is uniform."""
+        if value.const is None:
+            operand = self.operands[value]
+        else:
+            operand = constant(value.const, value.dtype)
+        if not lanes or operand.lanes:
+            return operand
+        if value.dtype == BOOL and self.mask_dtype != BOOL:
+            if value.const is not None:
+                return constant(-value.const, self.mask_dtype, lanes)
+            operand = self.w.cast("sext", operand, self.mask_dtype)
+        return self.w.splat(operand, lanes)
+
+    def like(self, value: Value, target: Value) -> Operand:
+        return self.get(value, self.lanes(target))
+
+    def bits(self, held: Operand) -> Operand:
+        """A bool as the i1 that LLVM's instructions take."""
+        return held if held.dtype == BOOL else self.w.compare("slt", held, 0)
+
+    def held(self, bits: Operand) -> Operand:
+        if not bits.lanes or self.mask_dtype == BOOL:
+            return bits
+        return self.w.cast("sext", bits, self.mask_dtype)
+
+    def both(self, mask: Operand | None, other: Operand) -> Operand:
+        return other if mask is None else self.w.binary("and", mask, other)
+
+    def any(self, mask: Operand) -> Operand:
+        return self.w.any(self.bits(mask))
+
+    def blend(self, mask: Operand, yes: Operand, no: Operand) -> Operand:
+        return yes if yes == no else self.w.select(self.bits(mask), yes, no)
+
+    def zero(self, value: Value) -> Operand:
+        lanes = self.lanes(value)
+        is_mask = lanes and value.dtype == BOOL
+        return constant(0, self.mask_dtype if is_mask else value.dtype, lanes)

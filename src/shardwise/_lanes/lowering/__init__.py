@@ -1,0 +1,1 @@
+"""Turns the graph into lane IR. The rules for single primitives are in `rules`."""

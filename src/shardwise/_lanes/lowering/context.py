@@ -1,0 +1,120 @@
+"""What a rule is, and the interpreter that applies rules to a graph."""
+
+from collections.abc import Callable, Container, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from shardwise import _compat
+
+from ..graph.nodes import Graph, Node, Var
+from ..ir import Builder, Element, Value, parts_of
+from .arrays import SMALL, Array, Lazy, Scalars, Stored, element_of, part_dtypes
+from .indices import Index
+from .loops import in_memory, in_registers
+
+# A lazy chain is evaluated by recursion, so its length is bounded.
+_MAX_DEPTH = 48
+
+
+@dataclass(frozen=True)
+class Rule:
+    """How to lower one primitive.
+
+    access: how its results read their operands, which decides what is fused.
+        "map": at the same index. "view": it only rearranges them, and is free.
+        "compute": at other indices. "store": once, into memory.
+    rereads: the operands whose elements it reads more than once.
+    updates: the operands that it may overwrite.
+    any_dtype: it handles complex numbers.
+    """
+
+    lower: Callable[..., Array | Sequence[Array]]
+    access: Literal["map", "view", "compute", "store"]
+    rereads: Callable[[Node], Container[int]] = lambda node: ()
+    updates: Callable[[Node], Sequence[Var]] = lambda node: ()
+    any_dtype: bool = False
+
+
+RULES: dict[str, Rule] = {}
+
+
+def rule(*names: str, **traits: Any) -> Callable[[Any], Any]:
+    """Registers `lower(context, node, *operands)` for the primitives `names`."""
+
+    def register(lower: Any) -> Any:
+        RULES.update(dict.fromkeys(names, Rule(lower, **traits)))
+        return lower
+
+    return register
+
+
+class Context:
+    def __init__(self) -> None:
+        self.b = Builder()
+        self.member: Value | None = None
+        self.errors: list[Any] = []
+        self._arrays: dict[Var, Array] = {}
+
+    def run(self, graph: Graph, args: Sequence[Array]) -> list[Array]:
+        for var, array in zip(graph.ins, args, strict=True):
+            self._bind(var, array)
+        for node in graph.nodes:
+            if not any(var.size for var in node.outs) and node.name != "guard":
+                results: Any = [self.zeros(var) for var in node.outs]
+            else:
+                results = RULES[node.name].lower(self, node, *map(self._read, node.ins))
+            if isinstance(results, Array):
+                results = [results]
+            for var, array in zip(node.outs, results, strict=True):
+                self._bind(var, array)
+        return [self._read(var) for var in graph.outs]
+
+    def apply(self, function: Graph, operands: Sequence[Element]) -> list[Element]:
+        """Applies a function of scalars. It takes a key whole, or word by word."""
+        if len(operands) != len(function.ins):
+            operands = [part for operand in operands for part in parts_of(operand)]
+        args = [Scalars(self.b, (), v.dtype, [x]) for v, x in zip(function.ins, operands)]
+        return [result.get(()) for result in self.run(function, args)]
+
+    def computed(
+        self, var: Var, compute: Callable[[Index], Element], *operands: Array
+    ) -> Array:
+        depth = 1 + max((operand.depth for operand in operands), default=0)
+        return Lazy(self.b, var.shape, var.dtype, compute, True, depth)
+
+    def free(self, var: Var, compute: Callable[[Index], Element]) -> Array:
+        """An array whose elements cost no more to compute than to load."""
+        return Lazy(self.b, var.shape, var.dtype, compute, False, 1)
+
+    def zeros(self, var: Var) -> Array:
+        zero = element_of([self.b.const(0, part) for part in part_dtypes(var.dtype)])
+        return self.free(var, lambda index: zero)
+
+    def constant(self, value: Any, shape: tuple[int, ...], dtype: Any) -> Array:
+        dtypes = part_dtypes(dtype)
+        value = np.ascontiguousarray(value).reshape(-1)
+        rows = value.view(dtypes[0]).reshape(-1, len(dtypes))
+        if len(rows) > SMALL:
+            return Stored(self.b, shape, dtype, [self.b.table(c) for c in rows.T])
+        items = [element_of([self.b.const(x, dtypes[0]) for x in row]) for row in rows]
+        return Scalars(self.b, shape, dtype, items)
+
+    def scalar(self, value: Any, dtype: Any) -> Element:
+        if _compat.is_key_dtype(dtype):
+            return self.constant(_compat.key_words(value), (), dtype).get(())
+        return self.constant(np.asarray(value).astype(dtype), (), dtype).get(())
+
+    def _read(self, var: Var) -> Array:
+        if var not in self._arrays:
+            self._arrays[var] = self.constant(var.const, var.shape, var.dtype)
+        return self._arrays[var]
+
+    def _bind(self, var: Var, array: Array) -> None:
+        assert array.shape == var.shape, (array.shape, var.shape)
+        if var.size <= SMALL:
+            array = in_registers(array)
+        elif var.pinned or (var.reread and array.costly) or array.depth > _MAX_DEPTH:
+            array = in_memory(array)
+        self._arrays[var] = array

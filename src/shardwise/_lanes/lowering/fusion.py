@@ -1,0 +1,68 @@
+"""Decides which arrays stay lazy, and so fuse into the loop that reads them.
+
+A *site* is one loop's way of reading an array. An array with one site is computed there.
+One with more is computed once, into memory.
+"""
+
+from collections import defaultdict
+from typing import Any
+
+from ..graph.nodes import Graph, Var, graphs_in
+from .arrays import SMALL
+from .context import RULES
+
+_MANY = ("many", "sites")
+
+
+def _mark_rereads(graph: Graph, sites: dict[Var, set[Any]]) -> None:
+    own = {*graph.ins, *(out for node in graph.nodes for out in node.outs)}
+
+    def read(var: Var, where: Any) -> None:
+        if var.size > SMALL:
+            sites[var].update(where if var in own else _MANY)
+            var.reread = len(sites[var]) > 1
+
+    for position, out in enumerate(graph.outs):
+        read(out, [(graph, position)])
+    for node in reversed(graph.nodes):
+        for body in node.bodies:
+            _mark_rereads(body, sites)
+        rule, out = RULES[node.name], node.outs[0]
+        stays_lazy = len(node.outs) == 1 and out.size > SMALL and not out.pinned
+        if rule.access == "store" or (out.reread and rule.access != "view"):
+            stays_lazy = False
+        inherited = list(sites[out])[:2] if stays_lazy else [node]
+        rereads = rule.rereads(node)
+        for position, var in enumerate(node.ins):
+            if position in rereads or (rule.access == "map" and var.size < out.size):
+                read(var, _MANY)
+            elif rule.access == "map":
+                read(var, inherited)
+            else:
+                read(var, [(site, node, position) for site in inherited])
+        if node.name == "guard" or (len(node.outs) > 1 and rule.access != "store"):
+            for var in node.ins:
+                read(var, _MANY)
+
+
+def _mark_pinned(graph: Graph) -> None:
+    """Pins each excerpt of an array that is updated somewhere.
+
+    Left lazy, it might be read after the update, which would then need a whole copy.
+    """
+    nodes = [node for inner in graphs_in(graph) for node in inner.nodes]
+    original: dict[Var, Var] = {}
+    for node in nodes:
+        if RULES[node.name].access == "view" and node.ins[0].size == node.outs[0].size:
+            original[node.outs[0]] = original.get(node.ins[0], node.ins[0])
+    updated = {original.get(v, v) for n in nodes for v in RULES[n.name].updates(n)}
+    for node in nodes:
+        for var in node.ins:
+            if original.get(var, var) in updated:
+                for out in node.outs:
+                    out.pinned |= out.size < var.size and node.name != "guard"
+
+
+def plan_fusion(graph: Graph) -> None:
+    _mark_pinned(graph)
+    _mark_rereads(graph, defaultdict(set))

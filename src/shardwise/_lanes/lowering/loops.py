@@ -1,0 +1,125 @@
+"""The loops that rules are made of: over a shape, into memory, and for reductions."""
+
+from collections.abc import Callable, Sequence
+from math import prod
+
+from ..ir import Builder, Value
+from .arrays import SMALL, Array, Scalars, Stored
+from .indices import Index, Position, all_indices, as_value, known
+
+Step = Callable[[Index, list[Value]], Sequence[Value]]
+Combine = Callable[[list[Value], list[Value]], Sequence[Value]]
+
+_LONG = 128
+
+
+def each(
+    b: Builder,
+    shape: Sequence[int],
+    carries: Sequence[Value],
+    step: Step,
+    independent: bool = True,
+    unrolled: int = 4,
+    prefix: Index = (),
+) -> list[Value]:
+    """Threads `carries` through `step` for every index of `shape`, in order.
+
+    Inner axes with up to `unrolled` elements between them get no loop.
+    """
+    carries = list(carries)
+    if prod(shape) <= unrolled:
+        for index in all_indices(shape):
+            carries = list(step(prefix + index, carries))
+        return carries
+
+    def body(i: Value, carries: list[Value]) -> list[Value]:
+        here = (*prefix, known(i))
+        return each(b, shape[1:], carries, step, independent, unrolled, here)
+
+    return b.loop(shape[0], carries, body, period=shape[0] if independent else 1)
+
+
+def paste(source: Array, target: Stored, place: Callable[[Index], Index]) -> Stored:
+    """`target`, with each element of `source` written at its own `place`."""
+    if isinstance(source, Scalars):
+        for index, item in zip(all_indices(source.shape), source.items):
+            target = target.set(place(index), item)
+        return target
+
+    def step(index: Index, parts: list[Value]) -> list[Value]:
+        return target.holding(parts).set(place(index), source.get(index)).parts
+
+    return target.holding(each(source.b, source.shape, target.parts, step))
+
+
+def in_memory(array: Array) -> Stored:
+    if isinstance(array, Stored):
+        return array
+    if isinstance(array, Scalars):
+        return array.spill()
+    empty = Stored.empty(array.b, array.shape, array.dtype)
+    return paste(array, empty, lambda index: index)
+
+
+def in_registers(array: Array) -> Scalars:
+    if isinstance(array, Scalars):
+        return array
+    return Scalars(array.b, array.shape, array.dtype, array.elements())
+
+
+def fold(
+    b: Builder,
+    shape: Sequence[int],
+    identity: Sequence[Value],
+    step: Step,
+    combine: Combine,
+    prefix: Index = (),
+) -> list[Value]:
+    """Reduces over `shape`, in an order that depends on the shape alone.
+
+    Each axis is reduced by itself, and a long one into interleaved partial results.
+    That bounds the rounding error, and lets the axis be vectorised with the same bits.
+    """
+    totals = list(identity)
+    if prod(shape) <= SMALL:
+        for index in all_indices(shape):
+            totals = list(step(prefix + index, totals))
+        return totals
+
+    def advance(i: Position, totals: list[Value]) -> Sequence[Value]:
+        here = (*prefix, known(i))
+        if prod(shape[1:]) > SMALL:
+            return combine(totals, fold(b, shape[1:], identity, step, combine, here))
+        for index in all_indices(shape[1:]):
+            totals = list(step(here + index, totals))
+        return totals
+
+    if shape[0] < _LONG:
+        return b.loop(shape[0], totals, advance)
+    return _interleaved(b, shape[0], totals, advance, combine)
+
+
+def _interleaved(
+    b: Builder,
+    count: int,
+    identity: list[Value],
+    advance: Callable[[Position, list[Value]], Sequence[Value]],
+    combine: Combine,
+) -> list[Value]:
+    ways = max(16, 1 << (count.bit_length() // 2 - 2))  # about a quarter of its root
+
+    def put(arrays: list[Value], i: Value, values: Sequence[Value]) -> list[Value]:
+        return [b.store(array, i, value) for array, value in zip(arrays, values)]
+
+    def body(i: Value, arrays: list[Value]) -> list[Value]:
+        way = b.op("and", i, ways - 1)
+        return put(arrays, way, advance(i, [b.load(a, way) for a in arrays]))
+
+    def merge(index: Index, totals: list[Value]) -> Sequence[Value]:
+        way = as_value(b, index[0])
+        return combine(totals, [b.load(array, way) for array in partial])
+
+    empty = [b.undefined(value.dtype, ways) for value in identity]
+    start = b.loop(ways, empty, lambda i, arrays: put(arrays, i, identity), period=ways)
+    partial = b.loop(count, start, body, period=ways)
+    return fold(b, (ways,), identity, merge, combine)

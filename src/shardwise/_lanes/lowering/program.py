@@ -1,0 +1,73 @@
+"""Lowers a whole member: its arguments, its graph and its results."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ..graph.nodes import Graph, Var
+from ..ir import BOOL, Element, Program, Value, parts_of
+from . import indices
+from .arrays import SMALL, Array, Lazy, Stored, element_of, part_dtypes
+from .context import Context
+from .fusion import plan_fusion
+from .indices import Index
+from .loops import each, in_memory
+
+# Outside a kernel, the parts of a key or a complex number lie side by side, and a
+# bool is a byte.
+_BYTE = np.dtype(np.uint8)
+
+
+def _argument(cx: Context, var: Var, position: int, member: Value | None) -> Array:
+    if var.size == 0:
+        return cx.zeros(var)
+    dtypes = part_dtypes(var.dtype)
+    name, args = ("read", [member]) if member else ("shared", [])
+    held = _BYTE if var.dtype == BOOL else dtypes[0]
+    memory = cx.b.pure(name, args, held, var.size * len(dtypes), position)
+    if dtypes == (held,):
+        return Stored(cx.b, var.shape, var.dtype, [memory])
+    words = Stored(cx.b, (*var.shape, len(dtypes)), held, [memory])
+
+    def get(index: Index) -> Element:
+        parts = [words.get((*index, k)) for k in range(len(dtypes))]
+        return element_of([cx.b.convert(part, dtypes[0]) for part in parts])
+
+    return Lazy(cx.b, var.shape, var.dtype, get, False, 1)
+
+
+def _result(array: Array) -> Value:
+    b, dtypes = array.b, part_dtypes(array.dtype)
+    held = _BYTE if array.dtype == BOOL else dtypes[0]
+    if dtypes == (held,):
+        return in_memory(array).parts[0]
+
+    def step(index: Index, carries: list[Value]) -> list[Value]:
+        (memory,) = carries
+        first = indices.times(b, indices.ravel(b, index, array.shape), len(dtypes))
+        for k, part in enumerate(parts_of(array.get(index))):
+            at = indices.as_value(b, indices.add(b, first, k))
+            memory = b.store(memory, at, b.convert(part, held))
+        return [memory]
+
+    empty = b.undefined(held, array.size * len(dtypes))
+    unrolled = SMALL if array.size <= SMALL else 4
+    return each(b, array.shape, [empty], step, unrolled=unrolled)[0]
+
+
+def lower(graph: Graph, mapped: Sequence[bool]) -> Program:
+    plan_fusion(graph)
+    cx = Context()
+
+    def body(member: Value) -> None:
+        cx.member = member
+        args = [
+            _argument(cx, var, position, member if mapped[position] else None)
+            for position, var in enumerate(graph.ins)
+        ]
+        for position, array in enumerate(cx.run(graph, args)):
+            if array.size:
+                cx.b.effect("write", [member, _result(array)], position)
+
+    cx.b.members(body)
+    return Program(cx.b.root, len(graph.ins), len(graph.outs), cx.errors)

@@ -1,0 +1,24 @@
+"""Passes over the lane IR, from a lowered program to one that is ready to emit."""
+
+import os
+
+from ..ir import Program
+from .buffers import assign_buffers
+from .dead_code import remove_dead_code
+from .verify import verify
+
+_PASSES = (remove_dead_code, assign_buffers)
+
+
+def checking() -> bool:
+    """Whether to verify each pass, and to check each memory access at run time."""
+    return os.environ.get("SHARDWISE_CHECKS") == "1"
+
+
+def optimise(program: Program) -> None:
+    if checking():
+        verify(program)
+    for run in _PASSES:
+        run(program)
+        if checking():
+            verify(program)

@@ -1,0 +1,192 @@
+"""Gives each array a buffer, and updates it in place when its old value is dead.
+
+Afterwards blocks pass only scalars, and arrays are buffers that operations change:
+
+    store(buffer, index, scalar)    copy(target, source)    read(member, buffer)
+    hold(buffer)                    marks a buffer as living across the next loop
+
+A `while` lists in its `attr` the carried buffers that nothing reads after it.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from itertools import compress
+
+from ..ir import UNDEFINED, Block, Op, Program, Value, carries, walk
+
+
+def is_scratch(buffer: Value) -> bool:
+    """False for the read-only buffers: tables and shared arguments."""
+    return buffer.const is None and buffer.op is None
+
+
+def _arrays(values: Iterable[Value]) -> list[Value]:
+    return [value for value in values if value.size is not None]
+
+
+def _overwrites_in_step(op: Op, old: Value, new: Value, names: "_Assigner") -> bool:
+    """Whether a loop fills `new`, and reads `old` only at the element it then writes."""
+    ops = [op, *(inner for block in op.blocks for inner in walk(block))]
+    if any(inner.name == "for" and inner.period < inner.attr for inner in ops):
+        return False
+    written: set[Value] = set()
+    read: set[Value] = set()
+    for inner in ops:
+        buffers = [names.final(buffer) for buffer in _arrays(inner.args)]
+        if inner.name == "while":
+            return False
+        if inner.name == "load" and buffers == [old] and inner.args[1] not in written:
+            read.add(inner.args[1])
+        elif inner.name == "store" and buffers == [new] and inner.args[1] not in written:
+            written.add(inner.args[1])
+        elif old in buffers or (new in buffers and inner.name != "hold"):
+            return False
+    return len(written) == 1 and read <= written and op.attr == new.size
+
+
+class _Assigner:
+    def __init__(self) -> None:
+        self.home: dict[Value, Value] = {}
+        self.merged: dict[Value, Value] = {}
+        self.needed: dict[Op, set[Value]] = {}
+
+    def final(self, buffer: Value) -> Value:
+        while buffer in self.merged:
+            buffer = self.merged[buffer]
+        return buffer
+
+    def buffer(self, array: Value) -> Value:
+        return self.final(self.home.get(array, array))
+
+    def uses(self, op: Op) -> set[Value]:
+        return {*_arrays(op.args), *self.inner_uses(op)}
+
+    def inner_uses(self, op: Op) -> set[Value]:
+        if op not in self.needed:
+            found = self.needed[op] = set()
+            for block in op.blocks:
+                found.update(_arrays(block.results), *map(self.uses, block.ops))
+        return self.needed[op]
+
+    def block(self, block: Block, owned: set[Value]) -> None:
+        """`owned` are the arrays from outside that the block may overwrite."""
+        last = {array: op for op in block.ops for array in self.uses(op)}
+        for array in block.results:
+            last.pop(array, None)
+        ops, block.ops, owned = block.ops, [], set(owned)
+        for op in ops:
+            dying = {a for a in self.uses(op) if a in owned and last.get(a) is op}
+            made = _arrays(op.results)
+            if op.name in ("for", "while"):
+                self.loop(block, op, dying - self.inner_uses(op), last)
+            elif op.name == "if":
+                self.branch(block, op, dying)
+            elif op.name == "members":
+                self.block(op.blocks[0], set())
+            elif op.name == "store":
+                op.args[0] = self.home[op.results.pop()] = self.take(block, op.args[0], dying)
+            elif op.name == "read":
+                array = op.results.pop()
+                self.home[array] = self.fresh(block, array)
+                op.args.append(self.home[array])
+            else:
+                op.args = [self.buffer(a) if a.size else a for a in op.args]
+            if op.name != "shared":
+                owned.update(made)
+            block.ops.append(op)
+
+    def fresh(self, block: Block, like: Value) -> Value:
+        return Value(like.dtype, block, like.size)
+
+    def take(self, block: Block, array: Value, dying: set[Value]) -> Value:
+        """A buffer that holds `array` and may be overwritten."""
+        if array in dying:
+            dying.remove(array)
+            return self.buffer(array)
+        buffer = self.fresh(block, array)
+        if array.const is not UNDEFINED:
+            block.ops.append(Op("copy", [buffer, self.buffer(array)]))
+        return buffer
+
+    def loop(self, block: Block, op: Op, dying: set[Value], last: dict[Value, Op]) -> None:
+        (body,), rows = op.blocks, [row for row in carries(op) if row[0].size]
+        for first, param, _, result in rows:
+            self.home[param] = self.home[result] = self.take(block, first, dying)
+        block.ops += [Op("hold", [self.home[row[1]]]) for row in rows]
+        if op.name == "while":
+            unread = [r for *_, r in rows if r not in last and r not in block.results]
+            op.attr = [self.home[result] for result in unread]
+        self.block(body, {row[1] for row in rows})
+        self.deliver(body, [(self.home[param], after) for _, param, after, _ in rows])
+        for values in (op.args, op.results, body.params, body.results):
+            values[:] = [value for value in values if value.size is None]
+
+    def branch(self, block: Block, op: Op, dying: set[Value]) -> None:
+        spare = {self.buffer(array) for array in dying}
+        for inner in op.blocks:
+            self.block(inner, dying)
+        scalar = [result.size is None for result in op.results]
+        for k, result in enumerate(op.results):
+            if result.size:
+                sources = [self.buffer(inner.results[k]) for inner in op.blocks]
+                target = next((s for s in sources if s in spare), None)
+                self.home[result] = target or self.fresh(block, result)
+                spare.discard(self.home[result])
+        for inner in op.blocks:
+            pairs = zip(op.results, inner.results)
+            self.deliver(inner, [(self.home[r], array) for r, array in pairs if r.size])
+            inner.results = list(compress(inner.results, scalar))
+        op.results = list(compress(op.results, scalar))
+
+    def deliver(self, block: Block, results: list[tuple[Value, Value]]) -> None:
+        """Ends a block with each array in its target buffer."""
+        moves = {
+            target: self.buffer(array)
+            for target, array in results
+            if array.const is not UNDEFINED and self.buffer(array) is not target
+        }
+        if moves:
+            self.build_in_place(block, moves)
+        while moves:
+            sources = set(moves.values())
+            target = next((t for t in moves if t not in sources), None)
+            if target is None:  # The moves form a cycle, which a spare buffer breaks.
+                saved = next(iter(moves))
+                spare = self.fresh(block, saved)
+                block.ops.append(Op("copy", [spare, saved]))
+                moves = {t: spare if s is saved else s for t, s in moves.items()}
+            else:
+                block.ops.append(Op("copy", [target, moves.pop(target)]))
+
+    def build_in_place(self, block: Block, moves: dict[Value, Value]) -> None:
+        """Saves a move where the block can make its source in the target to begin with."""
+        touches: dict[Value, list[int]] = defaultdict(list)
+        for position, op in enumerate(block.ops):
+            for inner in (op, *(o for b in op.blocks for o in walk(b))):
+                if inner.name != "hold":
+                    for buffer in _arrays(inner.args):
+                        touches[self.final(buffer)].append(position)
+        for target, source in list(moves.items()):
+            source = moves[target]
+            local = is_scratch(source) and source.block is block and touches[source]
+            if not local or target in moves.values():
+                continue
+            born, freed = touches[source][0], max(touches[target], default=-1)
+            if freed < born or (
+                freed == born
+                and block.ops[born].name == "for"
+                and _overwrites_in_step(block.ops[born], target, source, self)
+            ):
+                self.merged[source] = target
+                del moves[target]
+                moves.update({t: target for t, s in moves.items() if s is source})
+
+
+def assign_buffers(program: Program) -> None:
+    assigner = _Assigner()
+    assigner.block(program.body, set())
+    for op in walk(program.body):
+        op.args = [assigner.final(arg) for arg in op.args]
+        if op.name == "while":
+            op.attr = {assigner.final(buffer) for buffer in op.attr}
+    program.in_place = True

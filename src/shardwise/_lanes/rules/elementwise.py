@@ -1,0 +1,261 @@
+"""Arithmetic, logic and comparisons, with XLA's results at every edge."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+from jax import lax
+
+from ..graph.nodes import Node
+from ..ir import BOOL, Builder, Element, Value, parts_of
+from ..lowering.arrays import Array, Scalars, element_of, part_dtypes, remember
+from ..lowering.context import Context, rule
+from ..lowering.indices import Index
+
+
+def mapped(
+    cx: Context, node: Node, function: Callable[..., Element], *operands: Array
+) -> Array:
+    """`function` of the operands' elements, which are broadcast as in `lax`."""
+    (out,) = node.outs
+    if not out.shape:
+        return Scalars(cx.b, (), out.dtype, [function(*[x.get(()) for x in operands])])
+
+    def compute(index: Index) -> Element:
+        return function(*[x.broadcast_get(index) for x in operands])
+
+    return cx.computed(out, compute, *operands)
+
+
+def elementwise(*names: str, any_dtype: bool = False) -> Callable[[Any], Any]:
+    """Registers `function(builder, node, *elements)` for the primitives `names`."""
+
+    def register(function: Any) -> Any:
+        def lower(cx: Context, node: Node, *operands: Array) -> Array:
+            return mapped(cx, node, partial(function, cx.b, node), *operands)
+
+        rule(*names, access="map", any_dtype=any_dtype)(lower)
+        return function
+
+    return register
+
+
+@rule("scalar", access="map")
+def _scalar(cx: Context, node: Node, *operands: Array) -> list[Array]:
+    function = node.params["function"]
+
+    def compute(index: Index) -> list[Element]:
+        return cx.apply(function, [x.broadcast_get(index) for x in operands])
+
+    return spread(cx, node, compute, *operands)
+
+
+def spread(
+    cx: Context, node: Node, compute: Callable[[Index], list[Element]], *operands: Array
+) -> list[Array]:
+    """A node's results, from a function that gives an element, or word, of each."""
+    shared = remember(cx.b, compute)
+    if len(node.outs) == 1:
+        return [cx.computed(node.outs[0], lambda i: element_of(shared(i)), *operands)]
+    return [
+        cx.computed(out, lambda index, k=k: shared(index)[k], *operands)
+        for k, out in enumerate(node.outs)
+    ]
+
+
+_ON_BOOLS = {"add": "or", "mul": "and", "max": "or", "min": "and"}
+
+
+def binary(b: Builder, name: str, x: Value, y: Value) -> Value:
+    return b.op(_ON_BOOLS.get(name, name) if x.dtype == BOOL else name, x, y)
+
+
+@elementwise("max", "min", "and", "or", "xor")
+def _binary(b: Builder, node: Node, x: Value, y: Value) -> Value:
+    return binary(b, node.name, x, y)
+
+
+@elementwise("mul")
+def _mul(b: Builder, node: Node, x: Value, y: Value) -> Value:
+    (dtype,) = part_dtypes(node.outs[0].dtype)
+    return binary(b, "mul", b.convert(x, dtype), b.convert(y, dtype))
+
+
+@elementwise("add", "add_any")
+def _add(b: Builder, node: Node, x: Value, y: Value) -> Value:
+    # XLA drops a constant zero too, although adding it would turn -0.0 into 0.0.
+    if not node.exact and 0 in (x.const, y.const) and None in (x.const, y.const):
+        return x if y.const == 0 else y
+    return binary(b, "add", x, y)
+
+
+@elementwise("sub")
+def _sub(b: Builder, node: Node, x: Value, y: Value) -> Value:
+    return x if y.const == 0 and not node.exact else b.op("sub", x, y)
+
+
+@elementwise("fma", "fmuladd")
+def _fma(b: Builder, node: Node, x: Value, y: Value, z: Value) -> Value:
+    return b.op("fma", x, y, z)
+
+
+@elementwise("multiply_add")
+def _multiply_add(b: Builder, node: Node, *terms: Value) -> Value:
+    x, y, z = (
+        b.op("neg", term) if k == node.params["negated"] else term
+        for k, term in enumerate(terms)
+    )
+    if z.const == 0:
+        return b.op("mul", x, y)
+    if 1 in (x.const, y.const):
+        return b.op("add", b.op("mul", x, y), z)
+    return b.op("fma", x, y, z)
+
+
+@elementwise("div")
+def _div(b: Builder, node: Node, x: Value, y: Value) -> Value:
+    if y.dtype.kind == "f" and y.const and x.const is None and not node.exact:
+        # As XLA does. Division is several times slower.
+        tiny = float(np.finfo(y.dtype).tiny)
+        if tiny <= abs(y.const) <= 1 / tiny:
+            return b.op("mul", x, y.dtype.type(1) / y.dtype.type(y.const))
+    return b.op("div", x, y)
+
+
+@elementwise("rem")
+def _rem(b: Builder, node: Node, x: Value, y: Value) -> Value:
+    return b.op("rem", x, y)
+
+
+@elementwise("neg", "sqrt", "floor", "ceil", "clz", "population_count")
+def _unary(b: Builder, node: Node, x: Value) -> Value:
+    return b.op(node.name, x)
+
+
+@elementwise("abs")
+def _abs(b: Builder, node: Node, x: Value) -> Value:
+    return x if x.dtype.kind in "ub" else b.op("abs", x)
+
+
+@elementwise("not")
+def _not(b: Builder, node: Node, x: Value) -> Value:
+    return b.invert(x)
+
+
+@elementwise("round")
+def _round(b: Builder, node: Node, x: Value) -> Value:
+    even = node.params["rounding_method"] == lax.RoundingMethod.TO_NEAREST_EVEN
+    return b.op("round_even" if even else "round", x)
+
+
+@elementwise("sign")
+def _sign(b: Builder, node: Node, x: Value) -> Value:
+    if x.dtype.kind == "f":
+        nonzero = b.convert(b.op("ne", x, 0), x.dtype)
+        return b.select(b.op("ne", x, x), x, b.op("copysign", nonzero, x))
+    at_most_one = b.op("min", x, 1)
+    return at_most_one if x.dtype.kind == "u" else b.op("max", at_most_one, -1)
+
+
+@elementwise("square")
+def _square(b: Builder, node: Node, x: Value) -> Value:
+    return binary(b, "mul", x, x)
+
+
+@elementwise("integer_pow")
+def _integer_pow(b: Builder, node: Node, x: Value) -> Value:
+    power, result = node.params["y"], b.const(1, x.dtype)
+    for bit in reversed(f"{abs(power):b}"):
+        result = binary(b, "mul", result, x) if bit == "1" else result
+        x = binary(b, "mul", x, x)
+    return b.op("div", 1, result) if power < 0 else result
+
+
+@elementwise("is_finite")
+def _is_finite(b: Builder, node: Node, x: Value) -> Value:
+    return b.op("lt", b.op("abs", x), np.inf)
+
+
+@elementwise("clamp")
+def _clamp(b: Builder, node: Node, low: Value, x: Value, high: Value) -> Value:
+    return binary(b, "min", binary(b, "max", low, x), high)
+
+
+def _unsigned(dtype: np.dtype) -> np.dtype:
+    return np.dtype(f"u{dtype.itemsize}")
+
+
+@elementwise("shift_left", "shift_right_logical", "shift_right_arithmetic")
+def _shift(b: Builder, node: Node, x: Value, count: Value) -> Value:
+    # In LLVM a shift by the width or more is undefined. In XLA it shifts everything out.
+    last, unsigned = 8 * x.dtype.itemsize - 1, b.convert(count, _unsigned(x.dtype))
+    limited = b.convert(b.op("min", unsigned, last), x.dtype)
+    if node.name == "shift_right_arithmetic":
+        return b.op("ashr", x, limited)
+    shifted = b.op("shl" if node.name == "shift_left" else "lshr", x, limited)
+    return b.select(b.op("le", unsigned, last), shifted, b.const(0, x.dtype))
+
+
+@elementwise("mulhi")
+def _mulhi(b: Builder, node: Node, x: Value, y: Value) -> Value:
+    return b.op("mulhi", x, y)
+
+
+def compare(b: Builder, name: str, x: Value, y: Value) -> Value:
+    if name in ("gt", "ge"):
+        name, x, y = name.replace("g", "l"), y, x
+    if x.dtype != BOOL:
+        return b.op(name, x, y)
+    if name in ("lt", "le"):
+        return b.op("and" if name == "lt" else "or", b.invert(x), y)
+    return b.op("xor", x, y) if name == "ne" else b.invert(b.op("xor", x, y))
+
+
+@elementwise("lt", "le", "gt", "ge")
+def _order(b: Builder, node: Node, x: Value, y: Value) -> Value:
+    return compare(b, node.name, x, y)
+
+
+@elementwise("eq", "ne", any_dtype=True)
+def _equality(b: Builder, node: Node, x: Element, y: Element) -> Value:
+    result = b.const(node.name == "eq", BOOL)
+    for left, right in zip(parts_of(x), parts_of(y)):
+        same = compare(b, node.name, left, right)
+        result = b.op("and" if node.name == "eq" else "or", same, result)
+    return result
+
+
+def _rank(b: Builder, x: Value) -> Value:
+    """An integer that orders floats totally: -NaN, -inf, ..., -0.0, 0.0, ..., NaN."""
+    if x.dtype.kind != "f":
+        return x
+    bits = b.bitcast(x, np.dtype(f"i{x.dtype.itemsize}"))
+    sign = b.op("ashr", bits, 8 * x.dtype.itemsize - 1)
+    return b.op("xor", bits, b.op("lshr", sign, 1))
+
+
+@elementwise("eq_to", "lt_to", "le_to")
+def _total_order(b: Builder, node: Node, x: Value, y: Value) -> Value:
+    return compare(b, node.name[:2], _rank(b, x), _rank(b, y))
+
+
+def _choose(b: Builder, which: Value, *cases: Element) -> Element:
+    if which.dtype == BOOL:
+        return b.select(which, cases[-1], cases[0])
+    result = cases[-1]
+    for k in reversed(range(len(cases) - 1)):
+        result = b.select(b.op("le", which, k), cases[k], result)
+    return result
+
+
+@rule("select_n", "select_if_vmap", access="map", any_dtype=True)
+def _select(cx: Context, node: Node, which: Array, *cases: Array) -> Array:
+    if node.name == "select_if_vmap":
+        cases = cases[::-1]
+    if which.dtype == BOOL and which.only is not None:
+        # A known predicate passes a whole array on, so it is not copied.
+        choice = cx.b.known(which.only).const
+        if choice is not None:
+            return cases[-choice]
+    return mapped(cx, node, partial(_choose, cx.b), which, *cases)

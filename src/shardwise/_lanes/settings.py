@@ -1,0 +1,33 @@
+"""Overrides of the compiler's own choices, for tests and tuning. None changes a bit."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
+from typing import Any
+
+from .llvm.target import Target
+
+
+@dataclass(frozen=True)
+class Settings:
+    width: int | None = None  # members in a block, a power of two
+    threads: int | None = None
+    target: Target | None = None
+
+
+_current: ContextVar[Settings | None] = ContextVar("lane_settings", default=None)
+
+
+def current_settings() -> Settings:
+    return _current.get() or Settings()
+
+
+@contextmanager
+def settings(base: Settings | None = None, /, **changes: Any) -> Iterator[None]:
+    """Applies `base`, or else the current settings, with some fields changed."""
+    token = _current.set(replace(base or current_settings(), **changes))
+    try:
+        yield
+    finally:
+        _current.reset(token)

@@ -1,0 +1,109 @@
+"""Says what cannot, or should not, run on lanes. Only one member's shapes count."""
+
+import sysconfig
+from dataclasses import dataclass, replace
+from math import prod
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from jax.extend import core
+
+from shardwise import _compat
+
+from .graph.definitions import define
+from .math import Unsupported
+
+MAX_EQUATIONS = 100_000
+_MAX_NESTING = 100
+_LIBRARIES = (sysconfig.get_path("purelib"), __file__.rpartition("_lanes")[0])
+
+
+@dataclass(frozen=True)
+class Obstacle:
+    """Why an equation stays with XLA. It is advisory if lanes would only be slower."""
+
+    primitive: str
+    reason: str
+    source: str
+    advisory: bool = False
+
+
+def _source(eqn: core.JaxprEqn) -> str:
+    frames = _compat.user_frames(eqn)
+    own = [frame for frame in frames if not frame.file_name.startswith(_LIBRARIES)]
+    for frame in own or frames:
+        return f"{frame.file_name}:{frame.start_line} ({frame.function_name})"
+    return "an unknown line"
+
+
+def _large_product(eqn: core.JaxprEqn) -> str | None:
+    if eqn.primitive.name != "dot_general":
+        return None
+    contracted, batch = eqn.params["dimension_numbers"]
+    shapes = [getattr(v.aval, "shape", ()) for v in eqn.invars]
+    rows, columns = (
+        prod(n for axis, n in enumerate(shape) if axis not in (*inner, *outer))
+        for shape, inner, outer in zip(shapes, contracted, batch)
+    )
+    depth = prod(shapes[0][axis] for axis in contracted[0])
+    least, middle, _ = sorted((rows, columns, depth))
+    if least >= 48 or middle >= 192:
+        return f"XLA is faster at a matrix product of {rows} x {depth} x {columns}"
+    return None
+
+
+_found: WeakKeyDictionary[Any, dict[bool, Obstacle | None]] = WeakKeyDictionary()
+
+
+def _within(closed: Any, insist: bool, depth: int) -> Obstacle | None:
+    jaxpr = _compat.open_jaxpr(closed)[0]
+    known = _found.setdefault(jaxpr, {})
+    if insist not in known:
+        found = (_obstacle(eqn, insist, depth + 1) for eqn in jaxpr.eqns)
+        known[insist] = next(filter(None, found), None)
+    return known[insist]
+
+
+def _obstacle(eqn: core.JaxprEqn, insist: bool, depth: int) -> Obstacle | None:
+    name = eqn.primitive.name
+    if depth > _MAX_NESTING:
+        return Obstacle(name, "its calls are nested too deeply", _source(eqn))
+    try:
+        definition = define(eqn)
+    except Unsupported as reason:
+        return Obstacle(name, str(reason), _source(eqn))
+    if not insist and (reason := _large_product(eqn)):
+        return Obstacle(name, reason, _source(eqn), advisory=True)
+    for jaxpr in definition.jaxprs:
+        if inner := _within(jaxpr, insist, depth):
+            if any(True for _ in core.jaxprs_in_params(eqn.params)):
+                return inner
+            # The user wrote this equation, not the definition that stands for it.
+            if inner.primitive != name:
+                inner = replace(inner, reason=f"it needs {inner.primitive}: {inner.reason}")
+            return replace(inner, primitive=name, source=_source(eqn))
+    return None
+
+
+def obstacle(eqn: core.JaxprEqn, insist: bool = False) -> Obstacle | None:
+    """Why an equation, or one inside it, stays with XLA. `insist` ignores advice."""
+    return _obstacle(eqn, insist, 0)
+
+
+def _count(jaxpr: Any, counts: dict[Any, int]) -> int:
+    jaxpr = _compat.open_jaxpr(jaxpr)[0]
+    if jaxpr not in counts:
+        inner = (j for eqn in jaxpr.eqns for j in core.jaxprs_in_params(eqn.params))
+        counts[jaxpr] = len(jaxpr.eqns) + sum(_count(j, counts) for j in inner)
+    return counts[jaxpr]
+
+
+def too_large(jaxpr: Any) -> str | None:
+    """Why a member would take too long to compile, if it would."""
+    count = _count(jaxpr, {})
+    if count <= MAX_EQUATIONS:
+        return None
+    return (
+        f"it has {count:,} equations and the limit is {MAX_EQUATIONS:,};"
+        " write its Python loops with lax.scan"
+    )
