@@ -1,4 +1,10 @@
+import os
+
 import jax
+
+# Verify the IR after each pass, check each memory access, and leave the user's cache be.
+os.environ.setdefault("SHARDWISE_CHECKS", "1")
+os.environ.setdefault("SHARDWISE_CACHE_DIR", "")
 
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 8)

@@ -1,6 +1,6 @@
 """The lane compiler: one member's jaxpr becomes a SIMD kernel that XLA calls.
 
-    jaxpr -> graph -> lane IR (lowering, rules) -> passes -> plan -> llvm
+jaxpr -> graph -> lane IR (lowering, rules) -> passes -> plan -> llvm
 """
 
 from .graph.definitions import expand

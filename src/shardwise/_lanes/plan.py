@@ -52,7 +52,9 @@ def _cost(block: Block) -> int:
 
 
 def _lane_bytes(ops: list[Op]) -> int:
-    sizes = Counter(r.dtype.itemsize for op in ops for r in op.results if r.dtype != BOOL)
+    sizes = Counter(
+        r.dtype.itemsize for op in ops for r in op.results if r.dtype != BOOL
+    )
     return 8 if sizes[8] > sizes[4] else 4
 
 

@@ -80,7 +80,9 @@ def _obstacle(eqn: core.JaxprEqn, insist: bool, depth: int) -> Obstacle | None:
                 return inner
             # The user wrote this equation, not the definition that stands for it.
             if inner.primitive != name:
-                inner = replace(inner, reason=f"it needs {inner.primitive}: {inner.reason}")
+                inner = replace(
+                    inner, reason=f"it needs {inner.primitive}: {inner.reason}"
+                )
             return replace(inner, primitive=name, source=_source(eqn))
     return None
 

@@ -81,7 +81,10 @@ def error_callback(branch: Any) -> core.JaxprEqn | None:
         if eqn.primitive.name == "pure_callback":
             function = _compat.callback_function(eqn)
             home = getattr(function, "__module__", None)
-            if home == "equinox._errors" and getattr(function, "__name__", "") == "raises":
+            if (
+                home == "equinox._errors"
+                and getattr(function, "__name__", "") == "raises"
+            ):
                 return eqn
     return None
 

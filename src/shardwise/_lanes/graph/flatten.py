@@ -131,7 +131,9 @@ class _Flattener:
     def _scan(self, eqn: Any, how: Definition, ins: list[Var]) -> list[Var]:
         consts, carries = _compat.scan_counts(eqn.params)
         inner = _compat.open_jaxpr(how.jaxprs[0])[0].invars[consts:]
-        body = self.body(how.jaxprs[0], ins[:consts], [_variable(v.aval) for v in inner])
+        body = self.body(
+            how.jaxprs[0], ins[:consts], [_variable(v.aval) for v in inner]
+        )
         length, reverse = int(eqn.params["length"]), eqn.params["reverse"]
         params = {"length": length, "reverse": reverse, "carries": carries}
         return self._node("scan", eqn, ins[consts:], params, [body])

@@ -15,7 +15,9 @@ def signature(avals: Sequence[Any], scalar: bool = False) -> Signature:
 
 
 def _is_wide(dtype: Any) -> bool:
-    return isinstance(dtype, np.dtype) and dtype.itemsize > (8 if dtype.kind == "c" else 4)
+    return isinstance(dtype, np.dtype) and dtype.itemsize > (
+        8 if dtype.kind == "c" else 4
+    )
 
 
 def _trace(

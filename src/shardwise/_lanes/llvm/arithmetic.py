@@ -15,7 +15,9 @@ from .text import Operand, Writer, constant
 _F64 = np.dtype(np.float64)
 
 
-def _by_kind(x: Operand, floating: str, signed: str, unsigned: str | None = None) -> str:
+def _by_kind(
+    x: Operand, floating: str, signed: str, unsigned: str | None = None
+) -> str:
     kind = x.dtype.kind
     return floating if kind == "f" else signed if kind == "i" else unsigned or signed
 
@@ -50,7 +52,9 @@ def _quotient(w: Writer, x: Operand, y: Operand) -> Operand:
     if x.lanes and x.dtype.itemsize <= 4 and y.text.startswith("%"):
         # No CPU divides vectors of integers, and in float64 this is exact.
         wide = [w.cast("sitofp" if signed else "uitofp", v, _F64) for v in (x, y)]
-        return w.cast("fptosi" if signed else "fptoui", w.binary("fdiv", *wide), x.dtype)
+        return w.cast(
+            "fptosi" if signed else "fptoui", w.binary("fdiv", *wide), x.dtype
+        )
     return w.binary("sdiv" if signed else "udiv", x, y)
 
 
@@ -62,7 +66,9 @@ def _divide(w: Writer, x: Operand, y: Operand, remainder: bool = False) -> Opera
         zero = unsafe = w.compare("eq", y, 0)
         if x.dtype.kind == "i":
             least = w.compare("eq", x, limits(x.dtype)[0])
-            unsafe = w.binary("or", zero, w.binary("and", least, w.compare("eq", y, -1)))
+            unsafe = w.binary(
+                "or", zero, w.binary("and", least, w.compare("eq", y, -1))
+            )
         y = w.select(unsafe, y.like(1), y)
     result = _quotient(w, x, y)
     if remainder:

@@ -44,7 +44,9 @@ class _Emitter:
     def bind(self, targets: Sequence[Value], operands: Sequence[Operand]) -> None:
         self.values.operands.update(zip(targets, operands, strict=True))
 
-    def all_like(self, sources: Sequence[Value], targets: Sequence[Value]) -> list[Operand]:
+    def all_like(
+        self, sources: Sequence[Value], targets: Sequence[Value]
+    ) -> list[Operand]:
         return [self.values.like(*pair) for pair in zip(sources, targets, strict=True)]
 
     # Scalars
@@ -130,7 +132,10 @@ class _Emitter:
 
         def record() -> None:
             first = values.both(failing, self._healthy(lanes))
-            site, detail = constant(op.attr + 1, INDEX, lanes), values.get(op.args[1], lanes)
+            site, detail = (
+                constant(op.attr + 1, INDEX, lanes),
+                values.get(op.args[1], lanes),
+            )
             for k, x in enumerate((site, detail)):
                 self.memory.write(faults, constant(k, I32), x, first)
 
@@ -160,7 +165,9 @@ class _Emitter:
 
         def share(carried: list[Operand]) -> tuple[Operand, list[Operand]]:
             (start,) = carried
-            stop = w.intrinsic("smin", w.binary("add", start, Operand("%grain", I64)), total)
+            stop = w.intrinsic(
+                "smin", w.binary("add", start, Operand("%grain", I64)), total
+            )
             structure.count(w, start, stop, block, step=lanes or 1)
             done = w.binary("sub", stop, start)
             following = Operand(w.let(f"call i64 @claim(ptr %job, {done})"), I64)
@@ -180,7 +187,10 @@ class _Emitter:
             return self.all_like(body.results, params)
 
         def trips(start: int, stop: int, step: int) -> list[Operand]:
-            ends, initial = (constant(start, I32), constant(stop, I32)), self.all_like(op.args, params)
+            ends, initial = (
+                (constant(start, I32), constant(stop, I32)),
+                self.all_like(op.args, params),
+            )
             return structure.count(w, *ends, trip, initial, step)
 
         if not values.lanes(index):
@@ -216,7 +226,9 @@ class _Emitter:
 
         initial = self.all_like(op.args[1:], body.params)
         run = lambda: structure.do_while(w, initial, trip)
-        self.bind(op.results, structure.either(w, going(op.args[0]), run, lambda: initial))
+        self.bind(
+            op.results, structure.either(w, going(op.args[0]), run, lambda: initial)
+        )
 
     def _masked_while(self, op: Op) -> None:
         w, values, (body,) = self.w, self.values, op.blocks
@@ -238,7 +250,9 @@ class _Emitter:
             following = self.all_like(body.results[1:], body.params) + state[count:]
             for k, _, _, after, _ in wanted:
                 slot = slots[k]
-                following[slot] = values.blend(mask, values.get(after, width), state[slot])
+                following[slot] = values.blend(
+                    mask, values.get(after, width), state[slot]
+                )
             mask = active(mask, body.results[0])
             return values.any(mask), [*following, mask]
 
@@ -265,11 +279,15 @@ class _Emitter:
 
         def masked(block: Block, taken: Operand) -> list[Operand]:
             mask = values.both(self.mask, taken)
-            simple = not any(inner.blocks or inner.name == "copy" for inner in block.ops)
+            simple = not any(
+                inner.blocks or inner.name == "copy" for inner in block.ops
+            )
             if simple and len(block.ops) <= _CHEAP:
                 return side(block, mask)
             idle = [values.zero(result) for result in op.results]
-            return structure.either(w, values.any(mask), lambda: side(block, mask), lambda: idle)
+            return structure.either(
+                w, values.any(mask), lambda: side(block, mask), lambda: idle
+            )
 
         test = values.get(op.args[0])
         pairs = zip(masked(yes, test), masked(no, w.binary("xor", test, -1)))

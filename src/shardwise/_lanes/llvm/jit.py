@@ -58,9 +58,15 @@ def register(text: str, target: Target) -> str:
             if code is None:
                 code = object_code(text, target)
                 disk.save(digest, code)
-            builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
+            builder = (
+                llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
+            )
             library = builder.export_symbol("handler").link(_linker(), name)
-            handler = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(library["handler"])
-            jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(handler), platform="cpu")
+            handler = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(
+                library["handler"]
+            )
+            jax.ffi.register_ffi_target(
+                name, jax.ffi.pycapsule(handler), platform="cpu"
+            )
             _loaded[name] = library
     return name

@@ -73,14 +73,18 @@ class Memory:
     def _pointers(self, buffer: Value, index: Operand) -> str:
         w, lanes = self.w, index.lanes
         if self.values.lanes(buffer):
-            index = w.binary("add", w.binary("mul", index, lanes), sequence(range(lanes)))
+            index = w.binary(
+                "add", w.binary("mul", index, lanes), sequence(range(lanes))
+            )
         pointers = w.address(self.base(buffer), type_name(self.dtype(buffer)), index)
         return f"<{lanes} x ptr> {pointers}"
 
     def _check(self, buffer: Value, index: Operand) -> None:
         if self.plan.checked:
             outside = self.w.any(self.w.compare("uge", index, buffer.size or 0))
-            structure.either(self.w, outside, lambda: self.w.call("llvm.trap", "void") and ())
+            structure.either(
+                self.w, outside, lambda: self.w.call("llvm.trap", "void") and ()
+            )
 
     def load(self, op: Op) -> Operand:
         w, (buffer, position) = self.w, op.args
@@ -113,7 +117,9 @@ class Memory:
         )
         return zero._replace(text=text)
 
-    def _strided(self, buffer: Value, index: Operand, stride: int, skew: int) -> Operand:
+    def _strided(
+        self, buffer: Value, index: Operand, stride: int, skew: int
+    ) -> Operand:
         """Lanes `stride` apart, from whole rows that start `skew` before the first."""
         w, lanes = self.w, index.lanes
         start = w.binary("sub", w.first(index), skew)
@@ -165,7 +171,9 @@ class Memory:
 
     def copy_bytes(self, target: str, source: str, buffer: Value) -> None:
         size = constant((buffer.size or 0) * buffer.dtype.itemsize, I64)
-        self.w.globals["memcpy"] = "declare void @llvm.memcpy.p0.p0.i64(ptr, ptr, i64, i1)"
+        self.w.globals["memcpy"] = (
+            "declare void @llvm.memcpy.p0.p0.i64(ptr, ptr, i64, i1)"
+        )
         self.w.do(
             f"call void @llvm.memcpy.p0.p0.i64(ptr {target}, ptr {source}, {size}, i1 0)"
         )

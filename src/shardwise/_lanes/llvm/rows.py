@@ -41,8 +41,12 @@ def _define(name: str, dtype: np.dtype, width: int, reading: bool) -> str:
     zero, lanes = constant(0, I64), constant(width, I64)
 
     def places(lane: Operand, row: Operand, at: Operand) -> tuple[str, str]:
-        outside = w.address("%rows", element, w.binary("add", w.binary("mul", row, size), at))
-        inside = w.address("%lanes", element, w.binary("add", w.binary("mul", at, width), lane))
+        outside = w.address(
+            "%rows", element, w.binary("add", w.binary("mul", row, size), at)
+        )
+        inside = w.address(
+            "%lanes", element, w.binary("add", w.binary("mul", at, width), lane)
+        )
         return (outside, inside) if reading else (inside, outside)
 
     def tiles(at: Operand, _: list[Operand]) -> None:
@@ -60,12 +64,16 @@ def _define(name: str, dtype: np.dtype, width: int, reading: bool) -> str:
 
     done = zero
     if width >= _TILE:
-        done = w.select(w.compare("eq", valid, width), w.binary("and", size, -_TILE), zero)
+        done = w.select(
+            w.compare("eq", valid, width), w.binary("and", size, -_TILE), zero
+        )
         whole = lambda: structure.count(w, zero, done, tiles, step=_TILE)
         structure.either(w, w.compare("ne", done, 0), whole)
     rest = lambda: structure.count(w, done, size, singly)
     structure.either(w, w.compare("slt", done, size), rest)
-    head = f"define internal void @{name}(ptr %lanes, ptr %rows, i64 %valid, i64 %size) #0"
+    head = (
+        f"define internal void @{name}(ptr %lanes, ptr %rows, i64 %valid, i64 %size) #0"
+    )
     return "\n".join([head + " {", "entry:", *w.lines, "ret void", "}"])
 
 

@@ -59,7 +59,9 @@ def _literal(number: Any, dtype: np.dtype) -> str:
 
 def constant(number: Any, dtype: np.dtype, lanes: int = 0) -> Operand:
     text = _literal(number, dtype)
-    return Operand(f"splat ({type_name(dtype)} {text})" if lanes else text, dtype, lanes)
+    return Operand(
+        f"splat ({type_name(dtype)} {text})" if lanes else text, dtype, lanes
+    )
 
 
 def sequence(numbers: Iterable[int], dtype: np.dtype = I32) -> Operand:
@@ -124,8 +126,12 @@ class Writer:
     def call(self, function: str, returns: str, *args: Operand | str) -> str:
         listed = ", ".join(map(str, args))
         if function not in self.globals:
-            types = [a.type if isinstance(a, Operand) else a.split(" %")[0] for a in args]
-            self.globals[function] = f"declare {returns} @{function}({', '.join(types)})"
+            types = [
+                a.type if isinstance(a, Operand) else a.split(" %")[0] for a in args
+            ]
+            self.globals[function] = (
+                f"declare {returns} @{function}({', '.join(types)})"
+            )
         if returns == "void":
             self.do(f"call void @{function}({listed})")
             return ""

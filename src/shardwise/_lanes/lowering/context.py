@@ -75,7 +75,9 @@ class Context:
         """Applies a function of scalars. It takes a key whole, or word by word."""
         if len(operands) != len(function.ins):
             operands = [part for operand in operands for part in parts_of(operand)]
-        args = [Scalars(self.b, (), v.dtype, [x]) for v, x in zip(function.ins, operands)]
+        args = [
+            Scalars(self.b, (), v.dtype, [x]) for v, x in zip(function.ins, operands)
+        ]
         return [result.get(()) for result in self.run(function, args)]
 
     def computed(

@@ -37,7 +37,9 @@ def _overwrites_in_step(op: Op, old: Value, new: Value, names: "_Assigner") -> b
             return False
         if inner.name == "load" and buffers == [old] and inner.args[1] not in written:
             read.add(inner.args[1])
-        elif inner.name == "store" and buffers == [new] and inner.args[1] not in written:
+        elif (
+            inner.name == "store" and buffers == [new] and inner.args[1] not in written
+        ):
             written.add(inner.args[1])
         elif old in buffers or (new in buffers and inner.name != "hold"):
             return False
@@ -84,7 +86,9 @@ class _Assigner:
             elif op.name == "members":
                 self.block(op.blocks[0], set())
             elif op.name == "store":
-                op.args[0] = self.home[op.results.pop()] = self.take(block, op.args[0], dying)
+                op.args[0] = self.home[op.results.pop()] = self.take(
+                    block, op.args[0], dying
+                )
             elif op.name == "read":
                 array = op.results.pop()
                 self.home[array] = self.fresh(block, array)
@@ -108,7 +112,9 @@ class _Assigner:
             block.ops.append(Op("copy", [buffer, self.buffer(array)]))
         return buffer
 
-    def loop(self, block: Block, op: Op, dying: set[Value], last: dict[Value, Op]) -> None:
+    def loop(
+        self, block: Block, op: Op, dying: set[Value], last: dict[Value, Op]
+    ) -> None:
         (body,), rows = op.blocks, [row for row in carries(op) if row[0].size]
         for first, param, _, result in rows:
             self.home[param] = self.home[result] = self.take(block, first, dying)

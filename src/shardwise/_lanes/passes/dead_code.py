@@ -32,7 +32,9 @@ def _collect(
 
 
 def _sweep(block: Block, live: set) -> None:
-    block.ops = [op for op in block.ops if op in live or not live.isdisjoint(op.results)]
+    block.ops = [
+        op for op in block.ops if op in live or not live.isdisjoint(op.results)
+    ]
     for op in block.ops:
         if op.name == "if":
             kept = [result in live for result in op.results]

@@ -46,7 +46,9 @@ class _Analysis:
         )
         if masked:
             self.found.masked.add(op)
-        if depth >= self.floor and (masked or not self.found.varying.isdisjoint(op.args)):
+        if depth >= self.floor and (
+            masked or not self.found.varying.isdisjoint(op.args)
+        ):
             self.found.varying.add(buffer)
 
     def control(self, op: Op) -> None:

@@ -33,7 +33,9 @@ def _arrays(cx: Context, like: Sequence[Var], values: Sequence[Value]) -> list[A
             parts = list(islice(remaining, count))
             arrays.append(Stored(cx.b, var.shape, var.dtype, parts))
         else:
-            items = [element_of(list(islice(remaining, count))) for _ in range(var.size)]
+            items = [
+                element_of(list(islice(remaining, count))) for _ in range(var.size)
+            ]
             arrays.append(Scalars(cx.b, var.shape, var.dtype, items))
     return arrays
 
@@ -51,7 +53,9 @@ class _Carries:
         self.vars = step.ins[: len(initial)]
 
     def pack(self, arrays: Sequence[Array]) -> list[Value]:
-        return _values([arrays[k] for k in range(len(self.vars)) if k not in self.fixed])
+        return _values(
+            [arrays[k] for k in range(len(self.vars)) if k not in self.fixed]
+        )
 
     def unpack(self, values: Sequence[Value]) -> list[Array]:
         moving = [var for k, var in enumerate(self.vars) if k not in self.fixed]
@@ -97,11 +101,15 @@ def _scan(cx: Context, node: Node, *operands: Array) -> list[Array]:
         return [y.holding(list(islice(remaining, len(y.parts)))) for y in stacked]
 
     def body(trip: Value, values: list[Value]) -> list[Value]:
-        i = indices.known(b.op("sub", length - 1, trip) if node.params["reverse"] else trip)
+        i = indices.known(
+            b.op("sub", length - 1, trip) if node.params["reverse"] else trip
+        )
         rows = [x.view(x.shape[1:], lambda at, x=x: x.get((i, *at))) for x in xs]
         results = cx.run(step, [*after(trip, values), *rows])
         made = [y for y in results[count:] if y.size]
-        pasted = [paste(y, all, lambda at: (i, *at)) for y, all in zip(made, ys(values))]
+        pasted = [
+            paste(y, all, lambda at: (i, *at)) for y, all in zip(made, ys(values))
+        ]
         return carries.pack(results) + [part for y in pasted for part in y.parts]
 
     final = b.loop(length, start + [part for y in stacked for part in y.parts], body)
@@ -140,13 +148,17 @@ def _cond(cx: Context, node: Node, index: Array) -> list[Array]:
             upper = b.convert(which, BOOL)
         else:
             upper = b.op("lt", middle, which)
-        return b.branch(upper, lambda: among(middle + 1, last), lambda: among(first, middle))
+        return b.branch(
+            upper, lambda: among(middle + 1, last), lambda: among(first, middle)
+        )
 
     return _arrays(cx, node.outs, among(0, len(node.bodies) - 1))
 
 
 @control("guard")
-def _guard(cx: Context, node: Node, which: Array, detail: Array, *xs: Array) -> list[Array]:
+def _guard(
+    cx: Context, node: Node, which: Array, detail: Array, *xs: Array
+) -> list[Array]:
     b, callback = cx.b, node.params["callback"]
     failed = b.known(b.convert(which.get(()), BOOL))
     if failed.const != 0:

@@ -49,7 +49,9 @@ def _bitcast(cx: Context, node: Node, x: Array) -> Array:
 
     # Between widths, a last axis holds the pieces, the least significant first.
     def piece(index: Index) -> Value:
-        shift = b.convert(b.op("mul", as_value(b, index[-1]), 8 * new.itemsize), old_bits)
+        shift = b.convert(
+            b.op("mul", as_value(b, index[-1]), 8 * new.itemsize), old_bits
+        )
         bits = b.op("lshr", b.bitcast(x.get(index[:-1]), old_bits), shift)
         return b.bitcast(b.convert(bits, new_bits), new)
 

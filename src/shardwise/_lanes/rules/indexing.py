@@ -92,7 +92,9 @@ def _locate(
     return start, inside
 
 
-def _within(b: Builder, start: list[Position], axes: Sequence[int], offset: Index) -> Index:
+def _within(
+    b: Builder, start: list[Position], axes: Sequence[int], offset: Index
+) -> Index:
     for axis, i in zip(axes, offset, strict=True):
         start[axis] = indices.add(b, start[axis], i)
     return tuple(start)
@@ -115,7 +117,9 @@ def _gather(cx: Context, node: Node, x: Array, starts: Array) -> Array:
     numbers, sizes = params["dimension_numbers"], params["slice_sizes"]
     dropped = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)
     axes = [axis for axis in range(len(x.shape)) if axis not in dropped]
-    batching = list(zip(numbers.operand_batching_dims, numbers.start_indices_batching_dims))
+    batching = list(
+        zip(numbers.operand_batching_dims, numbers.start_indices_batching_dims)
+    )
     fill = None
     if params["mode"] == _Mode.FILL_OR_DROP:
         fill = cx.scalar(params["fill_value"], out.dtype)

@@ -42,7 +42,9 @@ def _dot(cx: Context, node: Node, left: Array, right: Array) -> Array:
 
     def operand(side: int, result: Index, summed: Index) -> Value:
         first = len(batch[0]) + side * len(free[0])
-        positions = dict(zip(batch[side], result)) | dict(zip(free[side], result[first:]))
+        positions = dict(zip(batch[side], result)) | dict(
+            zip(free[side], result[first:])
+        )
         positions.update(zip(contracted[side], summed))
         index = tuple(positions[axis] for axis in range(len(positions)))
         return b.convert((left, right)[side].get(index), dtype)

@@ -115,7 +115,11 @@ def _cumulative(cx: Context, node: Node, x: Array) -> Array:
                 total = binary(b, name, base, recent)
                 restart = b.op("eq", b.op("and", i, stretch - 1), stretch - 1)
                 base, recent = b.select(restart, (total, identity), (base, recent))
-            return [*empty.holding([memory]).set(at(kept, i), total).parts, base, recent]
+            return [
+                *empty.holding([memory]).set(at(kept, i), total).parts,
+                base,
+                recent,
+            ]
 
         return b.loop(size, [*parts, identity, identity], step)[:1]
 

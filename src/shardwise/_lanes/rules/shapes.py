@@ -104,7 +104,9 @@ def _tile(cx: Context, node: Node, x: Array) -> Array:
     return x.view(node.outs[0].shape, get)
 
 
-def _strided(cx: Context, starts: Sequence[int], steps: Sequence[int], at: Index) -> Index:
+def _strided(
+    cx: Context, starts: Sequence[int], steps: Sequence[int], at: Index
+) -> Index:
     return tuple(
         indices.add(cx.b, indices.times(cx.b, i, int(step)), int(start))
         for i, start, step in zip(at, starts, steps)
@@ -112,7 +114,11 @@ def _strided(cx: Context, starts: Sequence[int], steps: Sequence[int], at: Index
 
 
 def _window(
-    cx: Context, x: Array, starts: Sequence[int], steps: Sequence[int], shape: Sequence[int]
+    cx: Context,
+    x: Array,
+    starts: Sequence[int],
+    steps: Sequence[int],
+    shape: Sequence[int],
 ) -> Array:
     return x.view(shape, lambda index: x.get(_strided(cx, starts, steps, index)))
 
@@ -128,7 +134,9 @@ def _split(cx: Context, node: Node, x: Array) -> list[Array]:
     axis, rank = node.params["axis"], len(x.shape)
     offsets = accumulate(node.params["sizes"], initial=0)
     return [
-        _window(cx, x, [offset * (a == axis) for a in range(rank)], [1] * rank, out.shape)
+        _window(
+            cx, x, [offset * (a == axis) for a in range(rank)], [1] * rank, out.shape
+        )
         for out, offset in zip(node.outs, offsets)
     ]
 
@@ -181,7 +189,9 @@ def _pad(cx: Context, node: Node, x: Array, padding: Array) -> Array:
         range(max(0, -(int(low) // step)), min(n, -((int(low) - size) // step)))
         for (low, _, _), step, n, size in zip(config, steps, x.shape, out.shape)
     ]
-    inner = _window(cx, x, [r.start for r in kept], [1] * len(kept), list(map(len, kept)))
+    inner = _window(
+        cx, x, [r.start for r in kept], [1] * len(kept), list(map(len, kept))
+    )
     starts = [int(c[0]) + r.start * step for c, r, step in zip(config, kept, steps)]
     place = partial(_strided, cx, starts, steps)
     if out.size > SMALL:
