@@ -302,6 +302,13 @@ def constants(bits):
             "the positive root of digamma, as a sum",
             pieces(mp.findroot(mp.digamma, 1.46), bits, 2),
         ),
+        "EULER_MACLAURIN": (
+            "B(2k) / (2k)!, from k = 1",
+            [
+                rounded(mp.bernoulli(2 * k) / mp.factorial(2 * k), bits)
+                for k in range(1, {32: 6, 64: 13}[bits])
+            ],
+        ),
         "TWO_OVER_PI": (
             "the digits of 2 / pi in base 2^precision",
             digits_of_two_over_pi(bits),

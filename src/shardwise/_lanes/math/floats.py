@@ -138,6 +138,20 @@ def nearest(x: Array) -> Array:
     return lax.round(x, lax.RoundingMethod.TO_NEAREST_EVEN)
 
 
+def binary_scale(size: Array) -> tuple[Array, Array]:
+    """A normal power of two near `size`, and its reciprocal, for exact rescaling."""
+    bounded = at_least(at_most(size, 1 / tiny(size)), tiny(size))
+    bits = to_bits(bounded) & bits_of(size, INF)
+    return from_bits(bits), from_bits(2 * bits_of(size, 1.0) - bits)
+
+
+def hypot(a: Array, b: Array) -> Array:
+    """sqrt(a^2 + b^2), without needless overflow or underflow."""
+    scale, inverse = binary_scale(at_least(lax.abs(a), lax.abs(b)))
+    a, b = a * inverse, b * inverse
+    return lax.sqrt(fma(a, a, b * b)) * scale
+
+
 def two_sum(a: Array, b: Array) -> tuple[Array, Array]:
     """The rounded sum and its rounding error (Knuth)."""
     total = a + b

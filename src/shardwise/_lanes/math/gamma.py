@@ -4,6 +4,7 @@ import math
 
 from jax import Array, lax
 
+from ..._compat_maths import SPECIAL_FUNCTIONS_TAKE_LIMITS
 from . import coefficients
 from .floats import INF, NAN, fma, nearest, polynomial, rarely, tiny, where, width
 from .logarithm import log_in_range
@@ -69,7 +70,7 @@ def _digamma_right(x: Array) -> Array:
 
 
 def digamma(x: Array) -> Array:
-    """The derivative of lgamma, for every x. It is NaN at the poles.
+    """The derivative of lgamma, for every x.
 
     Within 4 ULP for positive x. For negative x that bound holds away from the roots,
     where the error is absolute.
@@ -79,6 +80,9 @@ def digamma(x: Array) -> Array:
 
     def reflect() -> Array:
         sine = sinpi(x)
-        return where(sine == 0, NAN, fma(cospi(x) / sine, -math.pi, y))
+        pole = sine == 0
+        if SPECIAL_FUNCTIONS_TAKE_LIMITS:
+            pole &= x != 0
+        return where(pole, NAN, fma(cospi(x) / sine, -math.pi, y))
 
     return rarely(left, reflect, y)

@@ -1,59 +1,14 @@
-"""LU factorisation with partial pivoting.
-
-Members choose different pivots, so rows are exchanged by selects over the candidate
-rows. At these sizes that is cheaper than a gather and a scatter.
-"""
+"""LU factorisation with partial pivoting."""
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from .floats import where
-from .workspace import (
-    Buffer,
-    Index,
-    Variable,
-    Workspace,
-    int32,
-    is_complex,
-    multiply_add,
-    over_batch,
-    require_small,
-)
+from .scalars import multiply_add, taxicab
+from .workspace import Index, Workspace, over_batch, require_small
 
 UNROLLED, LARGEST = 5, 96
-
-
-def pivot_size(x: Array) -> Array:
-    """The magnitude by which LAPACK ranks pivots."""
-    return lax.abs(lax.real(x)) + lax.abs(lax.imag(x)) if is_complex(x) else lax.abs(x)
-
-
-def _find_pivot(work: Workspace, a: Buffer, k: Index) -> Array:
-    row, largest = Variable(int32(k)), Variable(pivot_size(a[k, k]))
-
-    @work.loop(k + 1, a.shape[0], row, largest)
-    def _(i: Index) -> None:
-        size = pivot_size(a[i, k])
-        better = size > largest.value
-        row.value = where(better, int32(i), row.value)
-        largest.value = where(better, size, largest.value)
-
-    return row.value
-
-
-def _exchange(work: Workspace, x: Buffer, k: Index, row: Array, *column: Index) -> None:
-    """Exchange element `k` of a vector or a column with the later element `row`."""
-    old = x[k, *column]
-    new = Variable(old)
-
-    @work.loop(k + 1, x.shape[0], x, new)
-    def _(i: Index) -> None:
-        chosen, element = row == i, x[i, *column]
-        new.value = where(chosen, element, new.value)
-        x[i, *column] = where(chosen, old, element)
-
-    x[k, *column] = new.value
 
 
 def _factor(matrix: Array) -> tuple[Array, Array, Array]:
@@ -65,9 +20,9 @@ def _factor(matrix: Array) -> tuple[Array, Array, Array]:
 
     @work.loop(0, min(m, n), a, pivots, order)
     def _(k: Index) -> None:
-        pivots[k] = row = _find_pivot(work, a, k)
-        _exchange(work, order, k, row)
-        work.loop(0, n, a)(lambda j: _exchange(work, a, k, row, j))
+        pivots[k] = row = work.first_largest(k, m, lambda i: taxicab(a[i, k]))
+        work.exchange(order, k, row, m)
+        work.exchange_rows(a, k, row, (m, n))
         # Below a zero pivot the column is all zeros, and LAPACK leaves it so.
         pivot = where(a[k, k] == 0, 1, a[k, k])
 

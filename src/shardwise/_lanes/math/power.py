@@ -19,6 +19,7 @@ from .floats import (
     width,
 )
 from .logarithm import log_in_range, split
+from .scalars import multiply_add
 
 
 def _cubic_terms(s: Array, z: Array) -> tuple[Array, Array]:
@@ -64,7 +65,7 @@ def pow(x: Array, y: Array) -> Array:
     whole = nearest(y) == y
     half = 0.5 * y
     result = where(whole & (nearest(half) != half), flip_sign(result, x), result)
-    return where(~whole & (x < 0) & (x > -INF), NAN, result)
+    return where(~whole & (x <= -tiny(x)) & (x > -INF), NAN, result)
 
 
 def rsqrt(x: Array) -> Array:
@@ -83,3 +84,16 @@ def cbrt(x: Array) -> Array:
 def one_minus_square(x: Array) -> Array:
     """1 - x^2, without cancellation near 1."""
     return (1 + x) * (1 - x)
+
+
+def fmuladd(a: Array, b: Array, c: Array) -> Array:
+    """a b + c, which JAX allows to be fused."""
+    return fma(a, b, c)
+
+
+def power_series(x: Array, *terms: Array, **_: object) -> Array:
+    """A polynomial with traced coefficients, from the lowest power up."""
+    total = terms[-1]
+    for term in reversed(terms[:-1]):
+        total = multiply_add(total, x, term)
+    return total

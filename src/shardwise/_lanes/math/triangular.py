@@ -1,20 +1,12 @@
-"""Triangular and tridiagonal systems, and the Cholesky factorisation."""
+"""Triangular systems, and the Cholesky factorisation."""
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .floats import NAN, constant, where
+from .floats import hypot, where
+from .scalars import conjugate, real_part, times_real, undefined
 from .unsupported import Unsupported
-from .workspace import (
-    Index,
-    Variable,
-    Workspace,
-    conjugate,
-    is_complex,
-    over_batch,
-    real_part,
-    require_small,
-)
+from .workspace import Index, Variable, Workspace, over_batch, require_small
 
 UNROLLED, LARGEST = 6, 96
 
@@ -77,22 +69,41 @@ def _cholesky(matrix: Array) -> Array:
         definite.value &= ~(square <= 0)
         root = lax.sqrt(square)
         a[j, j] = root.astype(a.dtype)
-        reciprocal = (1 / root).astype(a.dtype)
+        reciprocal = 1 / root
 
         @work.loop(j + 1, n, a)
         def _(i: Index) -> None:
-            a[i, j] = remainder(i) * reciprocal
+            a[i, j] = times_real(remainder(i), reciprocal)
             a[j, i] = 0
 
     return where(definite.value, a.result(), undefined(matrix))
-
-
-def undefined(like: Array) -> Array:
-    """What JAX gives in place of a factorisation that failed."""
-    return constant(like, complex(NAN, NAN) if is_complex(like) else NAN)
 
 
 def cholesky(matrix: Array) -> Array:
     """The lower factor, or NaN throughout when the matrix is not positive definite."""
     require_small(matrix, LARGEST)
     return over_batch(_cholesky, matrix, rank=2)
+
+
+def cholesky_update(factor: Array, vector: Array) -> Array:
+    """The upper factor of R^T R + w w^T, by one rotation for each row."""
+    require_small(factor, LARGEST)
+    n = len(vector)
+    work = Workspace(unrolled=n <= UNROLLED)
+    r, w = work.array(factor), work.array(vector)
+
+    @work.loop(0, n, r, w)
+    def _(k: Index) -> None:
+        length, idle = hypot(r[k, k], w[k]), w[k] == 0
+        c, s = where(idle, 1, r[k, k] / length), where(idle, 0, w[k] / length)
+
+        @work.loop(0, n, r, w)
+        def _(j: Index) -> None:
+            r[k, j], w[j] = c * r[k, j] + s * w[j], c * w[j] - s * r[k, j]
+
+    return r.result()
+
+
+def symmetric_product(a: Array, c: Array, *, alpha: float, beta: float) -> Array:
+    """alpha a a^T + beta c."""
+    return alpha * jnp.matmul(a, a.mT) + beta * c

@@ -22,7 +22,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .floats import fma
+from .floats import where
+from .scalars import multiply_add
 from .unsupported import Unsupported
 
 Index = Any  # A Python int when unrolled, else possibly an int32 scalar.
@@ -95,6 +96,38 @@ class Scalars(Buffer):
         return lax.reshape(lax.concatenate(elements, 0), self.shape)
 
 
+class View(Variable):
+    """Some of a buffer's elements, under other indices."""
+
+    def __init__(self, base: "Elements", locate: Callable[[Any], Index]):
+        self.base, self.locate, self.dtype = base, locate, base.dtype
+
+    @property
+    def value(self) -> Any:
+        return self.base.value
+
+    @value.setter
+    def value(self, value: Any) -> None:  # pyright: ignore[reportIncompatibleVariableOverride]
+        self.base.value = value
+
+    def __getitem__(self, index: Index) -> Array:
+        return self.base[self.locate(index)]
+
+    def __setitem__(self, index: Index, element: Any) -> None:
+        self.base[self.locate(index)] = element
+
+
+Elements = Buffer | View
+
+
+def column(matrix: Elements, j: Index) -> View:
+    return View(matrix, lambda i: (i, j))
+
+
+def transposed(matrix: Elements) -> View:
+    return View(matrix, lambda index: index[::-1])
+
+
 def _carrying(step: Callable[[], None], changed: tuple[Variable, ...], values: Any):
     """Run `step` with `changed` set to `values`, and return their new values."""
     _assign(changed, values)
@@ -158,6 +191,44 @@ class Workspace:
 
         return total.value
 
+    def first_largest(
+        self, start: Index, stop: Index, size: Callable[[Index], Array]
+    ) -> Array:
+        """Where in a range `size` is largest. Members may differ in the answer."""
+        position, largest = Variable(int32(start)), Variable(size(start))
+
+        @self.loop(start + 1, stop, position, largest)
+        def _(i: Index) -> None:
+            candidate = size(i)
+            better = candidate > largest.value
+            position.value = where(better, int32(i), position.value)
+            largest.value = where(better, candidate, largest.value)
+
+        return position.value
+
+    def exchange(self, x: Elements, k: Index, other: Array, stop: Index) -> None:
+        """Exchange x[k] with x[other], where each member has its own k <= other < stop.
+
+        At small sizes a select for each candidate beats a gather and a scatter.
+        """
+        old = x[k]
+        new = Variable(old)
+
+        @self.loop(k + 1, stop, x, new)
+        def _(i: Index) -> None:
+            chosen, element = other == i, x[i]
+            new.value = where(chosen, element, new.value)
+            x[i] = where(chosen, old, element)
+
+        x[k] = new.value
+
+    def exchange_rows(
+        self, a: Elements, k: Index, other: Array, shape: tuple[int, ...]
+    ) -> None:
+        """`exchange` in every column of a matrix."""
+        rows, columns = shape
+        self.loop(0, columns, a)(lambda j: self.exchange(column(a, j), k, other, rows))
+
 
 def repeat(
     condition: Callable[[], Array], *changed: Variable
@@ -178,23 +249,6 @@ def repeat(
 def int32(index: Index) -> Any:
     """An index as an int32 scalar, whether or not it is known while tracing."""
     return np.int32(index) if isinstance(index, int) else index
-
-
-def is_complex(x: Any) -> bool:
-    return np.issubdtype(x.dtype, np.complexfloating)
-
-
-def multiply_add(a: Array, b: Array, c: Array) -> Array:
-    """`a * b + c` for any type of number; fused for real floats."""
-    return fma(a, b, c) if np.issubdtype(c.dtype, np.floating) else a * b + c
-
-
-def conjugate(x: Array) -> Array:
-    return lax.conj(x) if is_complex(x) else x
-
-
-def real_part(x: Array) -> Array:
-    return lax.real(x) if is_complex(x) else x
 
 
 def over_batch(function: Callable[..., Any], *arrays: Array, rank: int) -> Any:

@@ -1,0 +1,143 @@
+"""Arithmetic, comparison and roots of complex scalars."""
+
+from collections.abc import Callable
+
+from jax import Array, lax
+
+from .floats import (
+    INF,
+    NAN,
+    at_least,
+    binary_scale,
+    constant,
+    flip_sign,
+    fma,
+    hypot,
+    rarely,
+    where,
+)
+
+
+def parts(z: Array) -> tuple[Array, Array]:
+    return lax.real(z), lax.imag(z)
+
+
+def is_infinite(x: Array) -> Array:
+    return lax.abs(x) == INF
+
+
+def add(z: Array, w: Array) -> Array:
+    return lax.complex(lax.real(z) + lax.real(w), lax.imag(z) + lax.imag(w))
+
+
+def sub(z: Array, w: Array) -> Array:
+    return lax.complex(lax.real(z) - lax.real(w), lax.imag(z) - lax.imag(w))
+
+
+def neg(z: Array) -> Array:
+    return lax.complex(-lax.real(z), -lax.imag(z))
+
+
+def conj(z: Array, **_: object) -> Array:
+    return lax.complex(lax.real(z), -lax.imag(z))
+
+
+def mul(z: Array, w: Array, *, out_dtype: object = None) -> Array:
+    # Not fused, so that z conj(z) is exactly real and the product commutes.
+    if out_dtype is not None:
+        z, w = z.astype(out_dtype), w.astype(out_dtype)  # pyright: ignore[reportArgumentType]
+    (a, b), (c, d) = parts(z), parts(w)
+    return lax.complex(a * c - b * d, a * d + b * c)
+
+
+def square(z: Array) -> Array:
+    a, b = parts(z)
+    real = where(lax.abs(a) == lax.abs(b), a - a, (a - b) * (a + b))
+    return lax.complex(real, 2 * (a * b))
+
+
+def div(z: Array, w: Array) -> Array:
+    """Smith's division (1962), with C's answers for zeros and infinities."""
+    (a, b), (c, d) = parts(z), parts(w)
+    tall = lax.abs(c) < lax.abs(d)
+    large, small = where(tall, d, c), where(tall, c, d)
+    ratio = small / large
+    divisor = fma(small, ratio, large)
+    real = where(tall, fma(a, ratio, b), fma(b, ratio, a)) / divisor
+    imag = where(tall, fma(b, ratio, -a), fma(-a, ratio, b)) / divisor
+
+    def recover() -> tuple[Array, Array]:
+        direction = lambda x: flip_sign(is_infinite(x).astype(x.dtype), x)
+        finite = lambda x, y: lax.is_finite(x) & lax.is_finite(y)
+        grows = (is_infinite(a) | is_infinite(b)) & finite(c, d)
+        shrinks = (is_infinite(c) | is_infinite(d)) & finite(a, b)
+        p, q = where(grows, direction(a), a), where(grows, direction(b), b)
+        r, s = where(shrinks, direction(c), c), where(shrinks, direction(d), d)
+        scale = where(grows, INF, where(shrinks, constant(a, 0), NAN))
+        pole, infinity = (c == 0) & (d == 0), flip_sign(constant(a, INF), c)
+        return (
+            where(pole, infinity * a, scale * (p * r + q * s)),
+            where(pole, infinity * b, scale * (q * r - p * s)),
+        )
+
+    return lax.complex(*rarely((real != real) & (imag != imag), recover, (real, imag)))
+
+
+def integer_pow(z: Array, *, y: int) -> Array:
+    result, factor, remaining = None, z, y if y > 0 else -y
+    while remaining:
+        if remaining & 1:
+            result = factor if result is None else result * factor
+        remaining >>= 1
+        factor = factor * factor if remaining else factor
+    if result is None:
+        return lax.full_like(z, 1)
+    return 1 / result if y < 0 else result
+
+
+def magnitude(z: Array) -> Array:
+    a, b = parts(z)
+    return where(is_infinite(a) | is_infinite(b), INF, hypot(a, b))
+
+
+def sign(z: Array) -> Array:
+    (a, b), size = parts(z), lax.abs(z)
+    return lax.complex(where(size == 0, 0, a / size), where(size == 0, 0, b / size))
+
+
+def sqrt(z: Array) -> Array:
+    """The principal root, as Kahan (1987) gives it."""
+    a, b = parts(z)
+    # Scale by an even power of two, so that the root of the scale is exact.
+    scale, inverse = binary_scale(lax.sqrt(at_least(lax.abs(a), lax.abs(b))))
+    x, y = lax.abs(a) * inverse * inverse, b * inverse * inverse
+    large = lax.sqrt(0.5 * (x + lax.sqrt(fma(x, x, y * y)))) * scale
+    small = where(large == 0, 0, lax.abs(b) / (large + large))
+    large = where(is_infinite(a) | is_infinite(b), INF, large)
+    small = where(is_infinite(b), INF, small)
+    return lax.complex(
+        where(a < 0, small, large), flip_sign(where(a < 0, large, small), b)
+    )
+
+
+def rsqrt(z: Array) -> Array:
+    return 1 / lax.sqrt(z)
+
+
+def eq(z: Array, w: Array) -> Array:
+    return (lax.real(z) == lax.real(w)) & (lax.imag(z) == lax.imag(w))
+
+
+def ne(z: Array, w: Array) -> Array:
+    return ~eq(z, w)
+
+
+def _lexicographic(compare: Callable[[Array, Array], Array]) -> Callable[..., Array]:
+    def choose(z: Array, w: Array) -> Array:
+        (a, b), (c, d) = parts(z), parts(w)
+        return where(where(a == c, compare(b, d), compare(a, c)), z, w)
+
+    return choose
+
+
+maximum, minimum = _lexicographic(lax.gt), _lexicographic(lax.lt)

@@ -1,0 +1,74 @@
+"""Array primitives on complex operands, in terms of real ones."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from jax import Array, lax
+
+from .floats import INF
+from .reductions import fold_axes, running
+from .scalars import is_complex
+
+
+def _by_parts(linear: Callable[..., Array]) -> Callable[..., Array]:
+    def definition(z: Array, **params: Any) -> Array:
+        return lax.complex(linear(lax.real(z), **params), linear(lax.imag(z), **params))
+
+    return definition
+
+
+def _scatter_by_parts(scatter: Callable[..., Array]) -> Callable[..., Array]:
+    def definition(z: Array, indices: Array, updates: Array, **params: Any) -> Array:
+        def apply(part: Callable[[Array], Array]) -> Array:
+            numbers, mode = params["dimension_numbers"], params["mode"]
+            return scatter(part(z), indices, part(updates), numbers, mode=mode)
+
+        return lax.complex(apply(lax.real), apply(lax.imag))
+
+    return definition
+
+
+def _reduction(
+    combine: Callable[..., Array], identity: complex
+) -> Callable[..., Array]:
+    def definition(z: Array, *, axes: tuple[int, ...], **_: Any) -> Array:
+        start = [np.asarray(identity, z.dtype)]
+        return fold_axes(lambda a, b: [combine(a, b)], start, [z], axes)[0]
+
+    return definition
+
+
+def _cumulative(combine: Callable[..., Array]) -> Callable[..., Array]:
+    def definition(z: Array, *, axis: int, reverse: bool) -> Array:
+        return running(combine, z, axis, reverse)
+
+    return definition
+
+
+def dot_general(
+    z: Array, w: Array, *, dimension_numbers: Any, preferred_element_type: Any, **_: Any
+) -> Array:
+    """Up to four real products."""
+    dtype = np.dtype(preferred_element_type or np.result_type(z.dtype, w.dtype))
+    real = np.finfo(dtype).dtype
+
+    def dot(x: Array, y: Array) -> Array:
+        return lax.dot_general(x.astype(real), y.astype(real), dimension_numbers)
+
+    if not is_complex(z):
+        return lax.complex(dot(z, lax.real(w)), dot(z, lax.imag(w)))
+    if not is_complex(w):
+        return lax.complex(dot(lax.real(z), w), dot(lax.imag(z), w))
+    a, b, c, d = lax.real(z), lax.imag(z), lax.real(w), lax.imag(w)
+    return lax.complex(dot(a, c) - dot(b, d), dot(a, d) + dot(b, c))
+
+
+reduce_sum = _by_parts(lax.reduce_sum_p.bind)
+cumsum = _by_parts(lax.cumsum_p.bind)
+scatter_add = _scatter_by_parts(lax.scatter_add)
+scatter_sub = _scatter_by_parts(lax.scatter_sub)
+reduce_prod = _reduction(lax.mul, 1)
+reduce_max = _reduction(lax.max, -INF)
+reduce_min = _reduction(lax.min, INF)
+cumprod, cummax, cummin = map(_cumulative, (lax.mul, lax.max, lax.min))

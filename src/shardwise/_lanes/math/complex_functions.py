@@ -1,0 +1,208 @@
+"""Elementary functions of complex scalars.
+
+Branch cuts and the inverse functions follow Kahan, "Branch cuts for complex
+elementary functions" (1987). Errors are a few ULP of the result's magnitude.
+"""
+
+import math
+
+from jax import Array, lax
+
+from .complex_arithmetic import is_infinite, parts
+from .exponential import exp_of_sum
+from .floats import (
+    INF,
+    at_least,
+    at_most,
+    binary_scale,
+    constant,
+    epsilon,
+    flip_sign,
+    fma,
+    hypot,
+    two_product,
+    two_sum,
+    where,
+)
+from .scalars import times_real
+from .trigonometric import sin_and_cos
+
+LN2 = math.log(2)
+
+
+def _times_i(z: Array) -> Array:
+    return lax.complex(-lax.imag(z), lax.real(z))
+
+
+def _over_i(z: Array) -> Array:
+    return lax.complex(lax.imag(z), -lax.real(z))
+
+
+def _keep_zero(factor: Array, y: Array) -> Array:
+    """factor y, where a zero factor wins over an infinite `y`."""
+    return where((factor == 0) & is_infinite(y), flip_sign(factor, y), factor * y)
+
+
+def exp(z: Array) -> Array:
+    a, b = parts(z)
+    sine, cosine = sin_and_cos(b)
+    # The magnitude may overflow when a part does not.
+    large = a > 80
+    size = lax.exp(where(large, 0.5 * a, a))
+    again = where(large, size, 1)
+    return lax.complex(size * cosine * again, where(b == 0, b, size * sine * again))
+
+
+def exp2(z: Array) -> Array:
+    return lax.exp(times_real(z, LN2))
+
+
+def expm1(z: Array) -> Array:
+    a, b = parts(z)
+    sine, cosine = sin_and_cos(b)
+    versine = where(cosine > 0, sine * sine / (1 + cosine), 1 - cosine)
+    imag = where(b == 0, b, lax.exp(a) * sine)
+    return lax.complex(fma(lax.expm1(a), cosine, -versine), imag)
+
+
+def logistic(z: Array) -> Array:
+    return 1 / (1 + lax.exp(-z))
+
+
+def _log_magnitude(a: Array, b: Array, offset: Array, shift: Array) -> Array:
+    """log|a + ib|, given that |a + ib|^2 - 1 is also shift^2 + b^2 + offset."""
+    scale, inverse = binary_scale(at_least(lax.abs(a), lax.abs(b)))
+    x, y = a * inverse, b * inverse
+    far = fma(0.5, lax.log(fma(x, x, y * y)), lax.log(scale))
+    # Near the unit circle the terms cancel, so keep their rounding errors.
+    (p, p_low), (q, q_low) = two_product(shift, shift), two_product(b, b)
+    total, first = two_sum(offset, p)
+    total, second = two_sum(total, q)
+    excess = total + ((first + second) + (p_low + q_low))
+    y = where((excess > -0.5) & (excess < 3), 0.5 * lax.log1p(excess), far)
+    return where(is_infinite(a) | is_infinite(b), INF, y)
+
+
+def log(z: Array) -> Array:
+    a, b = parts(z)
+    return lax.complex(_log_magnitude(a, b, constant(a, -1), a), lax.atan2(b, a))
+
+
+def log2(z: Array) -> Array:
+    return times_real(lax.log(z), 1 / LN2)
+
+
+def log1p(z: Array) -> Array:
+    a, b = parts(z)
+    return lax.complex(_log_magnitude(1 + a, b, a + a, a), lax.atan2(b, 1 + a))
+
+
+def pow(z: Array, w: Array) -> Array:
+    w = w.astype(z.dtype)
+    (a, b), (c, d) = parts(z), parts(w)
+    size, angle = lax.abs(z), lax.atan2(b, a)
+    sine, cosine = sin_and_cos(fma(c, angle, _keep_zero(d, lax.log(size))))
+    scale = lax.pow(size, c) * lax.exp(-d * angle)
+    result = lax.complex(_keep_zero(cosine, scale), _keep_zero(sine, scale))
+    return where((w == 0) | (z == 1), 1, result)
+
+
+def _hyperbolic(z: Array) -> tuple[Array, Array]:
+    """sinh(z) and cosh(z)."""
+    a, b = parts(z)
+    sine, cosine = sin_and_cos(b)
+    odd, even = lax.sinh(a), lax.cosh(a)
+    return (
+        lax.complex(odd * cosine, _keep_zero(sine, even)),
+        lax.complex(even * cosine, _keep_zero(sine, odd)),
+    )
+
+
+def sinh(z: Array) -> Array:
+    return _hyperbolic(z)[0]
+
+
+def cosh(z: Array) -> Array:
+    return _hyperbolic(z)[1]
+
+
+def tanh(z: Array) -> Array:
+    a, b = parts(z)
+    sine, cosine = sin_and_cos(b)
+    size = lax.abs(a)
+    odd = lax.sinh(at_most(size, 22.0))
+    divisor = fma(odd, odd, cosine * cosine)
+    real = odd * lax.sqrt(fma(odd, odd, 1)) / divisor
+    decay = where(size > 22, exp_of_sum(-2 * size, doublings=2), 1 / divisor)
+    imag = where(
+        b == 0, b, where(size == INF, flip_sign(decay, b), sine * cosine * decay)
+    )
+    return lax.complex(flip_sign(where(size > 22, 1, real), a), imag)
+
+
+def sin(z: Array) -> Array:
+    return _over_i(sinh(_times_i(z)))
+
+
+def cos(z: Array) -> Array:
+    return cosh(_times_i(z))
+
+
+def tan(z: Array) -> Array:
+    return _over_i(tanh(_times_i(z)))
+
+
+def _arc(z: Array) -> tuple[Array, Array]:
+    """The cosine of the real part of asin(z) times cosh of its imaginary part, and
+    that imaginary part's size."""
+    a, b = parts(z)
+    x, y = lax.abs(a), lax.abs(b)
+    p, q = parts(lax.sqrt(lax.complex(1 - x, y)))
+    r, s = parts(lax.sqrt(lax.complex(1 + x, y)))
+    huge = (x > 1 / epsilon(x)) | (y > 1 / epsilon(x))
+    far = lax.log(lax.abs(lax.complex(0.5 * x, 0.5 * y))) + 2 * LN2
+    run = where(huge, y, fma(p, r, q * s))
+    return run, where(huge, far, lax.asinh(fma(p, s, q * r)))
+
+
+def asin(z: Array) -> Array:
+    run, height = _arc(z)
+    return lax.complex(lax.atan2(lax.real(z), run), flip_sign(height, lax.imag(z)))
+
+
+def acos(z: Array) -> Array:
+    run, height = _arc(z)
+    return lax.complex(lax.atan2(run, lax.real(z)), flip_sign(-height, lax.imag(z)))
+
+
+def asinh(z: Array) -> Array:
+    return _over_i(asin(_times_i(z)))
+
+
+def acosh(z: Array) -> Array:
+    run, height = _arc(z)
+    return lax.complex(height, flip_sign(lax.atan2(run, lax.real(z)), lax.imag(z)))
+
+
+def atanh(z: Array) -> Array:
+    a, b = parts(z)
+    x, y = lax.abs(a), lax.abs(b)
+    gap = hypot(1 - x, y)
+    ratio = x / gap / gap
+    # Next to the pole the ratio overflows, although its logarithm is modest.
+    real = where(
+        ratio < 2.0**100, 0.25 * lax.log1p(4 * ratio), 0.5 * (LN2 - lax.log(gap))
+    )
+    imag = 0.5 * lax.atan2(y + y, fma(1 - x, 1 + x, -y * y))
+    huge = (x > 1 / epsilon(x) ** 2) | (y > 1 / epsilon(x) ** 2)
+    real = where(is_infinite(a) | is_infinite(b) | (gap == INF), 0, real)
+    imag = where(huge & (y == y), math.pi / 2, imag)
+    return lax.complex(flip_sign(real, a), flip_sign(imag, b))
+
+
+def atan(z: Array) -> Array:
+    return _over_i(atanh(_times_i(z)))
+
+
+def atan2(y: Array, x: Array) -> Array:
+    return _over_i(lax.log((x + _times_i(y)) / lax.sqrt(x * x + y * y)))
