@@ -12,8 +12,8 @@ from jax._src.array import ArrayImpl as ArrayImpl
 from jax._src.checkify import checkify_jaxpr as checkify_jaxpr
 from jax._src.checkify import error_checks as error_checks
 from jax._src.core import NamedAxisEffect as NamedAxisEffect
-from jax._src.core import extend_axis_env_nd as extend_axis_env_nd
 from jax._src.core import auto_insert_reshard as auto_insert_reshard
+from jax._src.core import extend_axis_env_nd as extend_axis_env_nd
 from jax._src.dispatch import apply_primitive as apply_primitive
 from jax._src.interpreters.ad import backward_pass as backward_pass
 from jax._src.interpreters.ad import jvp_jaxpr as jvp_jaxpr

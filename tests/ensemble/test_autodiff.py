@@ -5,9 +5,9 @@ import jax.random as jr
 import numpy as np
 import pytest
 from jax import lax
+from support.ensembles import assert_close, assert_same_bits, mesh_of
 
 import shardwise as sw
-from support.ensembles import assert_close, assert_same_bits, mesh_of
 
 X = np.linspace(0.1, 1.5, 7, dtype=np.float32)
 W = np.array([0.7, -0.2], np.float32)
@@ -64,7 +64,14 @@ def test_gradients_pass_through_the_checkpointed_adjoint_of_diffrax():
         term = diffrax.ODETerm(lambda t, y, _: -rate * y)
         control = diffrax.PIDController(rtol=1e-5, atol=1e-6)
         return diffrax.diffeqsolve(
-            term, diffrax.Bosh3(), 0, 1, 0.1, y0, stepsize_controller=control, max_steps=64
+            term,
+            diffrax.Bosh3(),
+            0,
+            1,
+            0.1,
+            y0,
+            stepsize_controller=control,
+            max_steps=64,
         ).ys[0]
 
     mapped = lanes(member, (0, None), mesh=mesh_of(2))
@@ -92,7 +99,8 @@ def test_gradients_pass_through_collectives_and_shared_results(mesh):
             own, shared = mapped(x, w)
             return jnp.sum(own**2) + shared
 
-        return jax.grad(loss, (0, 1))(X, W)
+        with jax.set_mesh(options.get("mesh")):
+            return jax.grad(loss, (0, 1))(X, W)
 
     assert_close(gradient(lanes, mesh=mesh), gradient(jax.vmap), 1e-4)
 
@@ -138,3 +146,46 @@ def test_a_member_prints_once_under_grad():
     jax.effects_barrier()
     assert_close(gradient, np.sum(X * np.cos(X * 0.5)))
     assert sorted(seen) == X.tolist()
+
+
+def test_interacting_members_do_not_each_carry_a_large_gradient():
+    x, w = jnp.linspace(0, 1, 4000), jnp.linspace(-1, 1, 2048)
+
+    def member(x, w):
+        step = lambda x, _: (
+            x * w[(jnp.abs(x) * 1024).astype(int)] + lax.pmean(x, "i") / 2,
+            None,
+        )
+        return lax.scan(step, x, length=2)[0]
+
+    def gradient(mapper):
+        mapped = mapper(member, (0, None), axis_name="i")
+        return jax.jit(jax.grad(lambda w, x: mapped(x, w).sum())).lower(w, x).compile()
+
+    compiled = gradient(lanes)
+    assert compiled.memory_analysis().temp_size_in_bytes < x.size * w.nbytes / 2
+    assert_close(compiled(w, x), gradient(jax.vmap)(w, x), 1e-4)
+
+
+def test_a_large_shared_matrix_gets_its_gradient_from_one_product():
+    x, w = jr.normal(jr.key(0), (300, 256)), jr.normal(jr.key(1), (256, 256)) / 16
+
+    def gradient(mapper):
+        mapped = mapper(lambda x, w: jnp.tanh(w @ x).sum(), (0, None))
+        return jax.jit(jax.grad(lambda w, x: mapped(x, w).sum())).lower(w, x).compile()
+
+    compiled = gradient(sw.ensemble)
+    assert compiled.memory_analysis().temp_size_in_bytes < 8 * x.nbytes
+    assert_close(compiled(w, x), gradient(jax.vmap)(w, x), 1e-3)
+
+
+@pytest.mark.parametrize("mesh", [None, mesh_of(3)])
+def test_heavy_shared_work_is_done_once_and_differentiated(mesh):
+    def member(x, w):
+        return jnp.sin(x * jnp.log(jnp.exp(w).sum()))
+
+    w = jnp.linspace(-9, -7, 5000)
+    mapped = lanes(member, (0, None), mesh=mesh)
+    gradient = lambda f: jax.value_and_grad(lambda w: f(X, w).sum())(w)
+    assert "once, for all members" in str(mapped.explain(X, w))
+    assert_close(gradient(mapped), gradient(jax.vmap(member, (0, None))))

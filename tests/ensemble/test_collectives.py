@@ -4,9 +4,9 @@ import jax.random as jr
 import numpy as np
 import pytest
 from jax import lax
+from support.ensembles import assert_close, assert_same_bits, mesh_of
 
 import shardwise as sw
-from support.ensembles import assert_close, assert_same_bits, mesh_of
 
 COUNT = 10
 RING = [(i, (i + 3) % COUNT) for i in range(COUNT)]
@@ -84,7 +84,10 @@ def flock(key):
 
 
 def test_interacting_members_have_the_same_bits_on_1_3_and_8_devices():
-    keys, axes = jr.split(jr.key(1), 1001), {"out_axes": (0, None, None), "axis_name": "i"}
+    keys, axes = (
+        jr.split(jr.key(1), 1001),
+        {"out_axes": (0, None, None), "axis_name": "i"},
+    )
     expected = sw.ensemble(flock, backend="lanes", **axes)(keys)
     assert_close(expected, jax.vmap(flock, **axes)(keys))
     for devices in (3, 8):
@@ -100,7 +103,9 @@ def test_interacting_members_have_the_same_bits_on_1_3_and_8_devices():
     ],
 )
 def test_a_collective_under_a_per_member_predicate_is_refused(member):
-    with pytest.raises(ValueError, match=r"test_collectives.py.*differs between members"):
+    with pytest.raises(
+        ValueError, match=r"test_collectives.py.*differs between members"
+    ):
         sw.ensemble(member, axis_name="i")(X)
 
 

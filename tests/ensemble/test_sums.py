@@ -5,9 +5,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from support.ensembles import assert_same_bits
 
 from shardwise._ensemble import Sum
-from support.ensembles import assert_same_bits
 
 total = jax.jit(lambda x: Sum.of(x).value())
 
@@ -59,7 +59,11 @@ def test_order_and_grouping_do_not_change_a_bit(dtype):
 def test_nan_infinity_and_overflow_are_kept():
     inf, nan, big = np.inf, np.nan, 3e38
     x = np.array(
-        [[1, 1, 1, inf, big, big], [inf, -inf, nan, 2, big, big], [3, 3, 3, -inf, 0, -big]],
+        [
+            [1, 1, 1, inf, big, big],
+            [inf, -inf, nan, 2, big, big],
+            [3, 3, 3, -inf, 0, -big],
+        ],
         np.float32,
     )
     expected = np.array([inf, -inf, nan, nan, inf, big], np.float32)

@@ -65,8 +65,7 @@ class Ensemble(Generic[_P, _R]):
         if found is None:
             size = members_of(options, call, list(map(jax.typeof, traced)))[1]
             return describe_plain_vmap(size, "the member uses mutable references")
-        staged = found[0]
-        return describe(staged.plan(), staged.layout, staged.platform)
+        return describe(found[0].plans())
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)

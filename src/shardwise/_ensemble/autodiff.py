@@ -10,32 +10,41 @@ from itertools import compress
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-from jax import lax
 from jax.extend.core import ClosedJaxpr
 from jax.interpreters import ad
+from jax.sharding import AxisType
 
 from .._compat_ens import (
-    backward_pass,
     extend_axis_env_nd,
     jvp_jaxpr,
     no_mesh,
-    partial_eval_jaxpr_nounits,
-    weakref_lru_cache,
 )
-from .jaxprs import Mask, evaluate, invert, merge, trace
+from .backends import plan_for
+from .jaxprs import Mask, has_effects, invert, merge
 from .layout import Layout
-from .planning import has_effects
 from .primitive import bind, bind_pruned, ensemble_p
+from .regions import vmapped
+from .report import describe
+from .transposition import split_linear, transposed
 from .variation import Variation
 
+# With more shared parameters than this, a gradient for each member is too dear.
+_MANY = 1024
 
-def _split(
-    jaxpr: ClosedJaxpr, linear: Mask, layout: Layout, instantiate: Any
-) -> tuple[ClosedJaxpr, ClosedJaxpr]:
-    """The part of `jaxpr` that ends with residuals, and the part linear in the rest."""
-    with no_mesh(), extend_axis_env_nd([(layout.axis, layout.size)]):
-        return partial_eval_jaxpr_nounits(jaxpr, linear, instantiate)[:2]
+
+def _better_left_to_jax(jaxpr: ClosedJaxpr, layout: Layout, moving: Mask) -> bool:
+    """Whether to differentiate plain vmap, which sums over members as it goes.
+
+    That is one matrix product for a shared weight, where we would make an outer product
+    for each member. It is an option when XLA's regions forfeit equal bits anyway.
+    """
+    avals: Any = jaxpr.in_avals
+    shared = [a for a, t, m in zip(avals, moving, layout.mapped) if t and not m]
+    typed = layout.placement and AxisType.Explicit in layout.placement.mesh.axis_types
+    if sum(a.size for a in shared) <= _MANY or typed or layout.record:
+        return False
+    plan = plan_for(jaxpr, layout, layout.platform)
+    return not has_effects(jaxpr) and not describe([(plan, layout)]).reproducible
 
 
 def _jvp(
@@ -47,6 +56,11 @@ def _jvp(
 ) -> tuple[list[Any], list[Any]]:
     moving = tuple(type(t) is not ad.Zero for t in tangents)
     tangents = list(compress(tangents, moving))
+    if _better_left_to_jax(jaxpr, layout, moving):
+        f = vmapped(jaxpr, layout.mapped, layout.out_mapped, layout.size, layout.axis)
+        fixed = list(compress(primals, invert(moving)))
+        g = lambda *xs: f(*merge(moving, fixed, xs))
+        return jax.jvp(g, list(compress(primals, moving)), tangents)
     with no_mesh(), extend_axis_env_nd([(layout.axis, layout.size)]):
         both, moved = jvp_jaxpr(jaxpr, moving, False)
     rule = _with_residuals if has_effects(both) else _with_recomputation
@@ -92,7 +106,9 @@ def _with_residuals(
     """For a member that prints or calls the host, which must not happen twice."""
     count = len(layout.out_mapped)
     linear = (False,) * len(primals) + (True,) * len(tangents)
-    known, rest = _split(both, linear, layout, [False] * count + [True] * sum(moved))
+    known, rest = split_linear(
+        both, linear, layout, [False] * count + [True] * sum(moved)
+    )
     saved = Variation(layout.axis, pooled=False)(known, layout.mapped)[count:]
     first = layout.replace(out_mapped=layout.out_mapped + saved, record=False)
     outs = bind(known, first, primals)
@@ -103,49 +119,12 @@ def _with_residuals(
     return outs[:count], bind(rest, second, [*outs[count:], *tangents])
 
 
-@weakref_lru_cache
-def _transposed(
-    jaxpr: ClosedJaxpr, layout: Layout, linear: Mask, given: Mask
-) -> tuple[ClosedJaxpr, Mask]:
-    """A member from the known inputs and `given` cotangents to the inputs' cotangents.
-
-    Every member treats a shared value as its own copy. So the cotangent of a shared
-    result goes to one member, and that of a shared input is the sum over all.
-    """
-    known, rest = _split(jaxpr, linear, layout, True)
-    in_avals: Any = jaxpr.in_avals
-    out_avals: Any = jaxpr.out_avals
-    count = linear.count(False)
-    nonzero: list[bool] = []
-
-    def for_first_member(x: Any) -> Any:
-        return lax.select(lax.axis_index(layout.axis) == 0, x, jnp.zeros_like(x))
-
-    def member(*args: Any) -> list[Any]:
-        residuals = evaluate(known, *args[:count])
-        seeds = zip(args[count:], compress(layout.out_mapped, given))
-        cotangents = merge(
-            given,
-            map(ad.Zero, compress(out_avals, invert(given))),
-            (x if mapped else for_first_member(x) for x, mapped in seeds),
-        )
-        inputs = [*residuals, *map(ad.UndefinedPrimal, compress(in_avals, linear))]
-        results = backward_pass(rest.jaxpr, False, rest.consts, inputs, cotangents)
-        results = results[len(residuals) :]
-        nonzero.extend(type(x) is not ad.Zero for x in results)
-        pairs = compress(zip(results, compress(layout.mapped, linear)), nonzero)
-        return [x if mapped else lax.psum(x, layout.axis) for x, mapped in pairs]
-
-    avals = [*compress(in_avals, invert(linear)), *compress(out_avals, given)]
-    return trace(member, avals, layout.axis, layout.size), tuple(nonzero)
-
-
 def _transpose(
     cotangents: Sequence[Any], *args: Any, jaxpr: ClosedJaxpr, layout: Layout
 ) -> list[Any]:
     linear = tuple(map(ad.is_undefined_primal, args))
     given = tuple(type(x) is not ad.Zero for x in cotangents)
-    member, nonzero = _transposed(jaxpr, layout, linear, given)
+    member, nonzero = transposed(jaxpr, layout, linear, given)
     backward = layout.replace(
         mapped=(
             *compress(layout.mapped, invert(linear)),

@@ -16,7 +16,9 @@ BACKENDS = ("auto", "lanes", "xla")
 def plan_for(jaxpr: ClosedJaxpr, layout: Layout, platform: str) -> Plan:
     """How `jaxpr` runs on `platform`. Raises if `backend="lanes"` cannot be met."""
     insist = layout.backend == "lanes"
-    policy = Policy(layout.axis, insist, _why_not_lanes(layout.backend, platform))
+    policy = Policy(
+        layout.axis, insist, _why_not_lanes(jaxpr, layout.backend, platform)
+    )
     plan = make_plan(jaxpr, layout.mapped, policy)
     for step in plan.walk() if insist else ():
         reason = step.reason if isinstance(step, Region | Gathered) else None
@@ -34,7 +36,7 @@ def plan_for(jaxpr: ClosedJaxpr, layout: Layout, platform: str) -> Plan:
     return plan
 
 
-def _why_not_lanes(backend: str, platform: str) -> str | None:
+def _why_not_lanes(jaxpr: ClosedJaxpr, backend: str, platform: str) -> str | None:
     if backend == "xla":
         return 'backend="xla" was asked for'
     if platform != "cpu":
@@ -42,7 +44,7 @@ def _why_not_lanes(backend: str, platform: str) -> str | None:
     reason = _lanes.unsupported_platform()
     if reason and backend == "auto":
         _warn_once(reason)
-    return reason
+    return reason or _lanes.too_large(jaxpr.jaxpr)
 
 
 @functools.cache

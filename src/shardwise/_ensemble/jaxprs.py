@@ -17,7 +17,7 @@ from jax.extend.core import (
 )
 from jax.interpreters import partial_eval as pe
 
-from .._compat_ens import no_mesh, weakref_lru_cache
+from .._compat_ens import NamedAxisEffect, no_mesh, weakref_lru_cache
 
 Mask = tuple[bool, ...]
 
@@ -57,6 +57,11 @@ def primitives_in(eqn: JaxprEqn) -> frozenset[str]:
 @weakref_lru_cache
 def _primitives_of(jaxpr: Jaxpr) -> frozenset[str]:
     return frozenset().union(*map(primitives_in, jaxpr.eqns))
+
+
+def has_effects(item: JaxprEqn | ClosedJaxpr) -> bool:
+    """Whether it prints, calls the host or has another effect besides collectives."""
+    return any(not isinstance(effect, NamedAxisEffect) for effect in item.effects)
 
 
 def source_of(eqn: JaxprEqn) -> str:

@@ -5,6 +5,7 @@ import math
 from collections.abc import Hashable
 from typing import Any
 
+import jax
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from .jaxprs import Mask
@@ -30,6 +31,10 @@ class Placement:
     @property
     def devices(self) -> int:
         return math.prod(self.mesh.shape[axis] for axis in self.axes)
+
+    def replicated(self) -> "Placement":
+        """The placement on which every device does all of the work."""
+        return Placement(self.mesh, (), may_shard=False)
 
     def shards(self, size: int) -> bool:
         """Whether arrays of `size` members are sharded, rather than replicated."""
@@ -71,6 +76,14 @@ class Layout:
     placement: Placement | None
     settings: Any
     record: bool = False
+
+    @property
+    def platform(self) -> str:
+        """The kind of device, as far as can be told before lowering."""
+        mesh = self.placement and self.placement.mesh
+        if isinstance(mesh, jax.sharding.Mesh):
+            return mesh.devices.flat[0].platform
+        return jax.default_backend()
 
     def replace(self, **changes: Any) -> "Layout":
         return dataclasses.replace(self, **changes)

@@ -8,12 +8,13 @@ from typing import NamedTuple
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
 
 from .. import _lanes
-from .._compat_ens import NamedAxisEffect, weakref_lru_cache
+from .._compat_ens import weakref_lru_cache
 from . import collectives
 from .jaxprs import (
     Mask,
     build,
     constants_of,
+    has_effects,
     inline,
     primitives_in,
     prune,
@@ -45,16 +46,12 @@ class Policy(NamedTuple):
     xla: str | None = None
 
 
-def has_effects(item: JaxprEqn | ClosedJaxpr) -> bool:
-    return any(not isinstance(effect, NamedAxisEffect) for effect in item.effects)
-
-
 @weakref_lru_cache
 def make_plan(closed: ClosedJaxpr, mapped: Mask, policy: Policy) -> Plan:
     """Plan `closed` for members that differ in the `mapped` inputs."""
 
     def in_the_way(eqn: JaxprEqn) -> bool:
-        return _is_barrier(eqn, policy) or not POOLS.isdisjoint(primitives_in(eqn))
+        return is_barrier(eqn, policy) or not POOLS.isdisjoint(primitives_in(eqn))
 
     def hides_a_check(eqn: JaxprEqn) -> bool:
         return "pure_callback" in primitives_in(eqn)
@@ -63,7 +60,8 @@ def make_plan(closed: ClosedJaxpr, mapped: Mask, policy: Policy) -> Plan:
     return _Planner(flat, mapped, policy).plan()
 
 
-def _is_barrier(eqn: JaxprEqn, policy: Policy) -> bool:
+def is_barrier(eqn: JaxprEqn, policy: Policy) -> bool:
+    """Whether `eqn` holds a collective, or something that lanes cannot run."""
     if collectives_in(eqn, policy.axis):
         return True
     return not policy.xla and _lanes.obstacle(eqn, insist=policy.insist) is not None
@@ -80,7 +78,7 @@ def _find_barriers(closed: ClosedJaxpr, policy: Policy) -> list[bool]:
     for eqn in reversed(closed.jaxpr.eqns):
         escapes = not escaping.isdisjoint(eqn.outvars)
         name = eqn.primitive.name
-        barrier = (escapes and name in POOLS) or _is_barrier(eqn, policy)
+        barrier = (escapes and name in POOLS) or is_barrier(eqn, policy)
         if barrier or (escapes and name not in CONTROL_FLOW):
             escaping.update(variables(eqn.invars))
         barriers.append(barrier)
@@ -151,12 +149,11 @@ class _Planner:
         invars = [var for var in inside if var not in local]
         whole = self._jaxpr(invars, [*self.folded, *eqns], outvars)
         jaxpr, kept = prune(whole, (True,) * len(outvars))
-        text = self.policy.xla or _lanes.too_large(jaxpr.jaxpr)
         summed = tuple(
             var in self.summands and self.uses[var] == inside[var] + 1
             for var in outvars
         )
-        reason = Reason(text) if text else None
+        reason = Reason(self.policy.xla) if self.policy.xla else None
         invars = list(compress(invars, kept))
         return [self._region(jaxpr, invars, outvars, reason, summed)]
 

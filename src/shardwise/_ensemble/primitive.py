@@ -20,15 +20,14 @@ from .. import _lanes
 from .._compat_ens import (
     NamedAxisEffect,
     apply_primitive,
-    no_mesh,
     auto_insert_reshard,
+    no_mesh,
 )
 from .backends import plan_for
 from .execution import execute
-from .jaxprs import prune
+from .jaxprs import has_effects, prune
 from .layout import Layout
 from .placement import constrain
-from .planning import has_effects
 from .shard import Shard
 
 ensemble_p = Primitive("ensemble")

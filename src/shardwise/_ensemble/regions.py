@@ -13,8 +13,7 @@ from jax.extend.core import ClosedJaxpr
 
 from .. import _lanes
 from .faults import FaultLog
-from .jaxprs import Mask, evaluate, invert, merge, primitives_in, prune
-from .planning import has_effects
+from .jaxprs import Mask, evaluate, has_effects, invert, merge, primitives_in, prune
 from .shard import Shard
 from .steps import Region
 from .sums import Sum

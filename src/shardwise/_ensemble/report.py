@@ -1,7 +1,7 @@
 """What `explain` returns."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from jax.extend.core import ClosedJaxpr
 
@@ -123,8 +123,14 @@ def _heading(layout: Layout, platform: str) -> str:
     )
 
 
-def describe(plan: Plan, layout: Layout, platform: str) -> Report:
-    entries = list(_entries(plan, platform))
+def describe(parts: Sequence[tuple[Plan, Layout]]) -> Report:
+    """Report on the plan for the members, after that for their shared work, if any."""
+    *preludes, (plan, layout) = parts
+    platform = layout.platform
+    entries: list[tuple[int, RegionReport | Exchange | str]] = []
+    for prelude, _ in preludes:
+        entries += [(1, "once, for all members:"), *_entries(prelude, platform, 2)]
+    entries += _entries(plan, platform)
     regions = tuple(e for _, e in entries if isinstance(e, RegionReport))
     names = tuple(
         e.eqns[0].primitive.name for _, e in entries if isinstance(e, Exchange)

@@ -8,15 +8,18 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.api_util import debug_info
 from jax.core import ShapedArray, Tracer
-from jax.extend.core import ClosedJaxpr
+from jax.extend.core import ClosedJaxpr, Jaxpr
 
+from .. import _trace
 from .._compat_ens import weakref_lru_cache
 from . import placement
 from .arguments import Call, Leaf, broadcast_axes, find_members
 from .backends import plan_for
-from .jaxprs import build, constants_of, trace
+from .jaxprs import build
 from .layout import UNNAMED_AXIS, Layout
+from .prelude import Part, split_prelude
 from .primitive import bind_pruned, pruned
 from .steps import Plan
 from .variation import Variation
@@ -46,40 +49,42 @@ class Options:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Staged:
-    """A traced member. Its jaxpr takes the closed-over arrays, then the arguments."""
+    """A traced member. Its operands are the closed-over arrays, then the arguments."""
 
-    jaxpr: ClosedJaxpr
-    layout: Layout
+    prelude: Part | None
+    members: Part
     in_axes: Sequence[int | None]
     out_axes: Sequence[int | None]
     out_tree: Any
 
     @property
-    def platform(self) -> str:
-        mesh = self.layout.placement and self.layout.placement.mesh
-        if isinstance(mesh, jax.sharding.Mesh):
-            return mesh.devices.flat[0].platform
-        return jax.default_backend()
+    def layout(self) -> Layout:
+        return self.members.layout
 
-    def plan(self) -> Plan:
-        used = (True,) * len(self.out_axes)
-        jaxpr, layout, _ = pruned(self.jaxpr, self.layout, used)
-        return plan_for(jaxpr, layout, self.platform)
+    def plans(self) -> list[tuple[Plan, Layout]]:
+        parts = filter(None, [self.prelude, self.members])
+        needed = (pruned(*part, [True] * len(part.layout.out_mapped)) for part in parts)
+        return [
+            (plan_for(j, layout, layout.platform), layout) for j, layout, _ in needed
+        ]
 
     @functools.cached_property
     def launch(self) -> Callable[..., Any]:
-        """The compiled function from the jaxpr's operands to all members' results."""
+        """The compiled function from the operands to all members' results."""
+        prelude, members = self.prelude, self.members
+        in_axes, out_axes, out_tree = self.in_axes, self.out_axes, self.out_tree
+
+        def run(part: Part, args: list[Any]) -> list[Any]:
+            return bind_pruned(*part, args, [True] * len(part.layout.out_mapped))
 
         def ensemble(*operands: Any) -> Any:
             args = [
-                jnp.moveaxis(x, axis, 0) if axis else x
-                for x, axis in zip(operands, self.in_axes)
+                jnp.moveaxis(x, a, 0) if a else x for x, a in zip(operands, in_axes)
             ]
-            used = (True,) * len(self.out_axes)
-            outs = bind_pruned(self.jaxpr, self.layout, args, used)
-            return self.out_tree.unflatten(
-                jnp.moveaxis(x, 0, axis) if axis else x
-                for x, axis in zip(outs, self.out_axes)
+            shared = [x for x, axis in zip(args, in_axes) if axis is None]
+            outs = run(members, [*run(prelude, shared), *args] if prelude else args)
+            return out_tree.unflatten(
+                jnp.moveaxis(x, 0, a) if a else x for x, a in zip(outs, out_axes)
             )
 
         return jax.jit(ensemble)
@@ -105,21 +110,18 @@ def members_of(
 
 def _trace_member(
     options: Options, call: Call, avals: Sequence[Any], axis: Hashable, size: int
-) -> tuple[ClosedJaxpr, Any]:
-    """One member's jaxpr, and its outputs' structure."""
+) -> tuple[Jaxpr, list[Any], Any]:
+    """One member's jaxpr, the arrays it closes over, and its results' structure."""
     found = []
 
     def member(*traced: Any) -> list[Any]:
-        outputs = options.apply(call, traced)
-        found.append(jax.tree.structure(outputs))
-        return jax.tree.leaves(outputs)
+        leaves, tree = jax.tree.flatten(options.apply(call, traced))
+        found.append(tree)
+        return leaves
 
-    # JAX's errors name the function that it was tracing.
-    member.__wrapped__ = options.member  # pyright: ignore
-    member.__name__ = getattr(options.member, "__name__", "member")
-    member.__signature__ = inspect.signature(lambda *args: None)  # pyright: ignore
+    origin = debug_info("ensemble", options.member, (), {})
     try:
-        return trace(member, avals, axis, size), found[0]
+        return *_trace.trace(member, avals, {axis: size}, origin), found[0]
     except NameError as error:
         if "unbound axis name" not in str(error):
             raise
@@ -130,19 +132,18 @@ def _trace_member(
         ) from error
 
 
-def _lift_constants(closed: ClosedJaxpr) -> tuple[ClosedJaxpr, list[Any]]:
-    """Make operands of the closed-over values that are traced, placed or large."""
-    consts = constants_of(closed)
-    lifted = [
-        var
-        for var, x in consts.items()
-        if isinstance(x, Tracer) or placement.sharding_of(x) or jnp.size(x) > _SMALL
-    ]
-    values = [consts.pop(var) for var in lifted]
-    jaxpr = closed.jaxpr
-    return build(
-        jaxpr, consts, [*lifted, *jaxpr.invars], jaxpr.eqns, jaxpr.outvars
-    ), values
+def _keep_small(jaxpr: Jaxpr, values: list[Any]) -> tuple[ClosedJaxpr, list[Any]]:
+    """Close `jaxpr` over the small, plain `values`. The others remain its operands."""
+    small = {
+        var: x
+        for var, x in zip(jaxpr.invars, values)
+        if not (
+            isinstance(x, Tracer) or placement.sharding_of(x) or jnp.size(x) > _SMALL
+        )
+    }
+    invars = [var for var in jaxpr.invars if var not in small]
+    operands = [x for var, x in zip(jaxpr.invars, values) if var not in small]
+    return build(jaxpr, small, invars, jaxpr.eqns, jaxpr.outvars), operands
 
 
 def _output_axes(
@@ -194,20 +195,15 @@ def stage(
         return None
     axis = UNNAMED_AXIS if options.axis_name is None else options.axis_name
     rows = [
-        jax.ShapeDtypeStruct(
-            tuple(n for i, n in enumerate(aval.shape) if i != leaf.axis),
-            aval.dtype,
-            weak_type=aval.weak_type,
-        )
-        for aval, leaf in zip(avals, leaves)
+        _trace.plain_type(a, tuple(n for i, n in enumerate(a.shape) if i != leaf.axis))
+        for a, leaf in zip(avals, leaves)
     ]
-    closed, out_tree = _trace_member(options, call, rows, axis, size)
-    jaxpr = closed.jaxpr
-    made = [*jaxpr.constvars, *(var for eqn in jaxpr.eqns for var in eqn.outvars)]
+    jaxpr, consts, out_tree = _trace_member(options, call, rows, axis, size)
+    made = [*jaxpr.invars, *(var for eqn in jaxpr.eqns for var in eqn.outvars)]
     if not all(isinstance(var.aval, ShapedArray) for var in made):
         return None  # Mutable references cannot cross from one region to the next.
 
-    closed, consts = _lift_constants(closed)
+    closed, consts = _keep_small(jaxpr, consts)
     in_axes = [None] * len(consts) + [leaf.axis for leaf in leaves]
     mapped = tuple(axis is not None for axis in in_axes)
     varies = Variation(axis, pooled=True)(closed, mapped)
@@ -224,6 +220,6 @@ def stage(
         settings=settings,
         record=options.record,
     )
-    staged = Staged(closed, layout, in_axes, out_axes, out_tree)
-    staged.plan()  # Planning finds the remaining mistakes, before any work starts.
+    staged = Staged(*split_prelude(closed, layout), in_axes, out_axes, out_tree)
+    staged.plans()  # Planning finds the remaining mistakes, before any work starts.
     return staged, consts
