@@ -114,7 +114,7 @@ def _run(*args: Any, jaxpr: ClosedJaxpr, layout: Layout, platform: str) -> list[
 
     def on_device(shard: Shard, whole: bool, *args: Any) -> list[Any]:
         """`whole` says that operands and results hold all members, on each device."""
-        with no_mesh(), _lanes.settings(*layout.settings):
+        with no_mesh(), _lanes.settings(layout.settings):
             bare = map(_bare_p.bind, args)
             own = [
                 shard.own_rows(x) if m and whole else x
