@@ -33,6 +33,8 @@ def user_frames(eqn: core.JaxprEqn) -> list[Any]:
 
 def lowering_function(primitive: core.Primitive) -> Callable[..., Any] | None:
     """The JAX function by which a primitive is lowered for the CPU, if there is one."""
+    if primitive.name == "call_hi_primitive":  # JAX 0.12 expands these before lowering.
+        return primitive.to_lojax
     on_cpu = mlir._platform_specific_lowerings["cpu"].get(primitive)
     entry = on_cpu or mlir._lowerings.get(primitive)
     rule: Any = getattr(entry, "rule", entry)

@@ -43,6 +43,7 @@ IDENTITIES = {
     "random_clone",
     "reshard",
     "sharding_constraint",
+    "stage",
     "stop_gradient",
 }
 EXPANSIONS: dict[str, Callable[..., Any]] = {}
