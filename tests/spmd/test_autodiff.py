@@ -1,0 +1,220 @@
+"""Transformations outside the mapped function, and gradients inside it."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from jax.ad_checkpoint import checkpoint_name
+from jax.scipy.sparse.linalg import cg
+from jax.sharding import PartitionSpec as P
+from support.shards import assert_close, mapped, ramp, running_total
+
+SHARED_AND_SPLIT = P(), P("i")
+
+
+def recurrence(w, xs):
+    def step(hidden, x):
+        hidden = checkpoint_name(jnp.tanh(w * hidden + x), "hidden")
+        return lax.cond(x > 1, jnp.sin, lambda h: h * w, hidden), None
+
+    return lax.scan(step, jnp.zeros(2), xs)[0] ** 2
+
+
+def sharded_loss(w, x):
+    body = lambda w, x: lax.psum(recurrence(w, x).sum(), "i")
+    return mapped(body, SHARED_AND_SPLIT, P())(w, x)
+
+
+def plain_loss(w, x):
+    return jax.vmap(recurrence, (None, 0))(w, x.reshape(4, -1)).sum()
+
+
+def in_a_scan(loss):
+    def total(w, x):
+        return lax.scan(lambda c, k: (c + loss(w, x * k), None), 0.0, ramp(2))[0]
+
+    return jax.grad(total)
+
+
+POLICIES = jax.checkpoint_policies
+TRANSFORMS = {
+    "jvp": lambda f: lambda *args: jax.jvp(f, args, args),
+    "linearize": lambda f: lambda *args: jax.linearize(f, *args)[1](*args),
+    "hessian": jax.hessian,
+    "grad_of_grad": lambda f: jax.grad(lambda *a: jax.grad(f)(*a).prod(), (0, 1)),
+    "checkpoint": lambda f: jax.grad(jax.checkpoint(f), (0, 1)),
+    "checkpoint_policy": lambda f: jax.grad(
+        jax.checkpoint(f, policy=POLICIES.save_only_these_names("hidden")), (0, 1)
+    ),
+    "vmap_of_grad": lambda f: (
+        lambda w, x: jax.vmap(jax.grad(f), (0, None))(jnp.stack([w, -w]), x)
+    ),
+    "grad_of_scan": in_a_scan,
+}
+
+
+@pytest.mark.parametrize("name", TRANSFORMS)
+def test_transformation_outside_matches_one_device(name):
+    args, transform = (ramp(2) / 2, ramp(12)), TRANSFORMS[name]
+    expected = jax.jit(transform(plain_loss))(*args)
+    assert_close(jax.jit(transform(sharded_loss))(*args), expected, 1e-4)
+
+
+def test_gradient_needs_no_jit():
+    args = ramp(2) / 2, ramp(12)
+    assert_close(jax.grad(sharded_loss)(*args), jax.jit(jax.grad(plain_loss))(*args))
+
+
+def test_gradient_through_a_gathered_output_counts_each_shard_once():
+    fn = mapped(lambda x: lax.all_gather(x**2, "i", tiled=True), out_specs=P())
+    assert_close(jax.grad(lambda x: fn(x) @ ramp(4))(ramp(4)), 2 * ramp(4) ** 2)
+
+
+def test_gradient_through_a_solver_that_communicates():
+    def solve(diagonal, b, total):
+        return cg(lambda v: diagonal * v + total(v), b, maxiter=8, tol=1e-7)[0]
+
+    def body(diagonal, b):
+        whole = lambda x: lax.all_gather(x, "i", tiled=True)
+        total = lambda v: lax.psum(v[lax.axis_index("i")], "i")
+        return solve(whole(diagonal), whole(b), total)
+
+    def gradient(fn):
+        loss = lambda *args: jnp.sum(fn(*args) ** 2)
+        return jax.jit(jax.grad(loss, (0, 1)))(ramp(4), ramp(4) ** 2)
+
+    expected = gradient(lambda d, b: solve(d, b, jnp.sum))
+    assert_close(gradient(mapped(body, out_specs=P())), expected, 1e-3)
+
+
+def with_rule(forward, backward):
+    """`forward` with `backward(cotangent, *args)` as its rule."""
+    fn = jax.custom_vjp(forward)
+    fn.defvjp(lambda *args: (forward(*args), args), lambda a, ct: backward(ct, *a))
+    return fn
+
+
+clip_gradient = with_rule(lambda w: w, lambda ct, w: (jnp.clip(ct, -1.5, 1.5),))
+summing_product = with_rule(
+    lambda w, x: w * x, lambda ct, w, x: (lax.psum(ct * x, "i"), ct * w)
+)
+fan_out = with_rule(
+    lambda w: lax.pcast(w, "i", to="varying"), lambda ct, w: (lax.psum(ct, "i"),)
+)
+fan_in = with_rule(
+    lambda x: lax.psum(x, "i"), lambda ct, x: (lax.pcast(ct, "i", to="varying"),)
+)
+RULES_FOR_JAX = {
+    "nonlinear_on_shared": lambda w, x: jax.jit(lambda w, x: clip_gradient(w) * x)(w, x),
+    "nonlinear_on_cast": lambda w, x: (
+        clip_gradient(lax.pcast(w, "i", to="varying")) * x
+    ),
+    "sums_for_itself": summing_product,
+    "fan_out": lambda w, x: fan_out(w) * x,
+    "fan_in": lambda w, x: fan_in(w * x) * x,
+}
+
+
+@pytest.mark.parametrize("name", RULES_FOR_JAX)
+def test_backward_rule_that_jax_accepts_means_the_same(name):
+    def gradient(**options):
+        fn = mapped(RULES_FOR_JAX[name], SHARED_AND_SPLIT, **options)
+        return jax.jit(jax.grad(lambda *a: fn(*a).sum(), (0, 1)))(ramp(1), ramp(4))
+
+    assert_close(gradient(), gradient(using=jax.shard_map))
+
+
+def test_backward_rule_for_one_device_needs_no_sum():
+    both = with_rule(
+        lambda w, x: (2 * w, w * x),
+        lambda cts, w, x: (2 * cts[0] + cts[1] * x, cts[1] * w),
+    )
+    fn = mapped(both, SHARED_AND_SPLIT, SHARED_AND_SPLIT)
+    gradient = jax.grad(lambda w: sum(y.sum() for y in fn(w, ramp(4))))(ramp(1))
+    assert_close(gradient, 2 + ramp(4).sum(keepdims=True))
+
+
+def test_backward_rule_that_would_sum_twice_is_refused():
+    body = lambda w, x: running_total(fan_out(w) * x[:, None])
+    fn = mapped(body, SHARED_AND_SPLIT)
+    with pytest.raises(ValueError, match="custom_vjp rule meets a collective"):
+        jax.grad(lambda w: fn(w, ramp(8)).sum())(ramp(1))
+
+
+def typable(w, x):
+    return jnp.sum(w * x**2)
+
+
+def untypable(w, x):
+    return running_total(w * x**2)
+
+
+def on_shards(body, out_specs, **options):
+    return mapped(body, SHARED_AND_SPLIT, out_specs, **options)(np.float32(3), ramp(8))
+
+
+PER_SHARD = (ramp(4, 2) ** 2).sum(1)
+
+
+def test_inner_gradient_of_a_shared_input_is_summed_where_jax_sums_it():
+    assert_close(on_shards(jax.grad(typable), P()), PER_SHARD.sum())
+
+
+def test_inner_gradient_of_a_constant_is_summed_where_jax_sums_it():
+    body = lambda w, x: jax.grad(lambda c: c + x[0])(1.0)[None]
+    assert_close(on_shards(body, P("i")), on_shards(body, P("i"), using=jax.shard_map))
+
+
+def test_inner_gradient_through_a_mean_is_that_of_jax():
+    body = jax.grad(lambda w, x: lax.pmean(typable(w, x), "i"))
+    assert_close(on_shards(body, P()), PER_SHARD.mean())
+
+
+def test_inner_gradient_is_per_shard_where_jax_has_no_answer():
+    body = lambda w, x: jax.grad(untypable)(w, x)[None]
+    assert_close(on_shards(body, P("i")), PER_SHARD)
+
+
+def test_inner_gradient_through_a_per_shard_branch_is_per_shard():
+    loss = lambda w, x: lax.cond(x[0] > 1, jnp.square, lambda w: w, w)
+    body = lambda w, x: jax.grad(loss)(w, x)[None]
+    assert_close(on_shards(body, P("i")), np.float32([1, 1, 6, 6]))
+
+
+def test_per_shard_gradient_declared_shared_is_refused():
+    with pytest.raises(ValueError, match="out_specs"):
+        on_shards(jax.grad(untypable), P())
+
+
+def mean_gradient(w, x):
+    return lax.pmean(jax.grad(untypable)(w, x), "i")
+
+
+def test_per_shard_gradient_that_feeds_a_collective_warns():
+    with pytest.warns(UserWarning, match=r"pcast.*check_vma=False") as caught:
+        assert_close(on_shards(mean_gradient, P()), PER_SHARD.mean())
+    assert caught[0].filename == __file__
+
+
+def test_each_remedy_silences_the_warning():
+    cast = lambda w, x: mean_gradient(lax.pcast(w, "i", to="varying"), x)
+    assert_close(on_shards(cast, P()), PER_SHARD.mean())
+    assert_close(on_shards(mean_gradient, P(), check_vma=False), PER_SHARD.mean())
+
+
+def test_gradient_of_a_sharded_input_may_feed_a_collective_quietly():
+    body = lambda x: lax.psum(jax.grad(lambda x: running_total(0.5 * x**2))(x), "i")
+    assert_close(mapped(body, out_specs=P())(ramp(8)), ramp(4, 2).sum(0))
+
+
+def test_inner_gradient_through_a_collective_is_refused_where_jax_has_no_answer():
+    body = jax.grad(lambda w, x: lax.psum(untypable(w, x), "i"), 1)
+    with pytest.raises(ValueError, match="passes through the collective"):
+        on_shards(body, P("i"))
+
+
+def test_jacrev_inside():
+    w = ramp(2)
+    each = jax.jacrev(lambda x: recurrence(w, x))
+    assert_close(mapped(each)(ramp(12)), jax.vmap(each)(ramp(4, 3)).reshape(8, 3))
