@@ -38,7 +38,9 @@ def test_gradient_of_an_unplaced_input_on_an_explicit_mesh():
 
 
 CLOSURE_USES = {
-    "elementwise": lambda table, x: x * table.sum() + jnp.zeros_like(table)[:1, 0].sum(),
+    "elementwise": lambda table, x: (
+        x * table.sum() + jnp.zeros_like(table)[:1, 0].sum()
+    ),
     "index": lambda table, x: table[x.astype(int), 0] + table[3, 1],
     "contraction": lambda table, x: x * (table.T @ table)[0],
     "scan": lambda table, x: running_total(table * x),
@@ -157,7 +159,9 @@ def test_partly_manual_explicit_mesh_may_start_a_loop_from_a_constant():
 
 
 def test_works_with_strict_promotion_and_64_bits():
-    fn = mapped(lambda w, x: lax.all_gather(running_total(w * x), "i"), (P(), P("i")), P())
+    fn = mapped(
+        lambda w, x: lax.all_gather(running_total(w * x), "i"), (P(), P("i")), P()
+    )
     with (
         jax.enable_x64(True),
         jax.numpy_dtype_promotion("strict"),

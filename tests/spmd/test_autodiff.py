@@ -106,7 +106,9 @@ fan_in = with_rule(
     lambda x: lax.psum(x, "i"), lambda ct, x: (lax.pcast(ct, "i", to="varying"),)
 )
 RULES_FOR_JAX = {
-    "nonlinear_on_shared": lambda w, x: jax.jit(lambda w, x: clip_gradient(w) * x)(w, x),
+    "nonlinear_on_shared": lambda w, x: jax.jit(lambda w, x: clip_gradient(w) * x)(
+        w, x
+    ),
     "nonlinear_on_cast": lambda w, x: (
         clip_gradient(lax.pcast(w, "i", to="varying")) * x
     ),

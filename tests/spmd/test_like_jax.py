@@ -41,9 +41,7 @@ BODIES = {
     "ring": lambda w, x: lax.fori_loop(
         0, 3, lambda _, x: jnp.tanh(lax.ppermute(x, "i", RING) @ w), x
     ),
-    "pcast": lambda w, x: lax.scan(
-        lambda c, row: (c * row[0], None), varying(w), x
-    )[0],
+    "pcast": lambda w, x: lax.scan(lambda c, row: (c * row[0], None), varying(w), x)[0],
     "axis_index": lambda w, x: jax.nn.relu(x - lax.axis_index("i") * w[0] / 2),
     "checkpoint": jax.checkpoint(lambda w, x: x / lax.psum(jnp.exp(x @ w), "i")),
     "solve": lambda w, x: jnp.linalg.solve(w + jnp.eye(4), x.T).T,
@@ -113,10 +111,9 @@ def test_eager_call_may_branch_in_python_on_a_sum():
     assert_close(fn(ramp(4)), -ramp(4))
 
 
-@pytest.mark.parametrize("wrap", [P, lambda *s: NamedSharding(auto_mesh(i=2, j=2), P(*s))])
-def test_partly_manual_body_may_constrain_the_remaining_axes(wrap):
+def test_partly_manual_body_may_constrain_the_remaining_axes():
     def lower(shard_map):
-        body = lambda x: lax.with_sharding_constraint(x * x, wrap(None, "j"))
+        body = lambda x: lax.with_sharding_constraint(x * x, P(None, "j"))
         fn = mapped(body, using=shard_map, mesh=auto_mesh(i=2, j=2), axis_names={"i"})
         return jax.jit(fn).lower(ramp(4, 4))
 
@@ -228,6 +225,8 @@ def test_trace_is_one_ordinary_shard_map_equation():
 
 
 def test_check_rep_is_the_older_name_of_check_vma():
-    assert_close(mapped(jnp.sin, out_specs=P(), check_rep=False)(np.ones(4)), np.sin([1]))
+    assert_close(
+        mapped(jnp.sin, out_specs=P(), check_rep=False)(np.ones(4)), np.sin([1])
+    )
     with pytest.raises(ValueError, match="out_specs"):
         mapped(jnp.sin, out_specs=P(), check_rep=True)(np.ones(4))

@@ -64,7 +64,10 @@ def loop_until_all_are_done(x):
 
 REPLICATED = {
     "all_gather": (lambda x: lax.all_gather(x, "i").max(), 2.0),
-    "counter": (lambda x: lax.fori_loop(0, 3, lambda _, c: (c[0] + 1, x), (0, 0.0))[0], 3),
+    "counter": (
+        lambda x: lax.fori_loop(0, 3, lambda _, c: (c[0] + 1, x), (0, 0.0))[0],
+        3,
+    ),
     "agreed_loop": (loop_until_all_are_done, 3),
     "gathered_predicate": (
         lambda x: lax.cond(
@@ -101,7 +104,9 @@ def test_nothing_differs_along_an_axis_of_one_device():
 
 HANGS = {
     "branch": lambda x: lax.cond(x > 1, lambda: lax.psum(x, "i"), lambda: x),
-    "body": lambda x: lax.while_loop(lambda y: y < 9, lambda y: y + lax.psum(y, "i"), x),
+    "body": lambda x: lax.while_loop(
+        lambda y: y < 9, lambda y: y + lax.psum(y, "i"), x
+    ),
     "test": lambda x: lax.while_loop(lambda y: y < lax.pmax(y, "i"), jnp.exp, x),
     "late": lambda x: lax.while_loop(
         lambda y: y < 9, jax.jit(lambda y: x + lax.all_gather(y, "i").sum()), 0.0

@@ -14,7 +14,11 @@ def first(tree):
 
 
 MISTAKES = {
-    "indivisible": (P("i"), P("i"), r"args\[0\]\['a'\].*\(6, 4\).*divisible.*\nPad it to 8"),
+    "indivisible": (
+        P("i"),
+        P("i"),
+        r"args\[0\]\['a'\].*\(6, 4\).*divisible.*\nPad it to 8",
+    ),
     "unknown_in": (P("k"), P(), r"args\[0\]\['a'\].*\(6, 4\).*refers to 'k'.*\['i'\]"),
     "unknown_out": (P(), P("k"), r"`output`.*\(6, 4\).*out_specs refers to 'k'"),
     "long_in": (P(None, None, "i"), P(), r"length 3.*rank 2.*\nShorten"),

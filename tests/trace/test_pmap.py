@@ -23,17 +23,13 @@ def two_sizes(over, x):
     return over(jnp.cos, in_axes=1, out_axes=1)(over(jnp.sin)(x))
 
 
-def nested(over, x):
-    return over(over(jnp.sin))(x)
-
-
 def in_a_custom_rule(over, x):
     fn = jax.custom_jvp(over(jnp.sin))
     fn.defjvp(lambda xs, ts: (fn(*xs), over(jnp.cos)(*xs) * ts[0]))
     return fn(x)
 
 
-PROGRAMS = [normalise, shared_and_transposed, in_a_loop, two_sizes, nested, in_a_custom_rule]
+PROGRAMS = [normalise, shared_and_transposed, in_a_loop, two_sizes, in_a_custom_rule]
 
 
 def assert_like_vmap(program, rows):

@@ -34,6 +34,10 @@ class Leaves:
         return [self.leaves[index] for index in self.ports]
 
     @property
+    def statics(self) -> list:
+        return [x for index, x in enumerate(self.leaves) if index not in self.ports]
+
+    @property
     def specs(self) -> tuple[PartitionSpec, ...]:
         return tuple(port.spec for port in self.ports.values())
 

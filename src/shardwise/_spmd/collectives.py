@@ -1,10 +1,8 @@
 """What each collective does to the differences between shards."""
 
-from collections.abc import Iterator
-
 from jax.extend.core import Jaxpr, JaxprEqn
 
-from shardwise._trace.jaxprs import children
+from shardwise._trace.jaxprs import equations
 
 SUMS = frozenset({"psum", "psum_invariant"})
 REDUCTIONS = SUMS | {"pmax", "pmin", "pxor", "all_gather_invariant"}
@@ -35,7 +33,9 @@ def named_axes(eqn: JaxprEqn) -> frozenset:
 
 def bound_axes(eqn: JaxprEqn) -> frozenset:
     """The axes that a higher-order equation binds, hiding any of the same name."""
-    return frozenset({eqn.params.get("axis_name")} - {None})
+    if eqn.primitive.name == "ensemble":
+        return frozenset({eqn.params["layout"].axis})
+    return eqn.params.get("newly_manual_axes", frozenset())
 
 
 def is_collective(eqn: JaxprEqn, axes: frozenset) -> bool:
@@ -43,10 +43,6 @@ def is_collective(eqn: JaxprEqn, axes: frozenset) -> bool:
     return eqn.primitive.name in COLLECTIVES and not axes.isdisjoint(named_axes(eqn))
 
 
-def collectives(jaxpr: Jaxpr, axes: frozenset) -> Iterator[JaxprEqn]:
-    """The equations, at any depth, that communicate along any of `axes`."""
-    for eqn in jaxpr.eqns:
-        if is_collective(eqn, axes):
-            yield eqn
-        for child in children(eqn) if eqn.effects else ():
-            yield from collectives(child, axes - bound_axes(eqn))
+def communicates(jaxpr: Jaxpr, axes: frozenset) -> bool:
+    """Whether a jaxpr holds, at any depth, a collective over a name in `axes`."""
+    return any(is_collective(eqn, axes) for eqn in equations(jaxpr))

@@ -164,6 +164,7 @@ _RULES = {
     "cond": _cond,
     "custom_jvp_call": _call,
     "custom_vjp_call": _call,
+    "ensemble": _call,
     "jit": _call,
     "optimization_barrier": _one_to_one,
     "per_shard": _call,

@@ -18,7 +18,7 @@ from shardwise._spmd.collectives import (
     named_axes,
 )
 from shardwise._spmd.flow import NONE, Tags, join
-from shardwise._spmd.replication import quoted, source_line
+from shardwise._spmd.replication import quoted, source_line, user_frame
 from shardwise._spmd.variance import Variance
 from shardwise._trace import varying_axes
 from shardwise._trace.jaxprs import children, opened
@@ -53,10 +53,10 @@ def differentiated(jaxpr: Jaxpr) -> Iterator[tuple[JaxprEqn, frozenset]]:
                     pending.append((child, marks))
 
 
-def _running_children(eqn: JaxprEqn) -> Iterator[Jaxpr]:
+def _running_children(eqn: JaxprEqn) -> list[Jaxpr]:
     if eqn.primitive.name == "custom_linear_solve":
         # Its other jaxprs, some of them transposes, are only derivative rules.
-        return iter([opened(eqn.params["jaxprs"].solve)])
+        return [opened(eqn.params["jaxprs"].solve)]
     return children(eqn)
 
 
@@ -113,7 +113,7 @@ class _GradientUse(Variance):
 
     def first_order(self, eqn: JaxprEqn, ins: list[Tags], control: Tags) -> Tags:
         result = super().first_order(eqn, ins, control)
-        if _FORWARD in control and self.axis in result:
+        if _FORWARD in control and _BACKWARD not in control and self.axis in result:
             self.meets_shared_input |= any(
                 is_float(atom.aval) and self.axis not in tags
                 for atom, tags in zip(eqn.invars, ins)
@@ -143,13 +143,17 @@ def check_per_shard_gradients(jaxpr: Jaxpr, ins: Sequence[Tags], axes: frozenset
         use = _GradientUse(axis)
         use.run(jaxpr, [tags & use.axes or Tags({_INPUT}) for tags in ins])
         if use.consumer is not None and use.meets_shared_input:
-            warnings.warn(
-                f"The `{use.consumer.primitive.name}` at "
-                f"{source_line(use.consumer) or 'an unknown line'} combines a gradient "
-                "that may be with respect to a replicated input. Here each shard has "
-                "its own gradient; in functions that jax.shard_map accepts, it is "
-                f"already summed over {axis!r}. To have per-shard gradients in both, "
-                f"apply lax.pcast(x, {axis!r}, to='varying') to the replicated inputs "
-                "first, or pass check_vma=False.",
-                stacklevel=5,
-            )
+            _warn(use.consumer, axis)
+
+
+def _warn(collective: JaxprEqn, axis: Any) -> None:
+    message = (
+        f"This `{collective.primitive.name}` combines a gradient that may be with "
+        "respect to a replicated input. Here each shard has its own gradient; in "
+        "functions that jax.shard_map accepts, the gradient is already summed over "
+        f"{axis!r}. To have per-shard gradients in both, apply lax.pcast(x, {axis!r}, "
+        "to='varying') to the replicated inputs first, or pass check_vma=False."
+    )
+    frame = user_frame(collective)
+    where = (frame.file_name, frame.start_line) if frame else (__file__, 0)
+    warnings.warn_explicit(message, UserWarning, *where)

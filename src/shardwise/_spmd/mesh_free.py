@@ -1,6 +1,7 @@
 """Trace the function without a mesh, and run that trace on each shard."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -13,7 +14,8 @@ from shardwise._spmd.per_shard import Site
 from shardwise._spmd.placement import conform, run_compiled
 from shardwise._spmd.replay import Replay
 from shardwise._spmd.specs import block_type, spec_axes
-from shardwise._trace import trace
+from shardwise._trace import plain_type, trace
+from shardwise._trace.closures import substitute
 from shardwise._trace.jaxprs import equations
 
 # Primitives that speak of the mesh, or that JAX transforms only in its own shard_map.
@@ -43,18 +45,25 @@ class MeshFree:
     outputs: Leaves
 
     @classmethod
-    def trace(cls, call: Call) -> "MeshFree":
-        results = []
+    def trace(cls, call: Call, captured: Sequence = ()) -> "MeshFree":
+        """Trace a call, passing in the `captured` arrays that it closes over."""
+        results, count = [], len(captured)
 
         def body(*blocks):
-            results.append(call.outputs(call.apply(*blocks)))
+            parts = call.function, call.inputs.rebuild(blocks[count:])
+            if captured:
+                parts = substitute(parts, captured, blocks[:count])
+            function, (args, kwargs) = parts
+            results.append(call.outputs(function(*args, **kwargs)))
             return results[0].arrays
 
         layout = call.layout
-        avals = [block_type(port, layout) for port in call.inputs.ports.values()]
+        avals = [plain_type(jax.typeof(array)) for array in captured]
+        avals += [block_type(port, layout) for port in call.inputs.ports.values()]
         jaxpr, consts = trace(body, avals, layout.manual_sizes, call.origin)
-        specs = (PartitionSpec(),) * len(consts) + call.inputs.specs
-        return cls(call, jaxpr, consts + call.inputs.arrays, specs, results[0])
+        shared = [*consts, *captured]
+        specs = (PartitionSpec(),) * len(shared) + call.inputs.specs
+        return cls(call, jaxpr, shared + call.inputs.arrays, specs, results[0])
 
     @property
     def needs_mesh(self) -> bool:

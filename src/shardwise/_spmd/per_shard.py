@@ -29,6 +29,7 @@ from shardwise._spmd.collectives import NAMED, named_axes
 from shardwise._spmd.flow import NONE, join
 from shardwise._spmd.variance import is_impure
 from shardwise._trace import plain_type, varying_axes, with_mesh
+from shardwise._trace.cleaning import cleaned
 from shardwise._trace.jaxprs import equations
 
 per_shard_p = Primitive("per_shard")
@@ -43,8 +44,8 @@ class Site(NamedTuple):
     axes: frozenset
     # Whether the jaxpr is one call of a function with a hand-written backward rule.
     is_custom_vjp: bool = False
-    # Whether the jaxpr held a collective before it was differentiated.
-    communicates: bool = False
+    # Whether the jaxpr held a collective or a cast before it was differentiated.
+    spans_shards: bool = False
 
     def hide(self):
         return compat.without_mesh(self.mesh.manual_axes)
@@ -96,6 +97,7 @@ def _jvp(primals, tangents, *, jaxpr, types, site):
     moving = [type(tangent) is not ad.Zero for tangent in tangents]
     with site.hide():
         jvp, moved = ad.jvp_jaxpr(jaxpr, moving, False)
+        jvp = cleaned(jvp)  # Custom rules are traced only now.
     tangent_types = [aval.to_tangent_aval() for aval in types]
     args = [*primals, *_keep(tangents, moving)]
     results = per_shard(jvp, args, [*types, *_keep(tangent_types, moved)], site)

@@ -17,7 +17,8 @@ from shardwise._spmd import transpose as transpose  # Registers the rule.
 from shardwise._spmd.collectives import (
     COLLECTIVES,
     SUMS,
-    collectives,
+    communicates,
+    is_collective,
     named_axes,
 )
 from shardwise._spmd.flow import NONE, join, split_while
@@ -109,7 +110,7 @@ class Replay:
 
     def _must_open(self, eqn: JaxprEqn, ins: list) -> bool:
         manual = frozenset(self.site.mesh.manual_axes)
-        if any(any(collectives(child, manual)) for child in children(eqn)):
+        if any(communicates(child, manual) for child in children(eqn)):
             return True
         # A backward rule need not be linear, so it matters where shards are summed.
         has_rule = any(
@@ -143,7 +144,10 @@ class Replay:
             outs = [NONE] * len(outvars)
         site = self.site._replace(
             is_custom_vjp=eqn.primitive.name == "custom_vjp_call",
-            communicates=any(collectives(jaxpr, self.site.axes)),
+            spans_shards=any(
+                is_collective(inner, self.site.axes) or cast_axis(inner) is not None
+                for inner in equations(jaxpr)
+            ),
         )
         types = [site.typed(var.aval, axes) for var, axes in zip(outvars, outs)]
         return per_shard(ClosedJaxpr(jaxpr, ()), list(operands.values()), types, site)

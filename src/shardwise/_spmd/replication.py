@@ -3,7 +3,7 @@
 import sysconfig
 from collections.abc import Hashable, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jax.extend.core import Jaxpr, JaxprEqn
 
@@ -21,12 +21,16 @@ class ReplicationError(ValueError):
     """The shards disagree where a program needs them to agree."""
 
 
+def user_frame(eqn: JaxprEqn) -> Any:
+    """The user's stack frame behind an equation, looking past libraries, or None."""
+    frames = compat.frames_of(eqn)
+    return next((f for f in frames if not f.file_name.startswith(_LIBRARIES)), None)
+
+
 def source_line(eqn: JaxprEqn) -> str | None:
-    """The user's line behind an equation, looking past libraries."""
-    for frame in compat.frames_of(eqn):
-        if not frame.file_name.startswith(_LIBRARIES):
-            return f"{frame.file_name}:{frame.start_line} ({frame.function_name})"
-    return None
+    """The user's line behind an equation, for a message."""
+    frame = user_frame(eqn)
+    return frame and f"{frame.file_name}:{frame.start_line} ({frame.function_name})"
 
 
 def quoted(axes: frozenset) -> str:

@@ -24,6 +24,7 @@ from shardwise._spmd.native import Native, jax_shard_map
 from shardwise._spmd.placement import is_split_elsewhere
 from shardwise._spmd.replication import check_replication
 from shardwise._spmd.specs import spec_axes
+from shardwise._trace.closures import captured_arrays
 from shardwise._trace.jaxprs import equations
 
 _NEEDS_VALUES = (
@@ -57,12 +58,19 @@ def run(call: Call) -> Any:
 def _trace_without_mesh(call: Call) -> MeshFree:
     try:
         return MeshFree.trace(call)
-    except Exception:
-        # JAX traces Python numbers, so that comes first. But one may be a shape.
-        if static := call.with_static_numbers():
-            with contextlib.suppress(Exception):
-                return MeshFree.trace(static)
-        raise
+    except Exception as error:
+        failure = error
+    # A closure's sharding may be in the way, or a Python number may be a shape.
+    captured = captured_arrays((call.function, call.inputs.statics))
+    if captured:
+        try:
+            return MeshFree.trace(call, captured)
+        except Exception as error:
+            failure = error
+    if static := call.with_static_numbers():
+        with contextlib.suppress(Exception):
+            return MeshFree.trace(static, captured)
+    raise failure
 
 
 def _settle(traced: MeshFree) -> MeshFree | Native:

@@ -150,7 +150,10 @@ def _too_long(port: Port, layout: Layout) -> str | None:
         remedy = "For a scalar, consider using an in_specs entry of `P()`."
     else:
         remedy = "Return `x[None]` for one value a shard, or use `P()` if it is shared."
-    return f"which has length {length}: too long for an array which has rank {rank}.\n{remedy}"
+    return (
+        f"which has length {length}: too long for an array which has rank {rank}.\n"
+        + remedy
+    )
 
 
 def _indivisible(port: Port, layout: Layout) -> str | None:

@@ -13,12 +13,13 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
 
 from shardwise import _compat_spmd as compat
 from shardwise._compat_spmd import ad
-from shardwise._spmd.collectives import SUMS, collectives, is_collective, named_axes
+from shardwise._spmd.collectives import SUMS, communicates, is_collective, named_axes
 from shardwise._spmd.flow import Tags, join
 from shardwise._spmd.gradients import differentiated
 from shardwise._spmd.per_shard import Site, per_shard, per_shard_p
 from shardwise._spmd.variance import Typing
 from shardwise._trace import plain_type, varying_axes
+from shardwise._trace.cleaning import cleaned
 from shardwise._trace.jaxprs import equations
 
 _UNCLEAR_RULE = (
@@ -65,7 +66,7 @@ def _backward(jaxpr, args, cotangents, divisors, site) -> tuple[ClosedJaxpr, lis
 
     avals = [plain_type(jax.typeof(value)) for value in _operands(args, cotangents)]
     with site.hide():
-        return compat.stage(backward, avals, jaxpr.jaxpr.debug_info), reached
+        return cleaned(compat.stage(backward, avals, jaxpr.jaxpr.debug_info)), reached
 
 
 def _operands(args, cotangents) -> list:
@@ -77,7 +78,7 @@ def _rule_sums_for_itself(forward: Jaxpr, backward: Jaxpr, site: Site) -> bool:
     """Whether a backward rule was written with JAX's whole cotangents in mind."""
     if not any(eqn.primitive.name == "custom_lin" for eqn in equations(forward)):
         return False
-    if not (site.communicates or any(collectives(backward, site.axes))):
+    if not (site.spans_shards or communicates(backward, site.axes)):
         return False
     if any(
         "transpose" in marks and is_collective(eqn, site.axes)
@@ -95,10 +96,16 @@ def _transpose(cotangents, *args, jaxpr, types, site):
         for ct, aval in zip(cotangents, types)
     ]
     avals = [a.aval if ad.is_undefined_primal(a) else jax.typeof(a) for a in args]
-    reach = site.reach(jaxpr.jaxpr, [*avals, *types])
     sizes = site.mesh.shape
-    divisors = [math.prod(sizes[a] for a in reach - varying_axes(t)) for t in types]
-    backward, reached = _backward(jaxpr, args, cotangents, divisors, site)
+
+    def divisors(axes):
+        return [math.prod(sizes[a] for a in axes - varying_axes(t)) for t in types]
+
+    reach = site.reach(jaxpr.jaxpr, [*avals, *types])
+    backward, reached = _backward(jaxpr, args, cotangents, divisors(reach), site)
+    if not (named := site.reach(backward.jaxpr, [])) <= reach:
+        reach |= named  # A backward rule names an axis that the forward pass does not.
+        backward, _ = _backward(jaxpr, args, cotangents, divisors(reach), site)
     targets = [aval for aval, hit in zip(avals, reached) if hit]
     operands = _operands(args, cotangents)
 
@@ -108,7 +115,8 @@ def _transpose(cotangents, *args, jaxpr, types, site):
     if is_mixed and _rule_sums_for_itself(jaxpr.jaxpr, backward.jaxpr, site):
         backward, _ = _backward(jaxpr, args, cotangents, [1] * len(types), site)
         ins = [varying_axes(jax.typeof(operand)) for operand in operands]
-        varying = _WholeCotangents(site.axes).run(backward.jaxpr, ins)
+        typing = _WholeCotangents if site.spans_shards else Typing
+        varying = typing(site.axes).run(backward.jaxpr, ins)
 
     extra = [axes - varying_axes(aval) for aval, axes in zip(targets, varying)]
     part_types = [

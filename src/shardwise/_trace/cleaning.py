@@ -17,7 +17,7 @@ from shardwise._trace.jaxprs import (
     opened,
     rebind,
 )
-from shardwise._trace.types import has_mesh, is_key, plain_type
+from shardwise._trace.types import constrains_layout, has_mesh, is_key, plain_type
 
 
 def is_pmap(eqn: JaxprEqn) -> bool:
@@ -29,14 +29,15 @@ def is_pmap(eqn: JaxprEqn) -> bool:
 
 def needs_cleaning(jaxpr: Jaxpr) -> bool:
     """Whether a jaxpr has a pmap, or types that would constrain a layout."""
-    return any(_is_tainted(eqn) for eqn in equations(jaxpr))
-
-
-def _is_tainted(eqn: JaxprEqn) -> bool:
-    return is_pmap(eqn) or any(
-        has_mesh(atom.aval) and not atom.aval.sharding.mesh.are_all_axes_auto  # pyright: ignore[reportAttributeAccessIssue]
-        for atom in eqn.invars
+    return any(
+        is_pmap(eqn) or any(constrains_layout(atom.aval) for atom in eqn.invars)
+        for eqn in equations(jaxpr)
     )
+
+
+def cleaned(jaxpr: ClosedJaxpr) -> ClosedJaxpr:
+    """`jaxpr`, cleaned if it needs to be."""
+    return clean(jaxpr) if needs_cleaning(jaxpr.jaxpr) else jaxpr
 
 
 def clean(jaxpr: Jaxpr | ClosedJaxpr) -> ClosedJaxpr:

@@ -7,6 +7,7 @@ from jax.extend import source_info_util
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 from jax.sharding import NamedSharding
 
+_JAXPRS = Jaxpr, ClosedJaxpr
 Rule = Callable[[JaxprEqn, list], Sequence]
 
 
@@ -17,15 +18,18 @@ def opened(jaxpr: Jaxpr | ClosedJaxpr) -> Jaxpr:
 
 def is_jaxpr(value: Any) -> bool:
     """Whether a parameter is a jaxpr, open or closed."""
-    return isinstance(value, Jaxpr | ClosedJaxpr)
+    return isinstance(value, _JAXPRS)
 
 
-def children(eqn: JaxprEqn) -> Iterator[Jaxpr]:
+def children(eqn: JaxprEqn) -> list[Jaxpr]:
     """The jaxprs among an equation's parameters."""
+    found = []
     for param in eqn.params.values():
-        for item in param if isinstance(param, tuple) else (param,):
-            if is_jaxpr(item):
-                yield opened(item)
+        if isinstance(param, _JAXPRS):
+            found.append(opened(param))
+        elif isinstance(param, tuple):
+            found += [opened(item) for item in param if isinstance(item, _JAXPRS)]
+    return found
 
 
 def equations(*jaxprs: Jaxpr) -> Iterator[JaxprEqn]:

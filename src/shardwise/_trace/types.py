@@ -20,6 +20,11 @@ def has_mesh(aval: Any) -> bool:
     return isinstance(aval, ShapedArray) and not aval.sharding.mesh.empty
 
 
+def constrains_layout(aval: Any) -> bool:
+    """Whether a type names a mesh with Explicit or Manual axes."""
+    return has_mesh(aval) and not aval.sharding.mesh.are_all_axes_auto
+
+
 def varying_axes(aval: Any) -> frozenset:
     """The manual axes along which JAX's type says that a value varies."""
     return aval.mat.varying if isinstance(aval, ShapedArray) else frozenset()
