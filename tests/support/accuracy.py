@@ -90,6 +90,11 @@ class Function:
     def primitive(self):
         return getattr(lax, self.name, None)
 
+    @property
+    def slow(self):
+        """Whether mpmath takes long over it."""
+        return any(word in self.name for word in ("gamma", "eta", "bessel", "inv"))
+
     def __str__(self):
         return self.name if self.domain == "all" else f"{self.name}, {self.domain}"
 
@@ -195,7 +200,7 @@ FUNCTIONS = [
     ),
     Function("igamma", _igamma, INCOMPLETE, 500, "a < 300"),
     Function("igammac", _igammac, INCOMPLETE, 500, "a < 300"),
-    Function("igamma_grad_a", _igamma_grad_a, INCOMPLETE, 500, "a < 300"),
+    Function("igamma_grad_a", _igamma_grad_a, INCOMPLETE, 1000, "a < 300"),
     Function(
         "betainc",
         lambda a, b, x: mp.betainc(a, b, 0, x, regularized=True),

@@ -39,8 +39,8 @@ def _over_i(z: Array) -> Array:
 
 
 def _keep_zero(factor: Array, y: Array) -> Array:
-    """factor y, where a zero factor wins over an infinite `y`."""
-    return where((factor == 0) & is_infinite(y), flip_sign(factor, y), factor * y)
+    """factor y, where a zero factor wins over a `y` that is not finite."""
+    return where((factor == 0) & ~lax.is_finite(y), flip_sign(factor, y), factor * y)
 
 
 def exp(z: Array) -> Array:
@@ -153,8 +153,7 @@ def tan(z: Array) -> Array:
 
 
 def _arc(z: Array) -> tuple[Array, Array]:
-    """The cosine of the real part of asin(z) times cosh of its imaginary part, and
-    that imaginary part's size."""
+    """cos(u) cosh(v) and |v|, where asin(z) = u + iv."""
     a, b = parts(z)
     x, y = lax.abs(a), lax.abs(b)
     p, q = parts(lax.sqrt(lax.complex(1 - x, y)))

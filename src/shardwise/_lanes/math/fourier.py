@@ -35,7 +35,7 @@ def _roots(rows: int, columns: int, n: int, dtype: np.dtype) -> Sequence[np.ndar
     quadrant = np.round(4 * steps / n).astype(int)
     roots = np.exp(-0.5j * np.pi * (4 * steps - quadrant * n) / n)
     roots *= np.array([1, -1j, -1, 1j])[quadrant % 4]
-    return roots.real.astype(dtype), roots.imag.astype(dtype)
+    return np.real(roots).astype(dtype), np.imag(roots).astype(dtype)
 
 
 def _butterfly(x: Array, y: Array) -> Pair:

@@ -56,7 +56,7 @@ def _log_density(a: Array, x: Array) -> Array:
 
 
 def _expansion(a: Array, x: Array, differentiate: bool) -> tuple[Array, Array, Array]:
-    """Whether this sums the lower tail, the sum, and its derivative in `a`.
+    """Whether this sums the lower tail, the sum, and if asked its derivative in `a`.
 
     Steed's method makes the upper tail's continued fraction a series too, so one
     loop serves lanes on either side.
@@ -88,9 +88,9 @@ def _expansion(a: Array, x: Array, differentiate: bool) -> tuple[Array, Array, A
         more = moving(state) | moving(slopes) if differentiate else moving(state)
         return more & (n < MOST_TERMS) & (a >= 0) & (x >= 0) & ~_huge(a)
 
-    start = jax.jvp(begin, (a,), (one,)) if differentiate else (begin(a), ())
+    start = jax.jvp(begin, (a,), (one,)) if differentiate else (begin(a), begin(a))
     _, state, slopes = lax.while_loop(unfinished, step, (one, *start))
-    return lower, state[2], slopes[2] if differentiate else one
+    return lower, state[2], slopes[2]
 
 
 def _temme(a: Array, x: Array) -> tuple[Array, Array, Array]:

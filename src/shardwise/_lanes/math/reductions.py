@@ -4,9 +4,9 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.core import eval_jaxpr
 
 from .floats import INF, constant, fma, where
 from .scalars import is_complex
@@ -18,7 +18,7 @@ Combine = Callable[..., Sequence[Array]]
 def as_function(jaxpr: Any, consts: Sequence[Any] = ()) -> Combine:
     """The function of an open or a closed jaxpr."""
     consts = consts or getattr(jaxpr, "consts", ())
-    return lambda *xs: jax.core.eval_jaxpr(getattr(jaxpr, "jaxpr", jaxpr), consts, *xs)
+    return lambda *xs: eval_jaxpr(getattr(jaxpr, "jaxpr", jaxpr), consts, *xs)
 
 
 def fold_axes(
@@ -48,9 +48,13 @@ def running(
 ) -> Array:
     """The running totals of an operation that needs no identity."""
 
+    def step(total: Array, element: Array) -> tuple[Array, Array]:
+        total = combine(total, element)
+        return total, total
+
     def accumulate(vector: Array) -> Array:
         vector = vector[::-1] if reverse else vector
-        _, rest = lax.scan(lambda a, b: (combine(a, b),) * 2, vector[0], vector[1:])
+        _, rest = lax.scan(step, vector[0], vector[1:])
         totals = jnp.concatenate([vector[:1], rest])
         return totals[::-1] if reverse else totals
 

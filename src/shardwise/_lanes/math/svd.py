@@ -76,9 +76,8 @@ def _decompose(tall: Array, turned: bool, columns: int | None) -> tuple[Array, .
     d, e = (real_part(jnp.diagonal(packed, k)) for k in (0, 1))
     identity = jnp.eye(n if columns else 0, n, dtype=d.dtype)
     if turned:
-        s, w, u = bidiagonal.decompose(
-            work, *_raise_band(work, d, e, identity), identity
-        )
+        d, e, rotated = _raise_band(work, d, e, identity)
+        s, w, u = bidiagonal.decompose(work, d, e, rotated, identity)
     else:
         s, u, w = bidiagonal.decompose(work, d, e, identity, identity)
     if columns is None:

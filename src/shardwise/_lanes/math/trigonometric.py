@@ -42,7 +42,7 @@ def _reduce_huge(x: Array) -> tuple[Array, Array]:
     """
     digits = [constant(x, digit) for digit in coefficients.TWO_OVER_PI[width(x)]]
 
-    def add_digit(state: tuple[Array, ...]) -> tuple[Array, ...]:
+    def add_digit(state: tuple) -> tuple:
         i, scaled, quadrant, high, low = state
         scaled = scaled * 2.0 ** -(fraction_bits(x) + 1)
         for term in two_product(scaled, lax.select_n(i, *digits)):

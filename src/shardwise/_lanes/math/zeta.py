@@ -26,7 +26,7 @@ def _zeta_right(s: Array, q: Array) -> Array:
     scale = lax.pow(edge, 1 - s)
     rest = scale * (1 / (s - 1) + fma(series, s / edge, 0.5) / edge)
 
-    def add_term(state: tuple[Array, Array]) -> tuple[Array, Array]:
+    def add_term(state: tuple) -> tuple:
         k, total = state
         return k - 1, total + lax.pow(q + k.astype(q.dtype), -s)
 
