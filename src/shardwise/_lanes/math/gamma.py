@@ -50,6 +50,13 @@ def lgamma(x: Array) -> Array:
     return where(lax.abs(x) < tiny(x), INF, rarely(left, reflect, y))
 
 
+def digamma_deficit(x: Array) -> Array:
+    """log(x) - digamma(x), for x >= 5."""
+    reciprocal = 1 / x
+    z = reciprocal * reciprocal
+    return fma(z, polynomial(z, coefficients.DIGAMMA_FAR), 0.5 * reciprocal)
+
+
 def _digamma_right(x: Array) -> Array:
     """digamma(x) for positive x: its asymptotic series, or a few steps to [1, 2)."""
     n = lax.floor(x)
@@ -64,9 +71,8 @@ def _digamma_right(x: Array) -> Array:
     reciprocal = 1 / x
     near = where(n >= 3, near + steps, where(n == 0, near - reciprocal, near))
 
-    z = reciprocal * reciprocal
-    series = fma(z, polynomial(z, coefficients.DIGAMMA_FAR), 0.5 * reciprocal)
-    return where(x < 5, near, where(x < INF, log_in_range(x) - series, x))
+    far = log_in_range(x) - digamma_deficit(x)
+    return where(x < 5, near, where(x < INF, far, x))
 
 
 def digamma(x: Array) -> Array:

@@ -24,7 +24,7 @@ from .floats import (
     rarely,
     where,
 )
-from .gamma import stirling_correction
+from .gamma import digamma_deficit, stirling_correction
 
 # Bounds the work for any input. Below `_huge`, the gamma functions need fewer.
 MOST_TERMS = 20_000
@@ -147,6 +147,9 @@ def igamma_grad_a(a: Array, x: Array) -> Array:
     """The derivative of P(a, x) in `a`."""
     lower, total, slope = _expansion(a, x, differentiate=True)
     rate = lax.log(x) - lax.digamma(where(lower, a + 1, a))
+    # Near a large mean, those two terms cancel.
+    central = lax.log1p((x - a) / a) + digamma_deficit(a) - where(lower, 1 / a, 0)
+    rate = where((a > 5) & (x > 0.5 * a), central, rate)
     y = lax.exp(_log_density(a, x)) * fma(rate, total, slope) * where(lower, 1, -a)
     y = rarely(_huge(a), lambda: _temme(a, x)[2], y)
     y = where(x == 0, 0, where((a < INF) & (x < INF), y, NAN))

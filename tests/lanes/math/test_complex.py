@@ -1,0 +1,111 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from support.definitions import (
+    assert_agrees,
+    assert_same_bits,
+    by_vmap,
+    combinations,
+    normals,
+    on_lanes,
+    precision_of,
+)
+
+COMPLEX = [np.complex64, np.complex128]
+ALGEBRAIC = ["sqrt", "square", "abs", "sign", "conj", "negative"]
+EXPONENTIAL = ["exp", "exp2", "expm1", "log", "log2", "log1p"]
+TRIGONOMETRIC = ["sin", "cos", "tan", "sinh", "cosh", "tanh"]
+UNARY = ALGEBRAIC + EXPONENTIAL + TRIGONOMETRIC + [f"arc{f}" for f in TRIGONOMETRIC]
+
+
+def grid(values, dtype=np.complex64):
+    real, imag = combinations(values, 2, np.finfo(dtype).dtype)
+    return np.stack([real, imag], axis=1).copy().view(dtype)[:, 0]
+
+
+def apply_all(z):
+    return {name: getattr(jnp, name)(z) for name in UNARY}
+
+
+@pytest.mark.parametrize("dtype", COMPLEX)
+def test_functions_match_numpy_in_the_plane_and_on_both_sides_of_cuts(dtype):
+    scales = np.array([1e-12, 1e-3, 0.3, 1, 4])
+    z = (normals(5, dtype=dtype, members=20) * scales).ravel().astype(dtype)
+    z = np.concatenate([z, grid([0.0, -0.0, 0.5, -0.5, 2, -2], dtype)])
+    z = z[z != 0]
+    with precision_of(dtype):
+        results = on_lanes(apply_all, z)
+    wide = z.astype(np.clongdouble)
+    # NumPy's own log1p loses a tiny real part.
+    series = wide - wide**2 / 2
+    for name, y in results.items():
+        with np.errstate(all="ignore"):
+            exact = getattr(np, name)(wide)
+        exact = np.where(abs(z) < 1e-9, series, exact) if name == "log1p" else exact
+        np.testing.assert_allclose(y, exact, 12 * np.finfo(dtype).eps, err_msg=name)
+
+
+def test_parts_near_the_ends_of_the_range_neither_overflow_nor_underflow():
+    z = grid([1e-30, -3e-30, 2e37, -3e38])
+    z = z[np.abs(z.astype(complex)) < 3.3e38]
+    names = ["abs", "sqrt", "log", "log1p", "arcsin", "arccosh", "arctanh"]
+    results = on_lanes(lambda z: [getattr(jnp, name)(z) for name in names], z)
+    for name, y in zip(names, results):
+        exact = getattr(np, name)(z.astype(complex))
+        np.testing.assert_allclose(y, exact, rtol=1e-6, atol=1e-29, err_msg=name)
+
+
+def test_infinities_give_what_they_give_in_jax():
+    z = grid([0.0, 1, -1, 2, np.inf, -np.inf])
+    ours, theirs = on_lanes(apply_all, z), by_vmap(apply_all, z)
+    del ours["exp2"]  # JAX's releases disagree about an infinite angle.
+    for name, y in ours.items():
+        parts = y.view(np.float32), theirs[name].view(np.float32)
+        np.testing.assert_allclose(*parts, rtol=1e-6, atol=1e-6, err_msg=name)
+
+
+def test_nan_in_either_part_spreads():
+    z = np.array([complex(np.nan, 1), complex(1, np.nan)] * 18, np.complex64)
+    assert all(np.isnan(y).all() for y in on_lanes(apply_all, z).values())
+
+
+@pytest.mark.parametrize("dtype", COMPLEX)
+def test_binary_operations_match_vmap(dtype):
+    def member(z, w):
+        powers = [z**w, z**1.5, z**3, z**-2, z**0, lax.rsqrt(z), lax.logistic(z)]
+        return z + w, z - w, z * w, z / w, lax.atan2(z, w), *powers
+
+    assert_agrees(member, normals(dtype=dtype), normals(dtype=dtype, seed=1), ulp=30)
+
+
+def test_division_by_zero_and_infinity_is_that_of_jax():
+    values = grid([0.0, 1, -2, np.inf, np.nan])
+    z, w = combinations(values, 2, np.complex64)
+    ours, theirs = on_lanes(lax.div, z, w), by_vmap(lax.div, z, w)
+    np.testing.assert_allclose(ours.view(np.float32), theirs.view(np.float32), 1e-6)
+
+
+def test_powers_of_zero_are_those_of_jax():
+    z, w = combinations([0, 1, 2, 1 + 1j], 2, np.complex64)
+    assert_agrees(lax.pow, z, w)
+
+
+def test_comparisons_are_lexicographic():
+    z, w = combinations(grid([0.0, 1, -2]), 2, np.complex64)
+    assert_same_bits(lambda z, w: (z == w, z != w, lax.max(z, w), lax.min(z, w)), z, w)
+
+
+def test_array_operations_match_vmap():
+    def member(a, b):
+        rows = jnp.array([2, 0, 2])
+        return (
+            (a @ b, a.real @ b, a.sum(0), a.prod(1), a.max(), a.min(0)),
+            (jnp.cumsum(a, 1), lax.cumprod(a, 0, reverse=True), lax.cummax(a, 1)),
+            (a.at[rows].add(b.T), a.at[rows].subtract(b.T), jnp.sort(a, 1)),
+            jax.grad(lambda a: jnp.abs(jnp.exp(a) @ b).sum())(a),
+        )
+
+    a, b = normals(3, 4, dtype=np.complex64), normals(4, 3, dtype=np.complex64, seed=1)
+    assert_agrees(member, a, b)

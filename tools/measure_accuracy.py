@@ -1,0 +1,121 @@
+"""Measure the math functions on lanes and in XLA against mpmath.
+
+    python tools/measure_accuracy.py [--points N]
+
+rewrites `docs/accuracy.md`. The functions, and where each is sampled, are those of
+the tests (`tests/support/accuracy.py`).
+"""
+
+import argparse
+import platform
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+
+import shardwise as sw
+
+ROOT = Path(__file__).parents[1]
+sys.path.insert(0, str(ROOT / "tests"))
+
+from support.accuracy import FUNCTIONS, arguments, worst_errors  # noqa: E402
+
+PAGE = """\
+# Accuracy
+
+On lanes, math functions come from shardwise's own library. A result agrees with JAX's
+to rounding, and has the same bits at every vector width and thread count.
+
+## Real functions
+
+The table gives the largest error found, in units in the last place (ULP), against
+mpmath. A correctly rounded result is within 0.5 ULP.
+
+| Function | float32, lanes | float32, XLA | float64, lanes | float64, XLA |
+| --- | ---: | ---: | ---: | ---: |
+{rows}
+
+Each row is {points:,} seeded points, or a tenth of that for `erf_inv` and the gamma,
+beta, Bessel and zeta families. Unless the row names a range, they cover every exponent
+of the domain, with more near roots, poles and the ends of the range. Angles go up to
+the largest float, and include near multiples of π/2.
+
+`lgamma` and `digamma` have roots between the negative integers, so for x < 0 a result
+smaller than 4 has its error counted in ULP of 4. The error of an incomplete gamma or
+beta function grows with the logarithm of the result, so its worst case is far out in a
+tail.
+
+Measured with JAX {version} on {machine} by `python tools/measure_accuracy.py`, which
+writes this page. `python tools/derive_coefficients.py` derives the polynomials.
+
+## Special values
+
+- NaN, infinities and signed zeros give what they give in JAX.
+- Subnormal arguments count as zero and subnormal results become zero, as in XLA on a
+  CPU. `sort` of a single array also turns subnormals into zeros.
+- `exp2`, `log2`, and `pow` of two are exact at powers of two.
+- `jax.random.normal` gives JAX's draws to rounding. JAX 0.10 has a less accurate
+  `erf_inv`, so there a draw far out in a tail can differ by about 1e-5 of its size in
+  float32.
+
+## Complex functions
+
+The error is a few ULP of the result's magnitude, so a part much smaller than the other
+can have a larger relative error. On a branch cut, the sign of a zero part chooses the
+side, as in NumPy. Where one part of the argument is NaN, the other part of the result
+can differ from XLA's.
+
+## Linear algebra
+
+Factorisations take the same steps as the LAPACK routines that XLA calls.
+
+| Operation | Method | Compared with XLA |
+| --- | --- | --- |
+| `lu`, `solve`, `inv`, `det` | Partial pivoting | Same pivots, except at a near-tie |
+| `cholesky` | Column by column | Also NaN if not positive definite |
+| `qr` | Householder reflections | Same signs |
+| `eigh` | Implicit QL iteration | Same signs for most matrices |
+| `svd`, `lstsq` | Bidiagonal QR iteration | Same signs for most matrices |
+
+The sign of an eigenvector or a singular vector is arbitrary. It can differ from XLA's
+when rounding changes the number of iterations, or when the matrix splits into
+independent blocks. Vectors of equal values can be any basis of their space. `eigh` and
+`svd` give NaN throughout if any entry is not finite.
+"""
+
+
+def measure(function, dtype, count):
+    """The worst error on lanes and in XLA."""
+    points = arguments(function, dtype, count // 10 if function.slow else count)
+    with jax.enable_x64(dtype == np.float64):
+        ours = sw.ensemble(function.primitive, backend="lanes")(*points)
+        theirs = jax.jit(function.primitive)(*points)
+    return worst_errors(function, points, ours, theirs)
+
+
+def row(function, count):
+    errors = [e for t in (np.float32, np.float64) for e in measure(function, t, count)]
+    cells = [f"{error:.1f}" if error < 100 else f"{error:,.0f}" for error in errors]
+    label = str(function).replace(function.name, f"`{function.name}`", 1)
+    line = f"| {' | '.join([label, *cells])} |"
+    print(line, flush=True)
+    return line
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--points", type=int, default=20_000)
+    points = parser.parse_args().points
+    rows = [row(function, points) for function in FUNCTIONS if function.primitive]
+    page = PAGE.format(
+        rows="\n".join(rows),
+        points=points,
+        version=jax.__version__,
+        machine=platform.machine(),
+    )
+    (ROOT / "docs/accuracy.md").write_text(page, encoding="utf-8")
+
+
+if __name__ == "__main__":
+    main()
