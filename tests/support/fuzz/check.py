@@ -1,0 +1,63 @@
+"""Compares random members on lanes with `jax.vmap`, and their layouts with each other."""
+
+import traceback
+
+import jax
+import numpy as np
+
+from support.lanes import assert_same_bits, on_lanes, under_vmap
+
+from .programs import random_case
+
+# This many consecutive seeds share an XLA compilation, and an x64 setting.
+_BATCH = 10
+
+
+def batches(seeds):
+    """A range of seeds, cut into those that can be checked together."""
+    starts = range(seeds.start // _BATCH * _BATCH, seeds.stop, _BATCH)
+    return [range(max(s, seeds.start), min(s + _BATCH, seeds.stop)) for s in starts]
+
+
+def _precision(seed):
+    return jax.enable_x64(seed // _BATCH % 3 == 2)
+
+
+def describe(seed):
+    with _precision(seed):
+        case, _ = random_case(seed)
+    return f"{case.members} members, mapped {case.mapped}, {case.layouts}\n{case.jaxpr}"
+
+
+def _compare(layouts, expected, inexact):
+    for other in layouts[1:]:
+        assert_same_bits(other, layouts[0], "between layouts:")
+    for k, (x, y) in enumerate(zip(layouts[0], expected, strict=True)):
+        if inexact and k == len(expected) - 1:
+            np.testing.assert_allclose(x, y, rtol=1e-4, strict=True)
+        else:
+            np.testing.assert_array_equal(x, y, f"result {k}", strict=True)
+
+
+def _check(seeds, layouts):
+    cases, inexact = zip(*map(random_case, seeds))
+    for case in cases:
+        case.layouts += layouts
+    for row in zip(on_lanes(*cases), under_vmap(*cases), inexact):
+        _compare(*row)
+
+
+def disagreements(seeds, layouts=()):
+    """A report for each seed that fails, of one batch. `layouts` add to each one's own."""
+    with _precision(seeds[0]):
+        try:
+            _check(seeds, layouts)
+        except Exception:
+            if len(seeds) == 1:
+                return {seeds[0]: traceback.format_exc(limit=-6)}
+        else:
+            return {}
+    found = {}
+    for seed in seeds:
+        found |= disagreements([seed], layouts)
+    return found or {seeds[0]: "Its batch failed, but no seed of it fails alone."}

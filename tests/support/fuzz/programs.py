@@ -1,0 +1,171 @@
+"""Random members: nested control flow around random steps, with their arguments."""
+
+import random
+from math import prod
+
+import jax
+import numpy as np
+from jax import lax
+
+from support.lanes import Case, avx2, is_key
+
+from . import steps
+from .scope import BOOL, INT, MAX_SIZE, Scope, convert
+
+_MAX_DEPTH = 3
+# Arrays are unrolled up to 12 elements, and an axis of 128 is reduced in parts.
+_SIZES = [0, *[1, 2, 3, 3, 4, 5, 8, 12, 13, 13, 16, 17, 24, 40] * 2, 128, 131, 256, 300]
+_DTYPES = "? i1 u1 i2 u2 i4 i4 i4 u4 f4 f4".split()
+_WIDE_DTYPES = ["i8", "u8", "f8"]
+
+
+def _advance(s, count):
+    for _ in range(count):
+        if s.depth < _MAX_DEPTH and s.chance(0.3 / (1 + s.depth / 2)):
+            step = s.rng.choice(_CONTROL)
+        else:
+            (step,) = s.rng.choices(list(steps.STEPS), steps.STEPS.values())
+        s.add(*step(s))
+
+
+def _state(s):
+    """What a loop carries or a branch returns. Equal types let values trade places."""
+    state = [s.array(keys=True) if s.chance(0.7) else s.pick(keys=True)]
+    while s.chance(0.45):
+        state.append(s.like(state[0]) if s.chance(0.5) else s.pick(keys=True))
+    return state
+
+
+def _next_state(s, state):
+    _advance(s, s.rng.randint(0, 2))
+    following = []
+    for x in state:
+        if x.ndim and x.size and not is_key(x) and s.chance(0.6):
+            s.add(*s.rng.choice(steps.UPDATES)(s, x))
+        elif not is_key(x) and s.chance(0.5):
+            s.add(*steps.binary(s, x))
+        following.append(s.like(x))
+    # What nothing has used yet is mixed in, so that it is not dead code.
+    k = s.rng.randrange(len(state))
+    if s.unused and not is_key(state[k]):
+        s.values = s.unused[-1:] + [x for x in s.values if is_key(s.unused[-1])]
+        (following[k],) = steps.binary(s, following[k])
+    return following
+
+
+def _scan(s):
+    xs = [s.array(keys=True)] * s.chance(0.6)
+    length = xs[0].shape[0] if xs else s.rng.choice([0, 1, 2, 3, 5, 13])
+    if s.depth and length > 40:
+        xs, length = [], 4
+
+    def body(state, rows):
+        inner = s.inner(*rows, *state)
+        following = _next_state(inner.inner(), state)
+        y = inner.rng.choice([*state, *following, *rows])
+        return following, [y] * (s.chance(0.6) and y.size * length <= MAX_SIZE)
+
+    state, ys = lax.scan(body, _state(s), xs, length, reverse=s.chance(0.3))
+    return [*state, *ys]
+
+
+def _trips(s):
+    return lax.bitwise_and(s.get((), INT), np.int32(s.rng.choice([3, 7])))
+
+
+def _fori(s):
+    stop = _trips(s) if s.chance(0.5) else np.int32(s.rng.choice([1, 2, 4, 15]))
+    body = lambda i, state: _next_state(s.inner(*state, i), state)
+    return lax.fori_loop(np.int32(s.rng.randint(-1, 1)), stop, body, _state(s))
+
+
+def _while(s):
+    stop = _trips(s) if s.chance(0.7) else np.int32(4)
+
+    def test(carry):
+        count, state = carry
+        go = lax.lt(count, stop)
+        if s.chance(0.4):
+            wanted = lax.ne(s.inner(*state).index(3), np.int32(0))
+            go = lax.bitwise_and(go, wanted)
+        return go
+
+    def body(carry):
+        count, state = carry
+        inner = s.inner(count, *state)
+        if s.chance(0.2):  # As Equinox does, a body may look at its own condition.
+            inner.values.append(lax.lt(count, stop))
+        return lax.add(count, np.int32(1)), _next_state(inner, state)
+
+    count, state = lax.while_loop(test, body, (np.int32(0), _state(s)))
+    return [count] * s.chance(0.3) + state
+
+
+def _branches(s, count):
+    state = _state(s)
+
+    def branch():
+        return state if s.chance(0.2) else _next_state(s.inner(*state), state)
+
+    # JAX would trace one function only once.
+    return [lambda: branch() for _ in range(count)]
+
+
+def _cond(s):
+    return lax.cond(s.get((), BOOL), *_branches(s, 2))
+
+
+def _switch(s):
+    return lax.switch(s.index(3), _branches(s, s.rng.randint(2, 4)))
+
+
+_CONTROL = [_scan, _scan, _fori, _while, _while, _cond, _cond, _switch]
+
+
+def _rounded(s):
+    """A result whose bits depend on the order of its sums. Its terms are positive."""
+    x = lax.abs(convert(s.array(), np.dtype(np.float32)))
+    x = lax.add(lax.mul(x, np.float32(0.1)), np.float32(1 / 3))
+    axis = s.rng.randrange(x.ndim)
+    batch = [a for a in range(x.ndim) if a != axis]
+    return s.rng.choice([
+        lambda: lax.reduce_sum(x, s.axes(x)),
+        lambda: lax.cumsum(x, axis),
+        lambda: lax.dot_general(x, x, (([axis], [axis]), (batch, batch))),
+    ])()  # fmt: skip
+
+
+def _layout(rng):
+    return {
+        "width": rng.choice([None, None, None, 1, 2, 2, 8, 8, 8, 64]),
+        "threads": rng.choice([None, 1, 2, 3]),
+        "target": rng.choice([None, avx2()]),
+    }
+
+
+def random_case(seed):
+    """A case, and whether its last result is inexact. It follows JAX's x64 setting."""
+    rng = random.Random(seed)
+    dtypes = rng.choices(_DTYPES, k=2)
+    if jax.config.jax_enable_x64:
+        dtypes[0] = rng.choice(_WIDE_DTYPES)
+    sizes = rng.choices(_SIZES, k=2)
+    s = Scope(rng, sizes, [np.dtype(code) for code in dtypes])
+    members = rng.choice([1, 2, 3, 4, 5, 8, 11, 19, 33, 70])
+
+    types = [((), INT), ((), INT)]
+    types += [(s.shape(), s.dtype()) for _ in range(rng.randint(1, 3))]
+    mapped = [False, True, *(s.chance(0.7) for _ in types[2:])]
+    args = [s.numbers((members,) * m + t[0], t[1]) for t, m in zip(types, mapped)]
+    inexact = s.chance(0.15) and prod(sizes) > 0
+
+    def member(*values):
+        s.values += values
+        _advance(s, rng.randint(2, 5))
+        results = s.unused + [s.pick(keys=True)] * (s.chance(0.4) or not s.unused)
+        return results + ([_rounded(s)] if inexact else [])
+
+    layouts = [_layout(rng) for _ in range(1 + inexact)]
+    case = Case(member, tuple(args), tuple(mapped), members, layouts)
+    assert case.jaxpr.out_avals  # Tracing it now fixes the program, whatever comes next.
+    return case, inexact

@@ -1,0 +1,112 @@
+"""Runs members on lanes and under `jax.vmap`, several for each XLA compilation."""
+
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import jax
+import numpy as np
+from jax.extend import core
+
+from shardwise import _lanes
+from shardwise._lanes.llvm.target import host
+
+# References are small, and XLA would spend far longer optimising them than running them.
+_QUICKLY = {
+    "xla_backend_optimization_level": 0,
+    "xla_llvm_disable_expensive_passes": True,
+    "xla_cpu_parallel_codegen_split_count": 1,
+}
+
+
+def avx2():
+    """A target without mask registers that this machine can run, or else its own."""
+    if not host().is_x86:
+        return host()
+    return replace(host(), cpu="haswell", features="+avx2,+fma")
+
+
+def is_key(x):
+    return jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
+
+
+def plain(arrays):
+    return [jax.random.key_data(x) if is_key(x) else x for x in arrays]
+
+
+@dataclass
+class Case:
+    """A member with its arguments. Those that are `mapped` have a row for each member."""
+
+    member: object
+    args: tuple
+    mapped: tuple = ()
+    members: int = 0
+    layouts: list = field(default_factory=lambda: [{}])
+
+    def __post_init__(self):
+        self.mapped = tuple(self.mapped) or (True,) * len(self.args)
+        self.members = self.members or len(self.args[self.mapped.index(True)])
+
+    @cached_property
+    def jaxpr(self):
+        shapes = [
+            jax.ShapeDtypeStruct(x.shape[mapped:], x.dtype)
+            for x, mapped in zip(self.args, self.mapped)
+        ]
+        return jax.make_jaxpr(self.member)(*shapes)
+
+    def on_lanes(self, *args):
+        """The results under each layout."""
+        results = []
+        for layout in self.layouts:
+            with _lanes.settings(**layout):
+                outs, _ = _lanes.run_kernel(self.jaxpr, args, self.mapped, self.members)
+            results.append(plain(outs))
+        return results
+
+    def under_vmap(self, *args):
+        axes = tuple(0 if mapped else None for mapped in self.mapped)
+        member = core.jaxpr_as_fun(self.jaxpr)
+        return plain(jax.vmap(member, axes, axis_size=self.members)(*args))
+
+
+def _evaluate(cases, method):
+    def everything(arguments):
+        return [method(case, *args) for case, args in zip(cases, arguments)]
+
+    results = jax.jit(everything, compiler_options=_QUICKLY)([c.args for c in cases])
+    return jax.tree.map(np.asarray, results)
+
+
+def on_lanes(*cases):
+    """For each case, for each of its layouts, the list of results."""
+    return _evaluate(cases, Case.on_lanes)
+
+
+def under_vmap(*cases):
+    """For each case, the list of results."""
+    return _evaluate(cases, Case.under_vmap)
+
+
+def bits(x):
+    """An array's bits, with every NaN alike: no CPU promises which NaN comes out."""
+    x = np.ascontiguousarray(x)
+    if x.dtype.kind == "c":
+        x = x.view(x.real.dtype)
+    if x.dtype.kind == "f":
+        x = np.where(np.isnan(x), x.dtype.type(np.nan), x)
+    return x.view(f"u{x.dtype.itemsize}")
+
+
+def assert_same_bits(found, expected, label=""):
+    for k, (x, y) in enumerate(zip(found, expected, strict=True)):
+        np.testing.assert_array_equal(
+            bits(x), bits(y), f"{label} result {k}: {x} and {y}", strict=True
+        )
+
+
+def assert_matches_vmap(*cases):
+    """Under every layout, each result has the bits that vmap gives it."""
+    for layouts, expected in zip(on_lanes(*cases), under_vmap(*cases)):
+        for found in layouts:
+            assert_same_bits(found, expected)

@@ -1,0 +1,62 @@
+"""Compares random members on lanes with `jax.vmap`, for the seeds FIRST to LAST.
+
+    python tools/fuzz.py 0 19999
+    python tools/fuzz.py 1234 1234 --show
+
+A kernel is never unloaded and a bad one may crash, so child processes do the work.
+"""
+
+import argparse
+import faulthandler
+import multiprocessing
+import os
+import sys
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+os.environ.update(SHARDWISE_CHECKS="1", SHARDWISE_CACHE_DIR="", JAX_PLATFORMS="cpu")
+
+from support import fuzz
+
+SEEDS_PER_PROCESS = 500
+SECONDS_PER_BATCH = 600
+
+
+def work(seeds, following, failures):
+    faulthandler.enable()
+    for batch in fuzz.batches(seeds):
+        faulthandler.dump_traceback_later(SECONDS_PER_BATCH, exit=True)
+        for seed, report in fuzz.disagreements(batch).items():
+            print(f"Seed {seed} failed:\n{report}", flush=True)
+            failures.value += 1
+        following.value = batch.stop
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("first", type=int)
+    parser.add_argument("last", type=int)
+    parser.add_argument("--show", action="store_true", help="print each program too")
+    options = parser.parse_args()
+    seeds = range(options.first, options.last + 1)
+    for seed in seeds if options.show else ():
+        print(fuzz.describe(seed))
+
+    context = multiprocessing.get_context("spawn")
+    following, failures = context.Value("q", seeds.start), context.Value("q", 0)
+    while following.value < seeds.stop:
+        share = range(following.value, seeds.stop)[:SEEDS_PER_PROCESS]
+        child = context.Process(target=work, args=(share, following, failures))
+        child.start()
+        child.join()
+        if child.exitcode:
+            batch = fuzz.batches(range(following.value, seeds.stop))[0]
+            print(f"One of the seeds {batch[0]} to {batch[-1]} crashed or hung.")
+            following.value, failures.value = batch.stop, failures.value + 1
+        done = following.value - seeds.start
+        print(f"{done:,} programs, {failures.value} failures", flush=True)
+    return bool(failures.value)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
