@@ -15,7 +15,7 @@ from shardwise import _compat
 from .graph.flatten import flatten
 from .ir import Program
 from .llvm import jit
-from .llvm.module import module_text
+from .llvm.module import modules
 from .lowering.program import lower
 from .passes import optimise
 from .plan import Plan, make_plan
@@ -76,7 +76,7 @@ def _target_name(plan: Plan) -> str:
     known = _targets.setdefault(plan.program, {})
     key = (plan.target, plan.block, plan.width, plan.checked)
     if key not in known:
-        known[key] = jit.register(module_text(plan), plan.target)
+        known[key] = jit.register(modules(plan), plan.target)
     return known[key]
 
 

@@ -294,13 +294,14 @@ class _Emitter:
         self.bind(op.results, [values.blend(test, *pair) for pair in pairs])
 
 
-def emit_kernel(plan: Plan) -> str:
-    """The function `@kernel`, after the globals that it needs."""
+def emit_kernel(plan: Plan) -> tuple[str, list[str]]:
+    """The function `@kernel` with its globals, and the helpers that it calls."""
     emitter = _Emitter(plan)
     emitter.block(plan.program.body, None)
     head = (
-        "define internal void @kernel(ptr %job, ptr %buffers, ptr noalias align 64"
+        "define void @kernel(ptr %job, ptr %buffers, ptr noalias align 64"
         " %scratch, i64 %members, i64 %grain, i64 %first) #0 {"
     )
     w = emitter.w
-    return "\n".join([*w.globals.values(), head, "entry:", *w.lines, "ret void", "}"])
+    w.globals["claim"] = "declare i64 @claim(ptr, i64)"
+    return w.function(head), w.helpers

@@ -1,4 +1,5 @@
-; The XLA FFI handler that every kernel is linked with. Python fills in the $$ names.
+; The XLA FFI handler that every kernel is linked with. It is the same for all
+; kernels on a machine, so it is compiled once. Python fills in the $$ names.
 ; The layouts follow xla/ffi/api/c_api.h, which jaxlib ships.
 ;
 ; The call's last operand is int32[3]: the members, the most threads worth using, and the
@@ -17,9 +18,14 @@
 %Metadata = type { i64, %Version, i32 }
 %Request = type { i64, ptr, ptr, ptr, ptr }
 ; The next member, members done, threads holding the job, members, grain, buffers.
-%Job = type { i64, i64, i64, i64, i64, [$buffers x ptr] }
+%Job = type { i64, i64, i64, i64, i64, [0 x ptr] }
 
-@no_memory = private constant [$message_size x i8] c"$message\00"
+; Each kernel's own module defines these.
+@arguments = external constant i64
+@results = external constant i64
+@scratch_bytes = external constant i64
+@no_memory = external constant i8
+declare void @kernel(ptr, ptr, ptr, i64, i64, i64)
 
 declare ptr @malloc(i64)
 declare void @free(ptr)
@@ -27,7 +33,7 @@ declare i32 @sched_yield()
 declare i32 @usleep(i32)
 
 ; Counts %finished members as done, and returns the first of the next ones.
-define internal i64 @claim(ptr %job, i64 %finished) #0 {
+define i64 @claim(ptr %job, i64 %finished) #0 {
   %grain.p = getelementptr %Job, ptr %job, i32 0, i32 4
   %grain = load i64, ptr %grain.p
   %first = atomicrmw add ptr %job, i64 %grain monotonic
@@ -39,7 +45,8 @@ define internal i64 @claim(ptr %job, i64 %finished) #0 {
 ; Works until no member is left. Returns false if it got no scratch memory.
 define internal i1 @work(ptr %job) #0 {
 entry:
-  %memory = call ptr @malloc(i64 $scratch)
+  %bytes = load i64, ptr @scratch_bytes
+  %memory = call ptr @malloc(i64 %bytes)
   %none = icmp eq ptr %memory, null
   br i1 %none, label %failed, label %claiming
 claiming:
@@ -207,7 +214,11 @@ describing:
 calling:
   %api.p = getelementptr %Frame, ptr %frame, i32 0, i32 2
   %api = load ptr, ptr %api.p
-  %job.end = getelementptr %Job, ptr null, i32 1
+  %argument.count = load i64, ptr @arguments
+  %result.count = load i64, ptr @results
+  %operand.count = add i64 %argument.count, 1
+  %buffer.count = add i64 %argument.count, %result.count
+  %job.end = getelementptr %Job, ptr null, i32 0, i32 5, i64 %buffer.count
   %job.size = ptrtoint ptr %job.end to i64
   %job = call ptr @malloc(i64 %job.size)
   %none = icmp eq ptr %job, null
@@ -215,12 +226,12 @@ calling:
 starting:
   %operands = getelementptr %Frame, ptr %frame, i32 0, i32 5
   %buffers = getelementptr %Job, ptr %job, i32 0, i32 5
-  call void @collect(ptr %operands, ptr %buffers, i64 $operands)
+  call void @collect(ptr %operands, ptr %buffers, i64 %operand.count)
   ; The results' pointers follow the arguments', in the place of the last operand.
-  %after = getelementptr ptr, ptr %buffers, i64 $arguments
+  %after = getelementptr ptr, ptr %buffers, i64 %argument.count
   %numbers.p = load ptr, ptr %after
   %results = getelementptr %Frame, ptr %frame, i32 0, i32 6
-  call void @collect(ptr %results, ptr %after, i64 $results)
+  call void @collect(ptr %results, ptr %after, i64 %result.count)
   %numbers = load [3 x i32], ptr %numbers.p
   %members.32 = extractvalue [3 x i32] %numbers, 0
   %threads.32 = extractvalue [3 x i32] %numbers, 1
@@ -252,5 +263,3 @@ exhausted:
   %error = call ptr @request(ptr %api, i64 0, ptr @no_memory, ptr inttoptr (i64 8 to ptr), ptr null)
   ret ptr %error
 }
-
-attributes #0 = { noinline nounwind "min-legal-vector-width"="512" "prefer-vector-width"="512" "denormal-fp-math"="preserve-sign" }

@@ -1,8 +1,9 @@
-"""Compiles a module, loads it into this process and registers it with XLA."""
+"""Compiles a kernel, loads it into this process and registers it with XLA."""
 
 import ctypes
 import hashlib
 import threading
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
@@ -43,24 +44,36 @@ def object_code(text: str, target: Target) -> bytes:
         return machine.emit_object(module)
 
 
-def register(text: str, target: Target) -> str:
-    """The name of the FFI target that runs a module.
+def _digest(target: Target, *texts: str) -> str:
+    versions = f"{target} {llvmlite.__version__} {llvm.llvm_version_info}"
+    return hashlib.sha256("\n".join([versions, *texts]).encode()).hexdigest()[:40]
 
-    It comes from the module's content, so it means the same code in every process, as
-    JAX's persistent compilation cache requires.
+
+def _cached_code(text: str, target: Target) -> bytes:
+    key = _digest(target, text)
+    code = disk.load(key)
+    if code is None:
+        code = object_code(text, target)
+        disk.save(key, code)
+    return code
+
+
+_common_code = cache(_cached_code)
+
+
+def register(modules: Sequence[str], target: Target) -> str:
+    """The name of the FFI target that runs a kernel's module and its common ones.
+
+    It comes from their content, so it means the same code in every process, as JAX's
+    persistent compilation cache requires.
     """
-    identity = f"{target}\n{llvmlite.__version__}\n{llvm.llvm_version_info}\n{text}"
-    digest = hashlib.sha256(identity.encode()).hexdigest()[:40]
-    name = f"shardwise_{digest}"
+    name = f"shardwise_{_digest(target, *modules)}"
     with _lock:
         if name not in _loaded:
-            code = disk.load(digest)
-            if code is None:
-                code = object_code(text, target)
-                disk.save(digest, code)
-            builder = (
-                llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
-            )
+            builder = llvm.JITLibraryBuilder().add_current_process()
+            builder.add_object_img(_cached_code(modules[0], target))
+            for text in modules[1:]:
+                builder.add_object_img(_common_code(text, target))
             library = builder.export_symbol("handler").link(_linker(), name)
             handler = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(
                 library["handler"]

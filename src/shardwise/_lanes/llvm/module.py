@@ -1,4 +1,4 @@
-"""Joins a kernel and the FFI handler into one LLVM module."""
+"""Makes the LLVM modules of a kernel, its helpers and the FFI handler."""
 
 import re
 from functools import cache
@@ -31,6 +31,10 @@ _ARM = (
     call void @llvm.aarch64.set.fpcr(i64 %flushing)""",
     "call void @llvm.aarch64.set.fpcr(i64 %mode)",
 )
+_ATTRIBUTES = (
+    'attributes #0 = { noinline nounwind "min-legal-vector-width"="512"'
+    ' "prefer-vector-width"="512" "denormal-fp-math"="preserve-sign" }'
+)
 
 
 @cache
@@ -45,26 +49,33 @@ def _api_version() -> dict[str, str]:
     return {name.lower(): number for name, number in found}
 
 
-def module_text(plan: Plan) -> str:
-    """A module that exports `@handler`, and needs only the C library."""
-    program = plan.program
-    declarations, flush, restore = _X86 if plan.target.is_x86 else _ARM
-    results = program.results + bool(plan.faults)
+def _constants(plan: Plan) -> str:
+    """What the handler needs to know about one kernel."""
     message = (
         f"shardwise could not allocate {plan.scratch:,} bytes of scratch memory for"
         " one thread. Make the member's arrays smaller, or pass backend='xla'."
     )
+    numbers = {
+        "arguments": plan.program.arguments,
+        "results": plan.program.results + bool(plan.faults),
+        "scratch_bytes": plan.scratch + ALIGNMENT,
+    }
+    lines = [f"@{name} = constant i64 {number}" for name, number in numbers.items()]
+    lines.append(f'@no_memory = constant [{len(message) + 1} x i8] c"{message}\\00"')
+    return "\n".join(lines)
+
+
+def modules(plan: Plan) -> list[str]:
+    """Modules that together export `@handler`, and need only the C library.
+
+    The first is the kernel's own. Other kernels have the rest too, and in a small
+    kernel those would take most of the compile time, so each is a module by itself.
+    """
+    declarations, flush, restore = _X86 if plan.target.is_x86 else _ARM
     handler = _handler().substitute(
-        _api_version(),
-        arguments=program.arguments,
-        operands=program.arguments + 1,
-        results=results,
-        buffers=program.arguments + results,
-        scratch=plan.scratch + ALIGNMENT,
-        flush_subnormals=flush,
-        restore_subnormals=restore,
-        message=message,
-        message_size=len(message) + 1,
+        _api_version(), flush_subnormals=flush, restore_subnormals=restore
     )
+    kernel, helpers = emit_kernel(plan)
+    texts = [f"{_constants(plan)}\n{kernel}", f"{declarations}\n{handler}", *helpers]
     triple = f'target triple = "{plan.target.triple}"'
-    return "\n".join([triple, declarations, handler, emit_kernel(plan)])
+    return [f"{triple}\n{text}\n{_ATTRIBUTES}" for text in texts]

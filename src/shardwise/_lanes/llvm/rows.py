@@ -3,6 +3,8 @@
 In a ragged last block, the idle lanes repeat the last member and write nothing.
 """
 
+from functools import cache
+
 import numpy as np
 
 from . import structure
@@ -34,6 +36,7 @@ def _tile(
         w.store(column, row(target, steps[1], k))
 
 
+@cache
 def _define(name: str, dtype: np.dtype, width: int, reading: bool) -> str:
     """A function that moves `%valid` rows of `%size` elements."""
     w, element = Writer(), type_name(dtype)
@@ -71,10 +74,9 @@ def _define(name: str, dtype: np.dtype, width: int, reading: bool) -> str:
         structure.either(w, w.compare("ne", done, 0), whole)
     rest = lambda: structure.count(w, done, size, singly)
     structure.either(w, w.compare("slt", done, size), rest)
-    head = (
-        f"define internal void @{name}(ptr %lanes, ptr %rows, i64 %valid, i64 %size) #0"
+    return w.function(
+        f"define void @{name}(ptr %lanes, ptr %rows, i64 %valid, i64 %size) #0 {{"
     )
-    return "\n".join([head + " {", "entry:", *w.lines, "ret void", "}"])
 
 
 def move_rows(
@@ -90,8 +92,8 @@ def move_rows(
     (width, size), dtype = shape, np.dtype(f"i{dtype.itemsize}")
     name = f"{'read' if reading else 'write'}_rows_{dtype.name}"
     if name not in w.globals:
-        w.globals[name] = _define(name, dtype, width, reading)
-        w.globals.setdefault("llvm.smin.i64", "declare i64 @llvm.smin.i64(i64, i64)")
+        w.globals[name] = f"declare void @{name}(ptr, ptr, i64, i64)"
+        w.helpers.append(_define(name, dtype, width, reading))
 
     def in_memory() -> None:
         w.do(f"call void @{name}(ptr {lanes}, ptr {rows}, {valid}, i64 {size})")

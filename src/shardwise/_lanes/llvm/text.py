@@ -75,9 +75,14 @@ class Writer:
     def __init__(self) -> None:
         self.lines: list[str] = []
         self.globals: dict[str, str] = {}
+        self.helpers: list[str] = []  # functions for modules of their own
         self.label = "entry"
         self._count = 0
         self._splats: dict[tuple[Operand, int], Operand] = {}
+
+    def function(self, head: str) -> str:
+        body = [head, "entry:", *self.lines, "ret void", "}"]
+        return "\n".join([*self.globals.values(), *body])
 
     def name(self, prefix: str = "%v") -> str:
         self._count += 1
