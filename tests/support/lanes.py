@@ -16,6 +16,8 @@ _QUICKLY = {
     "xla_llvm_disable_expensive_passes": True,
     "xla_cpu_parallel_codegen_split_count": 1,
 }
+if jax.__version_info__ < (0, 11):
+    _QUICKLY["xla_cpu_use_fusion_emitters"] = False
 
 
 def avx2():

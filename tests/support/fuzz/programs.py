@@ -167,5 +167,7 @@ def random_case(seed):
 
     layouts = [_layout(rng) for _ in range(1 + inexact)]
     case = Case(member, tuple(args), tuple(mapped), members, layouts)
-    assert case.jaxpr.out_avals  # Tracing it now fixes the program, whatever comes next.
+    assert (
+        case.jaxpr.out_avals
+    )  # Tracing it now fixes the program, whatever comes next.
     return case, inexact

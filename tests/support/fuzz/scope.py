@@ -90,7 +90,9 @@ class Scope:
         shape = tuple(shape)
         if not isinstance(dtype, np.dtype):
             return self._keys(shape, dtype)
-        x = self.pick(lambda x: x.shape == shape and (x.dtype == dtype or self.chance(0.3)))
+        x = self.pick(
+            lambda x: x.shape == shape and (x.dtype == dtype or self.chance(0.3))
+        )
         if x is None and self.chance(0.9):
             x = self.pick(lambda x: x.size)
         if x is None or not prod(shape):

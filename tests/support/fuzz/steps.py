@@ -100,7 +100,9 @@ def roll(s, x=None):
     x = s.array() if x is None else x
     axis = s.rng.randrange(x.ndim)
     first = s.rng.randint(0, x.shape[axis])
-    return [lax.concatenate(lax.split(x, [first, x.shape[axis] - first], axis)[::-1], axis)]
+    return [
+        lax.concatenate(lax.split(x, [first, x.shape[axis] - first], axis)[::-1], axis)
+    ]
 
 
 def concatenate(s):
@@ -156,7 +158,9 @@ def _windows(s, x):
     places = sorted(s.rng.sample(range(len(window) + len(count)), len(window)))
     sources = iter(count), iter(window)
     shape = [next(sources[a in places]) for a in range(len(window) + len(count))]
-    dtype = s.rng.choice([INT, *(d for d in s.dtypes if d.kind != "f" and d.itemsize > 1)])
+    dtype = s.rng.choice(
+        [INT, *(d for d in s.dtypes if d.kind != "f" and d.itemsize > 1)]
+    )
     starts = s.index(x.shape[indexed[0]], (*count, len(indexed)), dtype)
     numbers = map(tuple, (places, dropped, indexed, paired, [0] * len(paired)))
     return starts, sizes, shape, list(numbers)

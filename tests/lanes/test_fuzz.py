@@ -1,0 +1,11 @@
+"""A short run of the fuzzer. `tools/fuzz.py` makes long ones."""
+
+import pytest
+
+from support import fuzz
+
+
+@pytest.mark.parametrize("seeds", fuzz.batches(range(120)), ids=str)
+def test_random_members_agree_with_vmap(seeds):
+    failures = fuzz.disagreements(seeds, layouts=[{}])
+    assert not failures, "\n".join(f"Seed {k}: {v}" for k, v in failures.items())
