@@ -31,19 +31,22 @@ CAST = "varying along "
 
 
 class _HiddenMesh(mesh_lib.AbstractMesh):
-    """An empty mesh that admits to manual axes, so that `lax.pcast` does nothing."""
+    """An empty mesh that shows its manual axes to `lax.pcast` alone.
+
+    Seeing them, the cast returns its operand unchanged. That operand matters to
+    gradients, so it is read from the cast's frame and marked in the trace.
+    """
 
     hidden_axes: tuple
 
     @property
     def manual_axes(self) -> tuple:  # pyright: ignore[reportIncompatibleVariableOverride]
-        # Asking for these axes is all that a cast does here. Its operand matters
-        # to gradients, so read that from the caller and leave a mark in the trace.
-        asker: Any = inspect.currentframe()
-        caller = asker.f_back.f_back
-        if caller is not None and caller.f_code is core.pvary.__code__:
-            for axis in caller.f_locals["axes"]:
-                checkpoint_name(caller.f_locals["x"], f"{CAST}{axis}")
+        frame: Any = inspect.currentframe()
+        cast = frame.f_back.f_back  # It asks from within a generator expression.
+        if cast is None or cast.f_code is not core.pvary.__code__:
+            return ()
+        for axis in cast.f_locals["axes"]:
+            checkpoint_name(cast.f_locals["x"], f"{CAST}{axis}")
         return self.hidden_axes
 
 

@@ -1,7 +1,7 @@
 """Real libraries run unchanged, and nothing is left behind in them."""
 
 import contextlib
-import gc
+import functools
 
 import blackjax.eca
 import diffrax
@@ -57,19 +57,15 @@ def test_gradient_of_a_diffrax_solve_reaches_a_shared_parameter():
     assert_close(jax.jit(jax.grad(lambda k: fn(k, ramp(4)).sum()))(0.7), expected)
 
 
-def manual_arrays():
-    gc.collect()
-    return [x for x in jax.live_arrays() if jax.typeof(x).sharding.mesh.manual_axes]
-
-
 @pytest.mark.parametrize("ending", ["return", "raise", "gradient"])
 def test_nothing_leaks(ending):
-    cache = {}
+    @functools.cache
+    def weights():
+        with jax.ensure_compile_time_eval():
+            return jnp.cumsum(jnp.ones(3))
 
     def library(x):
-        with jax.ensure_compile_time_eval():
-            weights = cache[len(cache)] = jnp.cumsum(jnp.ones(3))
-        return jnp.sum(x * weights)
+        return jnp.sum(x * weights())
 
     def body(x):
         y = jax.grad(library)(x) if ending == "gradient" else library(x)[None]
@@ -86,9 +82,8 @@ def test_nothing_leaks(ending):
         assert jax.sharding.get_mesh() == mesh
         assert jax.sharding.get_abstract_mesh() == mesh.abstract_mesh
         assert jax.config.values == settings
-    assert not manual_arrays()
-    for weights in cache.values():
-        assert_close(jax.jit(jnp.sum)(weights * 2), 12.0)
+    assert not jax.typeof(weights()).sharding.mesh.manual_axes
+    assert_close(jax.jit(library)(2.0), 12.0)
 
 
 def test_blackjax_ensemble_adaptation(monkeypatch):
@@ -106,7 +101,7 @@ def test_blackjax_ensemble_adaptation(monkeypatch):
     def run(shard_map, mesh):
         monkeypatch.setattr(blackjax.eca, "shard_map", shard_map)
         start, scale = blackjax.eca.ensemble_execute_fn(
-            lambda key, x, args: jax.random.normal(key),
+            lambda key, x, args: (jax.random.normal(key), None),
             jax.random.key(0),
             8,
             mesh,

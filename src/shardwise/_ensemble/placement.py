@@ -8,6 +8,7 @@ import jax
 from jax.core import Tracer
 from jax.sharding import AxisType, NamedSharding
 
+from .._compat_spmd import mesh_is_hidden
 from .layout import Placement
 
 
@@ -59,7 +60,7 @@ def choose(
         return Placement(
             mesh, (*lying, *(a for a in mesh.axis_names if a not in lying))
         )
-    if not placed or jax.sharding.get_abstract_mesh().manual_axes:
+    if not placed or mesh_is_hidden() or jax.sharding.get_abstract_mesh().manual_axes:
         return None
     mesh = next(
         (s for _, s, axis in placed if _member_axes(s, axis)), placed[0][1]

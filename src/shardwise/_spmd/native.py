@@ -48,7 +48,7 @@ class Native:
             return results[0].arrays
 
         avals = [port.aval for port in call.inputs.ports.values()]
-        # With no devices in view, a library cannot cache an array on a Manual mesh.
+        # Otherwise arrays that a library computes at once would span the devices.
         with compat.without_devices():
             outer, consts = compat.lift_consts(compat.stage(mapped, avals, call.origin))
         return cls(call, outer, consts + call.inputs.arrays, results[0])

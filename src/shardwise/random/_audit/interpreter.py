@@ -44,7 +44,7 @@ _CONSUMERS: dict[str, Action] = {
 }
 _CALLS = (
     *("jit", "closed_call", "core_call", "custom_jvp_call", "custom_vjp_call"),
-    *("custom_vmap_call", "remat2", "checkpoint"),
+    *("custom_vmap_call", "remat2", "checkpoint", "per_shard"),
 )
 
 
