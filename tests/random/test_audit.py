@@ -178,6 +178,51 @@ def shards_share_a_key(key, x):
     jax.shard_map(shard, mesh=mesh(), in_specs=P(), out_specs=P("i"))(key)  # first
 
 
+@finds("shared")
+def our_shards_share_a_key(key, x):
+    def shard(key):
+        return jr.normal(jr.fold_in(key, 1), (1,))  # second
+
+    sw.shard_map(shard, mesh=mesh(), in_specs=P(), out_specs=P("i"))(key)  # first
+
+
+@finds("shared")
+def members_share_a_key(key, x):
+    def member(key, x):
+        return x + jr.normal(jr.split(key)[0])  # second
+
+    sw.ensemble(member, (None, 0))(key, jnp.full(5, x))  # first
+
+
+@finds("shared")
+def members_close_over_a_key(key, x):
+    def member(x):
+        return jr.gamma(key, x)  # second
+
+    sw.ensemble(member)(jnp.full(5, x))  # first
+
+
+@finds("reused")
+def member_draws_twice(key, x):
+    def member(key):
+        a = jr.normal(key)  # first
+        return a + jr.uniform(key)  # second
+
+    sw.ensemble(member)(jr.split(key, 5))
+
+
+@sound
+def members_have_their_own_keys(key, x):
+    def member(own, number):
+        by_number = jr.normal(jr.fold_in(b, number))
+        return (
+            jr.normal(own) + by_number + jr.normal(jr.fold_in(c, lax.axis_index("m")))
+        )
+
+    a, b, c = jr.split(key, 3)
+    return sw.ensemble(member, axis_name="m")(jr.split(a, 5), jnp.arange(5))
+
+
 @sound
 def split_then_draw(key, x):
     for _ in range(3):
@@ -277,9 +322,10 @@ def shards_have_their_own_keys(key, x):
         mine = jr.fold_in(shared, lax.axis_index("i"))
         return jr.normal(mine, (1,)) + jr.normal(own[0], (1,))
 
-    a, b = jr.split(key)
+    a, b, c, d = jr.split(key, 4)
     specs = {"in_specs": (P(), P("i")), "out_specs": P("i")}
-    return jax.shard_map(shard, mesh=mesh(), **specs)(a, jr.split(b, 4))
+    jax.shard_map(shard, mesh=mesh(), **specs)(a, jr.split(b, 4))
+    sw.shard_map(shard, mesh=mesh(), **specs)(c, jr.split(d, 4))
 
 
 @pytest.fixture(params=[jr.key, jr.PRNGKey], ids=["typed", "raw"])

@@ -2,9 +2,8 @@
 
 from typing import Any
 
-import jax
-
-from shardwise._compat_rand import generator_of, jax_generators
+from shardwise._compat import is_key_dtype, key_generator
+from shardwise._compat_rand import jax_generators
 
 _REGISTERED: dict[str, Any] = {}
 
@@ -37,6 +36,6 @@ def resolve(name: str) -> Any:
 def name_of(key: Any) -> str:
     """The name of the generator of a typed key, or of a key dtype."""
     dtype = getattr(key, "dtype", key)
-    if not jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key):
+    if not is_key_dtype(dtype):
         raise TypeError(f"Expected a typed key, but got a value of dtype {dtype}.")
-    return generator_of(dtype).name
+    return key_generator(dtype).name

@@ -13,20 +13,20 @@ import jax.numpy as jnp
 import numpy as np
 
 from shardwise import _generators
-from shardwise._compat_rand import generator_of
+from shardwise._compat import is_key_dtype, key_generator
 
 
 def is_key(value: Any) -> bool:
     """Whether an array, or its abstract value, holds typed keys."""
     dtype = getattr(value, "dtype", None)
-    return dtype is not None and jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
+    return dtype is not None and is_key_dtype(dtype)
 
 
 def typed_key(sampler: str, key: Any) -> jax.Array:
     """One key, typed or raw, as a typed key."""
     if not is_key(key):
         default = jax.random.key_dtype()
-        words = generator_of(default).key_shape
+        words = key_generator(default).key_shape
         shape, dtype = getattr(key, "shape", ()), getattr(key, "dtype", None)
         if dtype != np.uint32 or shape[-len(words) :] != words:
             got = type(key).__name__ if dtype is None else f"{dtype}{list(shape)}"

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.core import Tracer
 
 from shardwise.random._keys import is_key
 
@@ -78,7 +79,7 @@ class Value(NamedTuple):
     def constant(array: Any, aval: Any) -> "Value":
         """A literal, or an array that the function closes over."""
         readable = getattr(array, "is_fully_addressable", True)
-        if isinstance(array, jax.core.Tracer) or not readable:
+        if isinstance(array, Tracer) or not readable:
             return Value.opaque(id(array), aval)
         if not is_followed(aval):
             small = np.ndim(array) == 0 and not is_key(aval)

@@ -14,7 +14,7 @@ import jax
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
 
-from shardwise._compat_rand import open_jaxpr, scan_counts
+from shardwise._compat import open_jaxpr, scan_counts
 from shardwise.random._audit import rules
 from shardwise.random._audit.findings import (
     Action,
@@ -213,16 +213,16 @@ class Auditor:
     def _ensemble(self, eqn: JaxprEqn, args: Values, place: Place) -> Values:
         if not _touches_keys(eqn):
             return self._fresh(eqn.outvars)
-        member, mapped = eqn.params["jaxpr"], eqn.params["mapped"]
+        member, layout = eqn.params["jaxpr"], eqn.params["layout"]
+        count, mapped = layout.size, layout.mapped
         batches = [x for x, is_mapped in zip(args, mapped) if is_mapped]
-        count = eqn.params["size"]
         avals = _avals(open_jaxpr(member)[0].invars)
         for row, here in zip((0, count - 1), self._turns("shared", count, place)):
             own = [
                 x.part((row,), aval) if is_mapped else x
                 for x, aval, is_mapped in zip(args, avals, mapped)
             ]
-            axes = (*here.axes, (eqn.params["axis_name"], row))
+            axes = (*here.axes, (layout.axis, row))
             start = len(self._ledger.uses)
             self._walk(member, own, here._replace(axes=axes))
             if row:

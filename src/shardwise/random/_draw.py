@@ -1,0 +1,127 @@
+"""The `draw` primitive: an array whose elements each come from their own index.
+
+`element(index, *values)` is one element's jaxpr. Each operand has an axis for each
+axis of `shape`, of the same length or of length one, and then the axes of one value.
+The first `batch` axes come from `vmap`, and do not count towards `index`.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import ClosedJaxpr, Primitive, jaxpr_as_fun
+from jax.interpreters import ad, batching, mlir
+
+from shardwise import _lanes
+from shardwise._compat_rand import apply_primitive, auto_insert_reshard, no_mesh
+from shardwise.random import _execution
+
+draw_p = Primitive("draw")
+draw_p.multiple_results = True
+draw_p.def_impl(functools.partial(apply_primitive, draw_p))
+mlir.register_lowering(draw_p, _execution.lower)
+_lanes.expand(draw_p.name)(_execution.in_sequence)
+
+
+def like(x: Any, rank: int | None = None) -> jax.ShapeDtypeStruct:
+    """The type of `x`, or of its last `rank` axes, without a mesh."""
+    aval = jax.typeof(x)
+    shape = aval.shape if rank is None else aval.shape[aval.ndim - rank :]
+    return jax.ShapeDtypeStruct(shape, aval.dtype, weak_type=aval.weak_type)
+
+
+def draw(
+    element: Callable[..., jax.Array],
+    shape: tuple[int, ...],
+    operands: Sequence[Any],
+    ranks: Sequence[int] | None = None,
+) -> jax.Array:
+    """The array of `element(index, *values)` for each flat uint32 index of `shape`.
+
+    One value is the last `ranks[i]` axes of operand `i`, by default none. The
+    operands' other axes are broadcast against `shape`.
+    """
+    ranks = ranks or [0] * len(operands)
+    types = map(like, operands, ranks)
+    with no_mesh():
+        jaxpr = jax.make_jaxpr(element)(jax.ShapeDtypeStruct((), np.uint32), *types)
+    aligned = [
+        x.reshape((1,) * (len(shape) + rank - x.ndim) + x.shape)
+        for x, rank in zip(operands, ranks)
+    ]
+    (result,) = draw_p.bind(
+        *auto_insert_reshard(*aligned),
+        element=jaxpr,
+        shape=shape,
+        batch=0,
+        settings=_lanes.current_settings(),
+    )
+    return result
+
+
+@draw_p.def_abstract_eval
+def _abstract_eval(
+    key: Any, *_: Any, element: ClosedJaxpr, shape: tuple[int, ...], **__: Any
+) -> list[Any]:
+    def result(value: Any) -> Any:
+        full = (*shape, *value.shape)
+        sharding = key.sharding.update(spec=jax.P(*[None] * len(full)))
+        return key.update(shape=full, dtype=value.dtype, sharding=sharding)
+
+    return list(map(result, element.out_avals))
+
+
+def _batch(args: Any, axes: Any, *, shape: Any, batch: int, **params: Any) -> Any:
+    size = next(x.shape[axis] for x, axis in zip(args, axes) if axis is not None)
+    leading = [
+        x[None] if axis is None else jnp.moveaxis(x, axis, 0)
+        for x, axis in zip(args, axes)
+    ]
+    results = draw_p.bind(*leading, shape=(size, *shape), batch=batch + 1, **params)
+    return results, [0] * len(results)
+
+
+batching.primitive_batchers[draw_p] = _batch
+
+
+@functools.lru_cache(maxsize=256)
+def _with_slopes(element: ClosedJaxpr, moving: tuple[int, ...]) -> ClosedJaxpr:
+    """An element's results, then their derivatives by each moving scalar value."""
+
+    def results_and_slopes(index: Any, *values: Any) -> list[Any]:
+        def vary(i: int, value: Any) -> list[Any]:
+            return jaxpr_as_fun(element)(index, *values[:i], value, *values[i + 1 :])
+
+        pairs = [
+            jax.jvp(
+                functools.partial(vary, i), (values[i],), (jnp.ones_like(values[i]),)
+            )
+            for i in moving
+        ]
+        return [*pairs[0][0], *(slope for _, slopes in pairs for slope in slopes)]
+
+    with no_mesh():
+        return jax.make_jaxpr(results_and_slopes)(*element.in_avals)
+
+
+def _jvp(primals: Any, tangents: Any, *, element: ClosedJaxpr, **params: Any) -> Any:
+    moving = tuple(i for i, t in enumerate(tangents) if not isinstance(t, ad.Zero))
+    outputs: list[Any] = element.out_avals
+    if not moving or not all(jnp.issubdtype(a.dtype, jnp.floating) for a in outputs):
+        results = draw_p.bind(*primals, element=element, **params)
+        return results, [ad.Zero(jax.typeof(x).to_tangent_aval()) for x in results]
+    count = len(outputs)
+    both = draw_p.bind(*primals, element=_with_slopes(element, moving), **params)
+    results, slopes = both[:count], both[count:]
+
+    def tangent(slopes: Sequence[Any]) -> Any:
+        terms = (s * tangents[i].astype(s.dtype) for s, i in zip(slopes, moving))
+        return functools.reduce(jnp.add, terms)
+
+    return results, [tangent(slopes[i::count]) for i in range(count)]
+
+
+ad.primitive_jvps[draw_p] = _jvp

@@ -1,0 +1,139 @@
+"""One element of a large draw, taken from JAX's own sampler.
+
+The sampler is traced for a single value. Its jaxpr is then replayed with each request
+for random bits answered by the bits that the element would get in the large draw. So
+the arithmetic, the options and the settings are those of the installed JAX.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import Literal
+
+from shardwise import _generators
+from shardwise._compat import open_jaxpr
+from shardwise.random._draw import draw
+from shardwise.random._gamma import gamma
+
+
+def counter_based(key: Any) -> _generators.CounterBased | None:
+    """The key's generator, if any element of its draws can be computed alone."""
+    name = _generators.name_of(key)
+    known = name in _generators.COUNTER_BASED and key.dtype == jax.random.key_dtype(
+        name
+    )
+    return _generators.COUNTER_BASED[name] if known else None
+
+
+def replay(f: Callable[..., Any], rules: Mapping[str, Callable[..., Any]]) -> Any:
+    """`f`, which returns one array, with `rules` in place of the primitives named."""
+
+    def run(closed: Any, *args: Any) -> list[Any]:
+        jaxpr, consts = open_jaxpr(closed)
+        env = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *args]))
+
+        def read(atom: Any) -> Any:
+            return atom.val if isinstance(atom, Literal) else env[atom]
+
+        for eqn in jaxpr.eqns:
+            primitive, operands = eqn.primitive, map(read, eqn.invars)
+            if primitive.name == "jit":
+                results = run(eqn.params["jaxpr"], *operands)
+            elif primitive.name in rules:
+                results = rules[primitive.name](*operands, **eqn.params)
+            else:
+                results = primitive.bind(
+                    *operands, **primitive.get_bind_params(eqn.params)
+                )
+                results = results if primitive.multiple_results else [results]
+            env.update(zip(eqn.outvars, results))
+        return list(map(read, jaxpr.outvars))
+
+    return lambda *args: run(jax.make_jaxpr(f)(*args), *args)[0]
+
+
+@dataclasses.dataclass(frozen=True)
+class Positions:
+    """Where the random values of an element lie among those of the whole draw.
+
+    JAX lays them out as `[*copies, outer, width, inner]`, where `outer * inner` is
+    `size`. An element uses `width` values, such as one for each category, of each copy.
+    """
+
+    size: int
+    width: int = 1
+    inner: int = 1
+
+    def of(self, index: Any, local: Any) -> Any:
+        """The position of value number `local` of element `index`."""
+        size, width, inner = map(np.uint32, (self.size, self.width, self.inner))
+        if self.width == 1:
+            return local * size + index
+        copy, column = lax.div(local, width), lax.rem(local, width)
+        outer, offset = lax.div(index, inner), lax.rem(index, inner)
+        return copy * (size * width) + (outer * width + column) * inner + offset
+
+
+def _child(key: Any, position: Any, count: int) -> jax.Array:
+    generator = _generators.COUNTER_BASED[_generators.name_of(key)]
+    words = generator.split_at(tuple(jax.random.key_data(key)), position, count)
+    return jax.random.wrap_key_data(jnp.stack(words), dtype=key.dtype)
+
+
+def element_of(sampler: Callable[..., Any], positions: Positions) -> Any:
+    """`element(index, key, *values)`, from a `sampler(key, *values)` of one element."""
+
+    def element(index: Any, *args: Any) -> Any:
+        def random_bits(
+            key: Any, *, bit_width: int, shape: Any, num_streams: int = 1, **_: Any
+        ) -> Any:
+            generator = _generators.COUNTER_BASED[_generators.name_of(key)]
+            words, count = tuple(jax.random.key_data(key)), math.prod(shape)
+
+            def one(local: Any) -> Any:
+                where = words, positions.of(index, local), count * positions.size
+                if num_streams == 1:
+                    return [generator.bits_at(*where, bit_width)]
+                return generator.streams_at(*where, bit_width, num_streams)
+
+            if not shape:
+                return one(np.uint32(0))
+            return [x.reshape(shape) for x in jax.vmap(one)(lax.iota(np.uint32, count))]
+
+        def random_gamma(key: Any, a: Any, *, log_space: bool, **_: Any) -> Any:
+            def one(local: Any, a: Any) -> Any:
+                own = _child(key, positions.of(index, local), a_size * positions.size)
+                return gamma(own, a, log_space)
+
+            a_size = np.size(a)
+            if not np.ndim(a):
+                return [one(np.uint32(0), a)]
+            columns = lax.iota(np.uint32, a_size), a.ravel()
+            return [lax.map(lambda both: one(*both), columns).reshape(a.shape)]
+
+        rules = {"random_bits": random_bits, "random_gamma": random_gamma}
+        return replay(sampler, rules)(*args)
+
+    return element
+
+
+def with_gammas_on_lanes(sampler: Callable[..., Any]) -> Any:
+    """A sampler of whole arrays, with only its rejection loops taken from XLA."""
+
+    def random_gamma(key: Any, a: Any, *, log_space: bool, **_: Any) -> Any:
+        a = jnp.asarray(a)
+        if counter_based(key):
+            element = lambda i, key, a: gamma(_child(key, i, size), a, log_space)
+        else:
+            element = lambda i, key, a: gamma(key, a, log_space)
+            key = jax.random.split(key, a.size).reshape(a.shape)
+        size = a.size
+        return [draw(element, a.shape, [key, a])]
+
+    return replay(sampler, {"random_gamma": random_gamma})

@@ -1,0 +1,175 @@
+"""The ways to run a `draw`: on lanes, on several devices, in a member, or by XLA."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.core import ShapedArray
+from jax.extend.core import ClosedJaxpr, Primitive, jaxpr_as_fun
+from jax.interpreters import mlir
+
+from shardwise import _lanes
+from shardwise._compat_rand import no_mesh, partitioned_devices
+
+# Below this, every device makes the whole draw sooner than they could exchange parts.
+_WORTH_SHARING = 4096
+_MAX_MEMBERS = 2**31 - 1
+
+# The identity, with a result whose type has no mesh, like the types in `element`.
+_bare_p = Primitive("draw_operand")
+_bare_p.def_abstract_eval(lambda a: ShapedArray(a.shape, a.dtype, a.weak_type))
+mlir.register_lowering(_bare_p, lambda _, x: [x])
+
+
+@dataclasses.dataclass(frozen=True)
+class _Flat:
+    """A draw as a list of elements, each of which finds its values by its position."""
+
+    element: ClosedJaxpr
+    shape: tuple[int, ...]
+    batch: int
+    # For each operand, its lengths along the axes of `shape`.
+    extents: tuple[tuple[int, ...], ...]
+
+    @staticmethod
+    def of(operands: Sequence[Any], element: Any, shape: Any, batch: int) -> "_Flat":
+        extents = tuple(x.shape[: len(shape)] for x in operands)
+        return _Flat(element, shape, batch, extents)
+
+    @property
+    def total(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def mapped(self) -> list[bool]:
+        """Operands with a row for each element. Elements look theirs up in the rest."""
+        return [extent == self.shape and self.total > 1 for extent in self.extents]
+
+    def rows(self, operands: Sequence[Any]) -> list[Any]:
+        rank = len(self.shape)
+        return [
+            x.reshape(math.prod(extent), *x.shape[rank:])
+            for x, extent in zip(operands, self.extents)
+        ]
+
+    def shaped(self, results: Sequence[Any]) -> list[Any]:
+        return [x.reshape(*self.shape, *x.shape[1:]) for x in results]
+
+    def at(self, position: Any, *rows: Any) -> list[Any]:
+        """One element, given its own row of mapped operands and all of the others."""
+        values = [
+            x if mapped else self._look_up(x, extent, position)
+            for x, extent, mapped in zip(rows, self.extents, self.mapped)
+        ]
+        size = math.prod(self.shape[self.batch :])
+        index = position if size == self.total else lax.rem(position, np.uint32(size))
+        return jaxpr_as_fun(self.element)(index, *values)
+
+    def _look_up(self, rows: Any, extent: tuple[int, ...], position: Any) -> Any:
+        if len(rows) == 1:
+            return rows[0]
+        row = np.uint32(0)
+        for axis, length in enumerate(extent):
+            if length > 1:
+                stride = np.uint32(math.prod(self.shape[axis + 1 :]))
+                along = lax.rem(lax.div(position, stride), np.uint32(length))
+                row = row * np.uint32(length) + along
+        return lax.dynamic_index_in_dim(rows, row, keepdims=False)
+
+
+def in_sequence(*operands: Any, element: Any, shape: Any, batch: int, **_: Any) -> Any:
+    """One element after another, for a member that is itself on a lane."""
+    flat = _Flat.of(operands, element, shape, batch)
+    rows = flat.rows(operands)
+    if flat.total == 1:
+        return flat.shaped([x[None] for x in flat.at(np.uint32(0), *rows)])
+    if flat.total == 0:
+        return [jnp.zeros((*shape, *a.shape), a.dtype) for a in element.out_avals]
+
+    def step(position: Any, _: None) -> Any:
+        own = [
+            lax.dynamic_index_in_dim(x, position, keepdims=False) if mapped else x
+            for x, mapped in zip(rows, flat.mapped)
+        ]
+        return position + np.uint32(1), flat.at(position, *own)
+
+    return flat.shaped(lax.scan(step, np.uint32(0), length=flat.total)[1])
+
+
+def _on_device(flat: _Flat, use_lanes: bool, count: int, first: Any, *rows: Any) -> Any:
+    """`count` elements, from position `first`."""
+    if use_lanes and count <= _MAX_MEMBERS:
+
+        def member(first: Any, *rows: Any) -> list[Any]:
+            return flat.at(first + _lanes.member_index().astype(np.uint32), *rows)
+
+        types = [
+            jax.ShapeDtypeStruct(x.shape[mapped:], x.dtype, weak_type=x.weak_type)
+            for x, mapped in zip(map(jax.typeof, rows), flat.mapped)
+        ]
+        jaxpr = jax.make_jaxpr(member)(np.uint32(0), *types)
+        if not (_lanes.too_large(jaxpr) or any(map(_lanes.obstacle, jaxpr.eqns))):
+            mapped = [False, *flat.mapped]
+            return _lanes.run_kernel(jaxpr, [first, *rows], mapped, count)[0]
+    axes = [0 if mapped else None for mapped in flat.mapped]
+    return jax.vmap(flat.at, (0, *axes))(first + lax.iota(np.uint32, count), *rows)
+
+
+def _on_devices(flat: _Flat, run: Callable[..., Any], mesh: Any, rows: Any) -> Any:
+    """An equal run of positions on each device, as XLA cannot partition a kernel."""
+    count = -(-flat.total // mesh.size)
+    extra = count * mesh.size - flat.total
+    split = jax.P(mesh.axis_names)
+
+    def padded(x: Any) -> Any:
+        return jnp.concatenate([x, jnp.broadcast_to(x[:1], (extra, *x.shape[1:]))])
+
+    def shard(*rows: Any) -> Any:
+        device = lax.axis_index(mesh.axis_names).astype(np.uint32)
+        return run(count, device * np.uint32(count), *rows)
+
+    with jax.sharding.use_abstract_mesh(mesh):
+        results = jax.shard_map(
+            shard,
+            mesh=mesh,
+            in_specs=tuple(split if mapped else jax.P() for mapped in flat.mapped),
+            out_specs=split,
+            check_vma=False,
+        )(*(padded(x) if m and extra else x for x, m in zip(rows, flat.mapped)))
+        return [x[: flat.total] for x in results]
+
+
+def lower(ctx: Any, *args: Any, settings: Any, **params: Any) -> Any:
+    """The lowering rule of `draw`."""
+    flat = _Flat.of(ctx.avals_in, **params)
+    platforms = tuple(ctx.platforms or ctx.module_context.platforms)
+    use_lanes = platforms == ("cpu",) and not _lanes.unsupported_platform()
+    devices = partitioned_devices(ctx)
+
+    def run(count: int, *operands: Any) -> Any:
+        with no_mesh(), _lanes.settings(settings):
+            return _on_device(flat, use_lanes, count, *map(_bare_p.bind, operands))
+
+    def whole(*operands: Any) -> Any:
+        if flat.total == 0:
+            return in_sequence(*operands, **params)
+        rows = flat.rows(operands)
+        if devices == 1 or not use_lanes or flat.total < _WORTH_SHARING:
+            return flat.shaped(run(flat.total, np.uint32(0), *rows))
+        return flat.shaped(_on_devices(flat, run, _mesh(ctx, devices), rows))
+
+    return mlir.lower_fun(whole)(ctx, *args)
+
+
+def _mesh(ctx: Any, devices: int) -> Any:
+    """The operands' mesh, or a flat one if their types do not show it."""
+    for aval in ctx.avals_in:
+        if not aval.sharding.mesh.empty:
+            return aval.sharding.mesh
+    automatic = (jax.sharding.AxisType.Auto,)
+    return jax.sharding.AbstractMesh((devices,), ("shardwise.draw",), automatic)

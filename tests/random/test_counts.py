@@ -1,0 +1,126 @@
+"""Poisson, binomial and multinomial draws against SciPy's distributions."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy import stats
+from support.generators import square
+
+import shardwise.random as jr
+
+N = 2**21
+SIGNIFICANCE = 1e-4
+NAN, INF = np.nan, np.inf
+
+
+def assert_fits(draws, law):
+    """A chi-squared test of the whole, and a test of each tail's weight alone."""
+    draws = np.asarray(draws, np.float64).ravel()
+    tails = np.geomspace(20 / draws.size, 0.01, 6)
+    levels = np.concatenate([tails, np.linspace(0.02, 0.98, 49), 1 - tails])
+    edges = np.unique(law.ppf(levels))
+    edges = edges[law.sf(edges) * draws.size > 5]
+    observed = np.bincount(np.searchsorted(edges, draws), minlength=edges.size + 1)
+    chances = np.diff(law.cdf(edges), prepend=0, append=1)
+    assert stats.chisquare(observed, chances * draws.size).pvalue > SIGNIFICANCE
+    for end in (0, -1):
+        test = stats.binomtest(observed[end], draws.size, chances[end])
+        assert test.pvalue > SIGNIFICANCE
+    assert law.sf(draws.max() - 1) * draws.size > SIGNIFICANCE
+    assert law.cdf(draws.min()) * draws.size > SIGNIFICANCE
+
+
+@pytest.fixture(params=[False, True], ids=["float32", "float64"])
+def width(request):
+    with jax.enable_x64(request.param):
+        yield
+
+
+@pytest.mark.parametrize("lam", [2e-5, 0.3, 4.0, 9.99, 10.0, 25.5, 3e3, 1e6, 1e9])
+def test_poisson_fits(lam, width):
+    assert_fits(jr.poisson(jr.key(0), lam, (N,)), stats.poisson(lam))
+
+
+@pytest.mark.parametrize(
+    ("n", "p"),
+    [
+        *((1, 0.4), (19, 0.5), (20, 0.5), (40, 0.9), (100, 0.3), (100, 0.89)),
+        *((1e9, 4e-9), (1e9, 4e-8), (1e4, 1e-8), (1e7, 0.75)),
+    ],
+)
+def test_binomial_fits(n, p, width):
+    draws = jr.binomial(jr.key(1), float(n), p, (N,))
+    assert_fits(draws, stats.binom(int(n), p))
+
+
+def test_poisson_reaches_odd_counts_beyond_float32():
+    draws = jr.poisson(jr.key(2), 1e9, (N,))
+    assert stats.chisquare(np.bincount(np.asarray(draws) % 16)).pvalue > SIGNIFICANCE
+
+
+def test_neighbours_in_different_regimes_fit_and_are_independent():
+    lam = np.float32([0.5, 400.0, 8.0, 12.0])
+    draws = np.asarray(jr.poisson(jr.key(3), lam, (N // 4, 4)))
+    for column, mean in zip(draws.T, lam):
+        assert_fits(column, stats.poisson(mean))
+    assert_allclose(np.corrcoef(draws.T), np.eye(4), atol=4 / np.sqrt(N / 4))
+
+
+def test_multinomial_fits():
+    n, p = 60, np.float32([0.05, 0.5, 0.0, 0.3, 0.15])
+    keys = jr.split(jr.key(4), N // 8)
+    draws = np.asarray(jax.vmap(lambda key: jr.multinomial(key, n, p))(keys))
+    assert_array_equal(draws.sum(1), n)
+    assert_array_equal(draws[:, 2], 0)
+    for i in (0, 1, 3, 4):
+        assert_fits(draws[:, i], stats.binom(n, p[i]))
+    assert_fits(draws[:, 0] + draws[:, 3], stats.binom(n, 0.35))
+    assert_allclose(np.cov(draws.T), n * (np.diag(p) - np.outer(p, p)), atol=0.15)
+
+
+def test_multinomial_broadcasts_as_jax_does():
+    n, p = np.float32([[3], [700]]), np.ones((2, 4, 3), np.float32)
+    ours, theirs = (m.multinomial(jr.key(5), n, p, dtype=int) for m in (jr, jax.random))
+    assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
+    assert_array_equal(ours.sum(-1), theirs.sum(-1))
+
+
+@pytest.mark.parametrize("impl", ["philox4x32", "rbg", "square"])
+def test_poisson_takes_any_generator(impl):
+    square()
+    assert_fits(jr.poisson(jr.key(6, impl=impl), 25.5, (N,)), stats.poisson(25.5))
+
+
+def test_poisson_of_extreme_means():
+    lam = np.float32([NAN, -INF, -1, INF, 0, 1e-30, 3e9, 1e30, 3e38])
+    expected = [-1] * 4 + [0] * 2 + [2**31 - 1] * 3
+    assert_array_equal(jr.poisson(jr.key(7), lam, (50, 9)), [expected] * 50)
+    assert_array_equal(jr.poisson(jr.key(7), 900.0, (50,), "uint8"), 255)
+
+
+@pytest.mark.parametrize("impl", ["threefry2x32", "rbg"])
+def test_binomial_of_extreme_parameters_is_jaxs_or_nan_where_jax_hangs(impl):
+    key = jr.key(8, impl=impl)
+    n, p = np.meshgrid(
+        np.float32([NAN, -INF, -1, 0, 0.5, 1e-30, 1e20, INF]),
+        np.float32([NAN, -INF, -1, 0, 1e-30, 0.3, 0.7, 1, 2, 1e30, INF]),
+    )
+    hangs = (n == INF) & ((p == 0) | (p == 1))
+    expected = jax.random.binomial(key, np.where(hangs, NAN, n), p)
+    assert_allclose(jr.binomial(key, n, p), expected, rtol=1e-6)
+
+
+def test_rbg_keys_keep_jaxs_binomials():
+    key = jr.key(9, impl="rbg")
+    ours, theirs = (m.binomial(key, 50, 0.4, (20,)) for m in (jr, jax.random))
+    assert_array_equal(ours, theirs)
+
+
+def test_counts_have_zero_derivative():
+    def total(x):
+        counts = jr.binomial(jr.key(0), 9.0, x), jr.poisson(jr.key(1), x)
+        return x + sum(jnp.float32(count) for count in counts)
+
+    assert jax.grad(total)(0.3) == 1
