@@ -1,0 +1,156 @@
+"""`run` and `open_run`."""
+
+import itertools
+import os
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Literal
+
+from jax.sharding import Mesh
+
+from shardwise._run import arguments, extras
+from shardwise._run.chunks import Chunker
+from shardwise._run.engine import Engine
+from shardwise._run.files import as_path
+from shardwise._run.inputs import Inputs
+from shardwise._run.memory import MemoryRecord
+from shardwise._run.program import Key, Program, no_mesh
+from shardwise._run.result import Record, Result
+from shardwise._run.sweep import Sweep
+
+_FAILURES_NAMED = 5
+
+
+def run(
+    member: Callable[..., Any],
+    n: int,
+    *,
+    key: Any = None,
+    inputs: Any = None,
+    keep: bool = True,
+    store: str | os.PathLike[str] | None = None,
+    chunk: int | None = None,
+    mesh: Mesh | None = None,
+    backend: Literal["auto", "lanes", "xla"] = "auto",
+    valid: Callable[[Any], Any] | None = None,
+    on_error: Literal["raise", "record"] = "raise",
+    force: bool = False,
+    progress: bool = True,
+) -> Result:
+    """Run `n` members in chunks, with streaming statistics and a resumable store.
+
+    On lanes, no bit of the result depends on `chunk`, `mesh` or interruptions. Ctrl-C
+    stops after the chunk in flight. With a store, `KeyboardInterrupt` is then raised;
+    without one, the unfinished result is returned with a warning.
+
+    Args:
+        member: Called as `member(key_i)`, `member(input_i)` or
+            `member(key_i, input_i)`. It returns a pytree of arrays and keys.
+        n: The number of members, at most `2**32`.
+        key: Member `i` gets `jax.random.fold_in(key, i)`.
+        inputs: A pytree of arrays, memory maps or Zarr arrays, each with `n` rows.
+            Member `i` gets row `i`.
+        keep: Whether to keep every member's outputs, or only the statistics.
+        store: A folder to record the run in. The same call continues where it
+            stopped, and a larger `n` extends it.
+        chunk: Members at a time. By default it is chosen from time and memory.
+        mesh: Split each chunk over these devices. If they belong to several
+            processes, all of those must make the same call.
+        backend: As for `ensemble`.
+        valid: A JAX function from one member's outputs to a boolean. Invalid members
+            are listed in `failed`. By default those with a NaN are invalid.
+        on_error: With `"record"`, a member that reaches `equinox.error_if` is listed
+            in `failed`, and the run goes on.
+        force: Continue a store although the digest of `member` or `valid` differs.
+        progress: Whether to show a progress bar in a terminal or a notebook.
+    """
+    n, chunk = arguments.member_count(n), arguments.chunk_size(chunk)
+    arguments.check(member, key, inputs, mesh, valid, on_error)
+    path = None if store is None else _store_path(store)
+    with no_mesh():
+        seed = None if key is None else Key.of(key)
+        program = Program(member, seed, Inputs(inputs, n), valid)
+        engine = Engine(member, program, mesh, backend)
+        chunker = Chunker(program, engine, chunk, record=on_error == "record")
+        sweep = Sweep(program, engine, chunker, n, progress)
+        if path is None:
+            with engine.team.together():
+                record = MemoryRecord(program.leaves, n, keep)
+            _warn_unless_reproducible(engine)
+            sweep.into(record)
+            reproducible = engine.reproducible
+        else:
+            _warn_unless_reproducible(engine)
+            if sweep.into_store(path, keep=bool(keep), force=force):
+                raise KeyboardInterrupt(f"Repeat the call to resume from {path}.")
+            with engine.team.together():
+                record = _open(path)
+            reproducible = record.reproducible
+        result = Result(
+            record,
+            program.structure,
+            program.leaves,
+            n=n,
+            reproducible=reproducible,
+            unflatten=program.treedef.unflatten,
+            recompute=engine.replay,
+        )
+    _warn_if_interrupted(result)
+    _warn_of_failures(record)
+    return result
+
+
+def open_run(store: str | os.PathLike[str]) -> Result:
+    """Open a run's store, finished or not, without the function that made it.
+
+    Custom pytree nodes come back as dictionaries. The store is not changed or locked,
+    so a run may be writing it: the result is its state at this moment.
+    """
+    record = _open(_store_path(store))
+    n, reproducible = record.manifest["n"], record.reproducible
+    return Result(
+        record, record.structure, record.leaves, n=n, reproducible=reproducible
+    )
+
+
+def _store_path(store: Any) -> Path:
+    extras.require("zarr", "filelock", "google_crc32c", purpose="A store")
+    return as_path(store, "store")
+
+
+def _open(path: Path):
+    from shardwise._run.store import Store
+
+    return Store.open(path)
+
+
+def _warn_unless_reproducible(engine: Engine) -> None:
+    if not engine.reproducible:
+        regions = [r for r in engine.code.report.regions if not r.reproducible]
+        reasons = "; ".join(dict.fromkeys(str(r.reason) for r in regions))
+        _warn(
+            f"`member` runs partly or wholly through XLA ({reasons}), so the last bits "
+            "of its results may depend on the chunks, the mesh and interruptions."
+        )
+
+
+def _warn_if_interrupted(result: Result) -> None:
+    if not result.complete:
+        _warn(f"Interrupted: the result covers {result.done} of {result.n} members.")
+
+
+def _warn_of_failures(record: Record) -> None:
+    done, count = record.statistics.done, record.statistics.count
+    if count < done:
+        indices = itertools.chain.from_iterable(record.failures())
+        first = ", ".join(map(str, itertools.islice(indices, _FAILURES_NAMED)))
+        more = ", ..." if done - count > _FAILURES_NAMED else ""
+        _warn(
+            f"{done - count} of {done} members failed ({first}{more}) and are left out "
+            "of the statistics. See `result.failed` and `result.replay(i)`."
+        )
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, RuntimeWarning, stacklevel=4)

@@ -1,0 +1,57 @@
+"""A JSON header and named arrays in one checksummed file that `numpy.load` can read."""
+
+import json
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from tokenize import TokenError
+from typing import IO, Any
+
+import numpy as np
+
+_HEADER = "header.json"
+# What zipfile, json and NumPy's header parser raise on bytes that are not theirs.
+_UNREADABLE = (
+    zipfile.BadZipFile,
+    EOFError,
+    KeyError,
+    OSError,
+    RuntimeError,
+    SyntaxError,
+    TokenError,
+    ValueError,
+)
+
+
+class DamagedError(OSError):
+    """A file is missing or does not match its checksum."""
+
+
+def write(file: IO[bytes], header: Any, arrays: Mapping[str, np.ndarray]) -> None:
+    """Write an archive. The same contents always give the same bytes."""
+    with zipfile.ZipFile(file, "w") as archive:
+        names = {"arrays": list(arrays)}
+        archive.writestr(zipfile.ZipInfo(_HEADER), json.dumps(header | names))
+        for name, array in arrays.items():
+            info = zipfile.ZipInfo(f"{name}.npy")
+            with archive.open(info, "w", force_zip64=True) as entry:
+                np.lib.format.write_array(entry, array, allow_pickle=False)
+
+
+def read(path: Path) -> tuple[Any, dict[str, np.ndarray]]:
+    """The header and the arrays of an archive."""
+    with path.open("rb") as file:
+        try:
+            with zipfile.ZipFile(file) as archive:
+                header = json.loads(archive.read(_HEADER))
+                names = header.pop("arrays")
+                return header, {name: _read_array(archive, name) for name in names}
+        except _UNREADABLE as error:
+            raise DamagedError(f"{path} cannot be read: {error}") from error
+
+
+def _read_array(archive: zipfile.ZipFile, name: str) -> np.ndarray:
+    with archive.open(f"{name}.npy") as entry:
+        array = np.lib.format.read_array(entry, allow_pickle=False)
+        entry.read()  # The checksum is compared only at the end of an entry.
+    return array

@@ -1,0 +1,188 @@
+"""`save` and `load`: one pytree in one file."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from jax.core import Tracer
+from jax.sharding import NamedSharding
+
+from shardwise._run import archive, files, structure
+from shardwise._run.leaves import Leaf, is_key, is_numeric, to_host, widened
+from shardwise._run.team import Team, place
+
+FORMAT = 1
+_PYTHON_TYPES = (bool, int, float, complex, str)
+
+
+def save(path: str | os.PathLike[str], tree: Any) -> None:
+    """Write a pytree of arrays, typed keys and Python scalars to one file.
+
+    The file is replaced atomically: a crash leaves the old one or the new one. If an
+    array spans several processes, all of them must call `save`, and the first writes.
+
+    Args:
+        path: The file to write. Missing folders are made.
+        tree: The pytree. It is stored without pickle.
+    """
+    target = files.as_path(path, "path")
+    layout = structure.describe(tree)
+    leaves = jax.tree.leaves(tree)
+    entries = [_entry(x, at) for x, at in zip(leaves, structure.paths(layout))]
+    arrays = {
+        str(i): _storable(to_host(x))
+        for i, x in enumerate(leaves)
+        if entries[i]["kind"] != "python"
+    }
+    header = {"shardwise_checkpoint": FORMAT, "tree": layout, "leaves": entries}
+    team = Team(
+        d for x in leaves if isinstance(x, jax.Array) for d in x.sharding.device_set
+    )
+    remedy = "Whatever was there is unchanged."
+    with team.together(), files.explaining_failure(target, remedy):
+        if team.leads:
+            target.parent.mkdir(parents=True, exist_ok=True)
+            with (
+                files.transaction(target.parent) as staged,
+                staged.open(target) as file,
+            ):
+                archive.write(file, header, arrays)
+
+
+def load(path: str | os.PathLike[str], *, like: Any = None) -> Any:
+    """Read a pytree that `save` wrote.
+
+    Args:
+        path: The file to read.
+        like: A pytree of arrays or `jax.ShapeDtypeStruct`s with the same paths, shapes
+            and types. The result takes its node types and its shardings, which may be
+            on another mesh. Without it, custom nodes come back as dictionaries, and
+            JAX's arrays on the default device.
+    """
+    source = files.as_path(path, "path")
+    header, arrays = _read(source)
+    saved = [(entry, arrays.get(str(i))) for i, entry in enumerate(header["leaves"])]
+    if like is None:
+        return structure.rebuild(header["tree"], (_restore(*leaf) for leaf in saved))
+
+    by_path = dict(zip(structure.paths(header["tree"]), saved))
+    wanted = structure.paths(structure.describe(like))
+    if unmatched := sorted(by_path.keys() ^ set(wanted), key=repr):
+        has, lacks = ("the file", "`like`")[:: 1 if unmatched[0] in by_path else -1]
+        raise ValueError(
+            f"`like` must have the structure of the tree in {source}, but {has} has a "
+            f"leaf at {structure.show('tree', unmatched[0])} and {lacks} has none. "
+            "Load without `like` to see what was saved."
+        )
+    models, treedef = jax.tree.flatten(like)
+    return treedef.unflatten(
+        _restore_like(*by_path[at], model, structure.show("like", at))
+        for at, model in zip(wanted, models)
+    )
+
+
+def _entry(x: Any, path: structure.Path) -> dict[str, Any]:
+    where = structure.show("tree", path)
+    if isinstance(x, Tracer):
+        raise TypeError(f"`{where}` is being traced. Call `save` outside jit and vmap.")
+    if type(x) in _PYTHON_TYPES:
+        value = [x.real, x.imag] if isinstance(x, complex) else x
+        return {"kind": "python", "value": value}
+    is_array = hasattr(x, "dtype") and hasattr(x, "shape")
+    if not (is_array and (is_key(x) or is_numeric(x.dtype))):
+        found = f"an array of {x.dtype}" if is_array else type(x).__name__
+        raise TypeError(
+            f"`{where}` must be a numeric array, a key or a Python scalar, but got "
+            f"{found}. Leave it out, for example with equinox.filter."
+        )
+    if isinstance(x, jax.Array):
+        weak = getattr(x, "weak_type", False)
+        return {"kind": "jax", "weak": weak} | Leaf.of(x).to_json()
+    return {"kind": "numpy"} | Leaf.of(x).to_json()
+
+
+def _storable(data: np.ndarray) -> np.ndarray:
+    """NumPy's file format has no name for types like bfloat16, so keep their bits."""
+    native = widened(data.dtype) == data.dtype
+    return data if native else data.view(f"u{data.dtype.itemsize}")
+
+
+def _read(source: Path) -> tuple[Any, dict[str, np.ndarray]]:
+    problem = f"{source} is damaged, or was not written by `save`."
+    if source.is_dir():
+        raise ValueError(
+            f"`path` must be a file that `save` wrote, but {source} is a folder. "
+            "To open a run's store, use `open_run`."
+        )
+    try:
+        header, arrays = archive.read(source)
+    except archive.DamagedError as error:
+        raise ValueError(problem) from error
+    if "shardwise_checkpoint" not in header:
+        raise ValueError(problem)
+    if (version := header["shardwise_checkpoint"]) > FORMAT:
+        raise ValueError(
+            f"{source} has format version {version}, which is newer than this "
+            f"release's ({FORMAT}). Upgrade shardwise to read it."
+        )
+    return header, arrays
+
+
+def _data(leaf: Leaf, stored: np.ndarray) -> np.ndarray:
+    native = widened(leaf.dtype) == leaf.dtype
+    return stored.astype(leaf.dtype, copy=False) if native else stored.view(leaf.dtype)
+
+
+def _fits_jax(leaf: Leaf) -> bool:
+    return jax.dtypes.canonicalize_dtype(leaf.dtype) == leaf.dtype
+
+
+def _restore(entry: dict[str, Any], stored: Any) -> Any:
+    if entry["kind"] == "python":
+        value = entry["value"]
+        return complex(*value) if isinstance(value, list) else value
+    leaf = Leaf.from_json(entry)
+    data = _data(leaf, stored)
+    # With x64 off, JAX would round 64-bit values without a word.
+    if entry["kind"] == "numpy" or not _fits_jax(leaf):
+        return data
+    if entry["weak"] and data.ndim == 0:
+        scalar = jax.numpy.asarray(data.item())
+        if scalar.dtype == leaf.dtype:
+            return scalar
+    return leaf.wrap(jax.device_put(data))
+
+
+def _restore_like(entry: dict[str, Any], stored: Any, model: Any, where: str) -> Any:
+    if entry["kind"] == "python" or not hasattr(model, "dtype"):
+        shape, expected = tuple(entry.get("shape", ())), getattr(model, "shape", ())
+        _require(shape == expected, where, f"shape {expected}", f"shape {shape}")
+        return _restore(entry, stored)
+    leaf, expected = Leaf.from_json(entry), Leaf.of(model)
+    _require(leaf == expected, where, f"type {expected}", f"type {leaf}")
+    if isinstance(model, np.ndarray | np.generic):
+        return _data(leaf, stored)
+    if not _fits_jax(leaf):
+        raise ValueError(
+            f"`{where}` asks for a JAX array of {leaf.dtype}, but 64-bit types are "
+            'off. Call jax.config.update("jax_enable_x64", True) first.'
+        )
+    sharding = getattr(model, "sharding", None)
+    if sharding is None or not getattr(model, "committed", True):
+        return _restore({"weak": False} | entry | {"kind": "jax"}, stored)
+    if isinstance(sharding, NamedSharding) and not isinstance(
+        sharding.mesh, jax.sharding.Mesh
+    ):
+        # jax.eval_shape names only the axes; the devices are the current mesh's.
+        return jax.device_put(leaf.wrap(_data(leaf, stored)), sharding.spec)
+    return leaf.wrap(place(_data(leaf, stored), sharding))
+
+
+def _require(matches: bool, where: str, expected: str, found: str) -> None:
+    if not matches:
+        raise ValueError(
+            f"`{where}` has {expected}, but the saved leaf has {found}. "
+            "Load without `like` to see what was saved."
+        )

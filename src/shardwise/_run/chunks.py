@@ -1,0 +1,132 @@
+"""Computing a range of members, a chunk at a time."""
+
+import os
+import time
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from shardwise._run.engine import Batch, Engine, is_members_error
+from shardwise._run.leaves import blank
+from shardwise._run.machine import available_memory
+from shardwise._run.program import Program
+from shardwise._run.sizing import Sizer
+
+# The most members that one core runs side by side.
+_LANES = 32
+_RETRY_PARTS = 16
+
+
+class Chunk(NamedTuple):
+    """Consecutive members: the rows of each leaf, and which members failed."""
+
+    start: int
+    inputs: list[np.ndarray]
+    outputs: list[np.ndarray]
+    failed: np.ndarray
+
+
+class Chunker:
+    """Cuts ranges of members into chunks of `chunk`, or of sizes that it chooses."""
+
+    def __init__(
+        self, program: Program, engine: Engine, chunk: int | None, record: bool
+    ):
+        self._program = program
+        self._engine = engine
+        self._chunk = chunk
+        self._record = record
+
+    def chunks(self, members: range) -> Iterator[Chunk]:
+        """Every process of the engine's team must take the same chunks."""
+        if self._chunk is None:
+            return self._timed(members)
+        return self._fixed(members, self._chunk)
+
+    def _fixed(self, members: range, chunk: int) -> Iterator[Chunk]:
+        size = self._padded(min(chunk, len(members)))
+        for offset in range(0, len(members), chunk):
+            yield self._compute(members[offset : offset + chunk], size)
+
+    def _timed(self, members: range) -> Iterator[Chunk]:
+        engine, code = self._engine, self._engine.code
+        leaves = [*self._program.inputs.leaves, *self._program.leaves]
+        first = _LANES * max(os.cpu_count() or 1, engine.devices)
+        row_bytes = sum(leaf.nbytes for leaf in leaves)
+        sizer = Sizer(engine.devices, self._agreed(first), row_bytes, len(members))
+        budget = available_memory() // 4
+        while members:
+            too_big = engine.working_memory(sizer.size) > budget
+            if self._agreed(too_big) and sizer.shrink():
+                continue
+            # The time includes the wait for the previous chunk's writing.
+            start = time.perf_counter()
+            yield self._compute(members[: sizer.size], sizer.size)
+            seconds = time.perf_counter() - start
+            members = members[sizer.size :]
+            sizer.update(seconds, len(members), code.by_size, code.compile_seconds)
+            sizer.size = self._agreed(sizer.size)
+
+    def _agreed(self, value: int) -> int:
+        """The leader's value: processes differ in their clocks and their memory."""
+        return int(self._engine.team.exchange([value])[0, 0])
+
+    def _compute(self, members: range, size: int) -> Chunk:
+        with self._engine.team.together():
+            inputs = self._program.inputs.read(members.start, members.stop)
+        outputs, valid, raised = self._attempt(members, inputs, size)
+        if raised.any():
+            outputs = [_blanked(rows, raised) for rows in outputs]
+        return Chunk(members.start, inputs, outputs, raised | ~valid)
+
+    def _attempt(self, members: range, inputs: list[np.ndarray], size: int) -> Batch:
+        engine = self._engine
+        try:
+            batch = engine.compute(members, inputs, size)
+        except (RuntimeError, ValueError) as error:
+            # Other processes cannot be told to retry from the middle of a computation.
+            if not (is_members_error(error) and engine.team.alone):
+                raise
+            batch = self._isolate(members, inputs)
+            if not batch.raised.any():
+                raise
+        if batch.raised.any() and not self._record:
+            self._raise(members[int(batch.raised.argmax())])
+        return batch
+
+    def _isolate(self, members: range, inputs: list[np.ndarray]) -> Batch:
+        """Through XLA, one member's error ends its whole batch. Retry it in parts."""
+        if len(members) == 1:
+            leaves = self._program.leaves
+            outputs = [np.zeros((1, *x.data_shape), x.dtype) for x in leaves]
+            return Batch(outputs, valid=np.zeros(1, bool), raised=np.ones(1, bool))
+        step = 1
+        while step * _RETRY_PARTS < len(members):
+            step *= _RETRY_PARTS
+        spans = [slice(at, at + step) for at in range(0, len(members), step)]
+        parts = [
+            self._attempt(members[span], [x[span] for x in inputs], self._padded(step))
+            for span in spans
+        ]
+        return jax.tree.map(lambda *rows: np.concatenate(rows), *parts)
+
+    def _padded(self, members: int) -> int:
+        return -(-members // self._engine.devices) * self._engine.devices
+
+    def _raise(self, index: int) -> None:
+        remedy = 'To list such members in `failed` and go on, pass on_error="record".'
+        try:
+            self._engine.replay(index)
+        except RuntimeError as error:
+            raise RuntimeError(f"{error}\n{remedy}") from None
+        # Off the lanes, a member alone may round differently, and succeed.
+        raise RuntimeError(f"In this run, member {index} raised an error. {remedy}")
+
+
+def _blanked(rows: np.ndarray, raised: np.ndarray) -> np.ndarray:
+    """What a member computes after its error means nothing, so do not keep it."""
+    rows = rows.copy()
+    rows[raised] = blank(rows.dtype)
+    return rows

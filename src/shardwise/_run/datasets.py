@@ -1,0 +1,86 @@
+"""A run as an xarray dataset. Importing this module needs the `store` extra."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import xarray
+from xarray.backends import BackendArray
+from xarray.core import indexing
+
+from shardwise._run import names
+from shardwise._run.lazy import LazyRows
+from shardwise._run.leaves import Leaf, to_host, widened
+from shardwise._run.statistics import Summary
+
+
+class _Stored(BackendArray):
+    """Lets xarray index stored rows lazily, and still have them checked."""
+
+    def __init__(self, rows: LazyRows, leaf: Leaf):
+        self._rows = rows
+        self.shape = (len(rows), *leaf.data_shape)
+        self.dtype = widened(leaf.dtype)
+
+    def __getitem__(self, key: Any) -> Any:
+        return indexing.explicit_indexing_adapter(
+            key, self.shape, indexing.IndexingSupport.BASIC, self._read
+        )
+
+    def _read(self, index: tuple[Any, ...]) -> np.ndarray:
+        return np.asarray(self._rows.data(index), self.dtype)
+
+
+def _variable(dimensions: list[str], leaf: Leaf, rows: Any) -> xarray.Variable:
+    if isinstance(rows, LazyRows):
+        data = indexing.LazilyIndexedArray(_Stored(rows, leaf))
+    else:
+        data = np.asarray(to_host(rows), widened(leaf.dtype))
+    attributes = {"generator": leaf.generator} if leaf.is_key else {}
+    return xarray.Variable(dimensions, data, attributes)
+
+
+def of_members(
+    labels: Sequence[str], leaves: Sequence[Leaf], rows: Sequence[Any], failed: Any
+) -> xarray.Dataset:
+    variables = {
+        name: _variable(names.dimensions(name, leaf), leaf, x)
+        for name, leaf, x in zip(labels, leaves, rows)
+    }
+    return xarray.Dataset(variables, {names.FAILED: (names.MEMBER, failed)})
+
+
+def of_chains(
+    labels: Sequence[str], leaves: Sequence[Leaf], rows: Sequence[Any], failed: Any
+) -> xarray.Dataset:
+    sampled = [x for x in zip(labels, leaves, rows) if x[1].shape and not x[1].is_key]
+    draws = {name: leaf.shape[0] for name, leaf, _ in sampled}
+    if len(set(draws.values())) != 1:
+        raise ValueError(
+            "With chains=True, every output that is not a scalar must have the same "
+            f"number of draws on its first axis, but they have {draws or 'no axes'}. "
+            "Call `to_xarray()` and rename the dimensions that you need."
+        )
+    variables = {
+        name: _variable(["chain", "draw", *names.dimensions(name, leaf)[1:-1]], leaf, x)
+        for name, leaf, x in sampled
+    }
+    dataset = xarray.Dataset(variables, {names.FAILED: ("chain", failed)})
+    return dataset.assign_coords(
+        {d: np.arange(dataset.sizes[d]) for d in ("chain", "draw")}
+    )
+
+
+def of_statistics(
+    labels: Sequence[str], leaves: Sequence[Leaf], summaries: Sequence[Summary]
+) -> xarray.Dataset:
+    def stacked(leaf: Leaf, summary: Any) -> np.ndarray:
+        fields = [np.full(leaf.shape, np.nan) if x is None else x for x in summary]
+        return np.stack([np.asarray(x, summary.mean.dtype) for x in fields])
+
+    variables = {
+        name: (["statistic", *names.dimensions(name, leaf)[1:]], stacked(leaf, summary))
+        for name, leaf, summary in zip(labels, leaves, summaries)
+        if not leaf.is_key
+    }
+    return xarray.Dataset(variables, {"statistic": list(Summary._fields)})

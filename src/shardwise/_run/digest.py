@@ -1,0 +1,220 @@
+"""A digest of what a traced function computes, the same in every process.
+
+It covers primitives, their wiring and parameters, types and constants. It leaves out
+what cannot change a result: names, source lines, addresses and placement.
+"""
+
+import dataclasses
+import enum
+import functools
+import hashlib
+import re
+import types
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from jax.core import ShapedArray, Tracer
+from jax.extend import core
+
+from shardwise._run.leaves import as_bytes, to_host
+
+# Parameters of equations that name, place or differentiate, but do not compute.
+_IGNORED_PARAMS = frozenset(
+    {
+        "bwd",
+        "ctx_mesh",
+        "fwd_jaxpr_thunk",
+        "in_layouts",
+        "in_shardings",
+        "jvp_jaxpr_fun",
+        "name",
+        "out_layouts",
+        "out_sharding",
+        "out_shardings",
+        "out_trees",
+        "policy",
+        "rule",
+        "sharding",
+    }
+)
+# These have no results, so adding or removing a print leaves the digest alone.
+_IGNORED_PRIMITIVES = frozenset({"debug_callback", "debug_print"})
+# Settings that change draws without showing in a jaxpr.
+_SETTINGS = ("jax_threefry_partitionable", "jax_random_seed_offset")
+_ADDRESS = re.compile(r"0x[0-9a-fA-F]+")
+
+
+def function_digest(jaxpr: core.ClosedJaxpr) -> str:
+    """SHA-256 of a jaxpr and the values that it closes over, in hexadecimal."""
+    settings = [getattr(jax.config, name, None) for name in _SETTINGS]
+    return _Hasher().digest([settings, jaxpr]).hex()
+
+
+class _Hasher:
+    def __init__(self) -> None:
+        # Holding each value keeps its id from being reused by a temporary.
+        self._seen: dict[int, tuple[Any, bytes]] = {}
+
+    def digest(self, value: Any) -> bytes:
+        if value is None or type(value) in (bool, int, float, complex, str, bytes):
+            return hashlib.sha256(repr(value).encode()).digest()
+        if id(value) not in self._seen:
+            self._seen[id(value)] = value, b"cycle"
+            rule = next(rule for kinds, rule in _RULES if isinstance(value, kinds))
+            state = hashlib.sha256(rule.__name__.encode())
+            for part in rule(value):
+                state.update(part if type(part) is memoryview else self.digest(part))
+            self._seen[id(value)] = value, state.digest()
+        return self._seen[id(value)][1]
+
+
+# Each rule lists the parts that identify a value. A memoryview is hashed as it is.
+
+
+def _jaxpr(value: Any) -> Iterable[Any]:
+    yield from getattr(value, "consts", ())
+    jaxpr = getattr(value, "jaxpr", value)
+    numbers: dict[Any, int] = {}
+
+    def define(variables: Iterable[Any]) -> str:
+        numbers.update((v, len(numbers)) for v in variables)
+        return " ".join(_type_of(v.aval) for v in variables)
+
+    def use(atoms: Iterable[Any]) -> list[Any]:
+        return [
+            (_type_of(a.aval), a.val) if isinstance(a, core.Literal) else numbers[a]
+            for a in atoms
+        ]
+
+    yield define([*jaxpr.constvars, *jaxpr.invars])
+    for eqn in jaxpr.eqns:
+        if eqn.primitive.name not in _IGNORED_PRIMITIVES:
+            params = {k: v for k, v in eqn.params.items() if k not in _IGNORED_PARAMS}
+            yield eqn.primitive.name, use(eqn.invars), params, define(eqn.outvars)
+    yield use(jaxpr.outvars)
+
+
+def _type_of(aval: Any) -> str:
+    return f"{getattr(aval, 'dtype', '')}{getattr(aval, 'shape', '')}"
+
+
+def _abstract(value: Any) -> Iterable[Any]:
+    return [_type_of(getattr(value, "aval", value))]
+
+
+def _array(value: Any) -> Iterable[Any]:
+    data = to_host(value)
+    if data.dtype.hasobject:
+        return data.ravel().tolist()
+    return _type_of(value), as_bytes(data).data
+
+
+def _sequence(value: Any) -> Iterable[Any]:
+    return value
+
+
+def _mapping(value: Any) -> Iterable[Any]:
+    return sorted(value.items(), key=lambda item: _text(item[0]))
+
+
+def _set(value: Any) -> Iterable[Any]:
+    return sorted(value, key=_text)
+
+
+def _treedef(value: Any) -> Iterable[Any]:
+    return value.node_data(), value.children()
+
+
+def _named(value: Any) -> Iterable[Any]:
+    return [value.__name__]
+
+
+def _nothing(value: Any) -> Iterable[Any]:
+    return ()
+
+
+def _partial(value: functools.partial[Any]) -> Iterable[Any]:
+    return value.func, _constants([*value.args, *value.keywords.values()])
+
+
+def _method(value: types.MethodType) -> Iterable[Any]:
+    return value.__func__, value.__self__
+
+
+def _code(value: types.CodeType) -> Iterable[Any]:
+    return value.co_code, value.co_consts, value.co_names
+
+
+def _function(value: types.FunctionType) -> Iterable[Any]:
+    """A host callback, which is not traced: its code and the constants it names."""
+    named = [*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()]
+    for cell in value.__closure__ or ():
+        if cell != types.CellType():
+            named.append(cell.cell_contents)
+    for name in _global_names(value.__code__):
+        found = value.__globals__.get(name)
+        # Following functions into other modules would hash whole libraries.
+        if not callable(found) or getattr(found, "__module__", 0) == value.__module__:
+            named.append(found)
+    return value.__code__, _constants(named)
+
+
+def _global_names(code: types.CodeType) -> list[str]:
+    inner = (c for c in code.co_consts if isinstance(c, types.CodeType))
+    return [*code.co_names, *(name for c in inner for name in _global_names(c))]
+
+
+def _constants(values: Iterable[Any]) -> list[Any]:
+    """Lists, dictionaries and the like are left out: they may be logs or caches."""
+    kinds = (int, float, complex, str, tuple, np.ndarray, np.generic, jax.Array)
+    return [v for v in values if isinstance(v, kinds) or callable(v) or _is_frozen(v)]
+
+
+def _is_frozen(value: Any) -> bool:
+    return getattr(getattr(value, "__dataclass_params__", None), "frozen", False)
+
+
+def _text(value: Any) -> str:
+    return _ADDRESS.sub("", repr(value))
+
+
+def _printed(value: Any) -> Iterable[Any]:
+    return [_text(value)]
+
+
+def _object(value: Any) -> Iterable[Any]:
+    name = type(value).__name__
+    if dataclasses.is_dataclass(value):
+        fields = dataclasses.fields(value)
+        return name, [getattr(value, field.name, None) for field in fields]
+    if hasattr(value, "__wrapped__"):
+        return name, value.__wrapped__
+    if hasattr(value, "__array__") and hasattr(value, "dtype"):
+        return name, np.asarray(value)
+    if type(value).__repr__ is not object.__repr__:
+        return _printed(value)
+    attributes = getattr(value, "__dict__", {})
+    call = type(value).__call__ if callable(value) else None
+    return name, call, _constants(attributes[k] for k in sorted(attributes))
+
+
+_PLACEMENT = (jax.sharding.Sharding, jax.sharding.Mesh, jax.sharding.AbstractMesh)
+_RULES: list[tuple[Any, Callable[[Any], Iterable[Any]]]] = [
+    ((core.Jaxpr, core.ClosedJaxpr), _jaxpr),
+    ((Tracer, ShapedArray, jax.ShapeDtypeStruct), _abstract),
+    ((np.ndarray, np.generic, jax.Array), _array),
+    ((enum.Enum, np.dtype), _printed),
+    ((tuple, list), _sequence),
+    (Mapping, _mapping),
+    ((set, frozenset), _set),
+    (jax.tree_util.PyTreeDef, _treedef),
+    ((type, types.ModuleType, types.BuiltinFunctionType), _named),
+    ((*_PLACEMENT, jax.Device), _nothing),
+    (functools.partial, _partial),
+    (types.MethodType, _method),
+    (types.CodeType, _code),
+    (types.FunctionType, _function),
+    (object, _object),
+]

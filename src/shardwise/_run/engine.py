@@ -1,0 +1,172 @@
+"""A program as an ensemble on some devices, compiled for a few chunk sizes."""
+
+import contextlib
+import dataclasses
+import re
+import time
+import weakref
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from shardwise import _ensemble, _lanes
+from shardwise._run.leaves import Leaf, to_host
+from shardwise._run.program import Program
+from shardwise._run.team import Team, place
+
+_IN_AXES = (0, 0, None)
+_BEFORE_MESSAGE = re.compile(r"\A(?s:.*)(member 0 raised: |, line \d+, in .*\n)")
+
+
+class Batch(NamedTuple):
+    """The rows of each output leaf, which members are valid, and which raised."""
+
+    outputs: list[np.ndarray]
+    valid: np.ndarray
+    raised: np.ndarray
+
+
+@dataclasses.dataclass
+class Code:
+    """What compiling a program has given. It serves any key and any inputs."""
+
+    signature: Any
+    many: Any
+    one: Any
+    report: _ensemble.Report
+    by_size: dict[int, Any] = dataclasses.field(default_factory=dict)
+    compile_seconds: float = 0.0
+
+
+# Each member's latest code, so that calling `run` again compiles nothing.
+_CODE: weakref.WeakKeyDictionary[Any, Code] = weakref.WeakKeyDictionary()
+
+
+class Engine:
+    """Runs any members of a program that was traced from `member`."""
+
+    def __init__(self, member: Any, program: Program, mesh: Mesh | None, backend: Any):
+        devices = () if mesh is None else mesh.devices.ravel()
+        self.team = Team(devices)
+        self.devices = len(devices) or 1
+        # Members are split over all devices, whatever the mesh's axes and their types.
+        self._mesh = None if mesh is None else Mesh(devices, ("member",))
+        self._program = program
+        self._shared = jax.tree.map(self._replicate, program.shared)
+        self.code = self._find_code(member, backend)
+
+    @property
+    def reproducible(self) -> bool:
+        return self.code.report.reproducible
+
+    def working_memory(self, size: int) -> int:
+        """The bytes that a chunk of `size` members needs, beside its rows."""
+        analysis = self._executable(size).memory_analysis()
+        return analysis.temp_size_in_bytes if analysis else 0
+
+    def compute(self, members: range, rows: Sequence[np.ndarray], size: int) -> Batch:
+        """Run some members in a chunk of `size`, which must divide among devices."""
+        mapped = _indices(members), list(rows)
+        if len(members) < size:
+            # Spare slots repeat real members, which are sure to be sound to run.
+            mapped = jax.tree.map(lambda x: np.resize(x, (size, *x.shape[1:])), mapped)
+        if self._mesh is not None:
+            mapped = jax.tree.map(lambda x: place(x, self._sharding("member")), mapped)
+        results = jax.block_until_ready(self._executable(size)(*mapped, self._shared))
+        (outputs, valid), raised = jax.tree.map(
+            lambda x: np.asarray(x)[: len(members)], results
+        )
+        return Batch(outputs, valid, raised)
+
+    def replay(self, index: int) -> list[Any]:
+        """One member's outputs, on this process alone. It raises if the member does."""
+        program = self._program
+        arguments = (
+            _indices(range(index, index + 1)),
+            program.inputs.read(index, index + 1),
+        )
+        with program.settings():
+            shared = jax.tree.map(_local_copy, self._shared)
+            try:
+                outputs, _ = jax.block_until_ready(self.code.one(*arguments, shared))
+            except (RuntimeError, ValueError) as error:
+                if not is_members_error(error):
+                    raise
+                # Drop JAX's frames, and the index that the member has in this call.
+                message = _BEFORE_MESSAGE.sub("", str(error))
+                raise RuntimeError(
+                    f"In this run, member {index} raised: {message}"
+                ) from None
+            return [
+                x.wrap(np.array(rows)[0]) for x, rows in zip(program.leaves, outputs)
+            ]
+
+    def _find_code(self, member: Any, backend: Any) -> Code:
+        program = self._program
+        signature = (
+            program.digest,
+            program.valid_digest,
+            program.key is None,
+            self._mesh,
+            backend,
+            _lanes.current_settings(),
+            jax.config.jax_default_device,  # pyright: ignore[reportAttributeAccessIssue]
+        )
+        # Some callables cannot be hashed or weakly referenced. Those go uncached.
+        with contextlib.suppress(KeyError, TypeError):
+            if _CODE[member].signature == signature:
+                return _CODE[member]
+
+        f = program.function
+        one = _ensemble.ensemble(f, _IN_AXES, backend=backend)
+        many = _ensemble.recording_ensemble(
+            f, _IN_AXES, mesh=self._mesh, backend=backend
+        )
+        report = many.explain(*self._arguments(self.devices))
+        # Every process keeps the statistics, so every process needs every row.
+        whole = {} if self.team.alone else {"out_shardings": self._sharding()}
+        code = Code(signature, jax.jit(lambda *args: many(*args), **whole), one, report)
+        with contextlib.suppress(TypeError):
+            _CODE[member] = code
+        return code
+
+    def _executable(self, size: int) -> Any:
+        code = self.code
+        if size not in code.by_size:
+            start = time.perf_counter()
+            code.by_size[size] = code.many.lower(*self._arguments(size)).compile()
+            code.compile_seconds = time.perf_counter() - start
+        return code.by_size[size]
+
+    def _sharding(self, *axes: str) -> Any:
+        return self._mesh and NamedSharding(self._mesh, PartitionSpec(*axes))
+
+    def _replicate(self, x: Any) -> jax.Array:
+        if self._mesh is None:
+            return _local_copy(x)
+        return Leaf.of(x).wrap(place(to_host(x).copy(), self._sharding()))
+
+    def _arguments(self, size: int) -> tuple[Any, ...]:
+        def mapped(shape: tuple[int, ...], dtype: Any) -> jax.ShapeDtypeStruct:
+            sharding = self._sharding("member")
+            return jax.ShapeDtypeStruct((size, *shape), dtype, sharding=sharding)
+
+        rows = [mapped(x.data_shape, x.dtype) for x in self._program.inputs.leaves]
+        return mapped((), np.uint32), rows, self._shared
+
+
+def is_members_error(error: Exception) -> bool:
+    """Whether JAX is passing on what a host callback raised, as `error_if` does."""
+    return "callback" in str(error).lower()
+
+
+def _indices(members: range) -> np.ndarray:
+    return np.arange(members.start, members.stop, dtype=np.uint32)
+
+
+def _local_copy(x: Any) -> jax.Array:
+    """On the default device, wherever it was, and safe from later changes to `x`."""
+    return Leaf.of(x).wrap(jax.device_put(to_host(x).copy()))

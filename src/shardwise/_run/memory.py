@@ -1,0 +1,55 @@
+"""A run that is kept in memory."""
+
+import contextlib
+import zlib
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from shardwise._run.chunks import Chunk
+from shardwise._run.leaves import Leaf
+from shardwise._run.machine import available_memory
+from shardwise._run.statistics import Statistics
+
+
+class MemoryRecord:
+    """The statistics, failures and outputs of a run that has no store."""
+
+    def __init__(self, leaves: Sequence[Leaf], n: int, keep: bool):
+        self.statistics = Statistics(leaves)
+        self._leaves = leaves
+        self._rows = _allocate(leaves, n) if keep else None
+        # Compressed bitmaps stay small whether failures are rare or the rule.
+        self._failures: list[tuple[int, bytes]] = []
+
+    def append(self, chunk: Chunk) -> None:
+        for kept, rows in zip(self._rows or (), chunk.outputs):
+            kept[chunk.start : chunk.start + len(rows)] = rows
+        if chunk.failed.any():
+            bitmap = zlib.compress(np.packbits(chunk.failed).data, 1)
+            self._failures.append((chunk.start, bitmap))
+        self.statistics.add(chunk.outputs, chunk.failed)
+
+    def outputs(self) -> list[np.ndarray] | None:
+        if self._rows is None:
+            return None
+        done = self.statistics.done
+        return [leaf.wrap(rows[:done]) for leaf, rows in zip(self._leaves, self._rows)]
+
+    def failures(self) -> Iterator[np.ndarray]:
+        """The indices of the failed members, a few at a time."""
+        for start, bitmap in self._failures:
+            bits = np.unpackbits(np.frombuffer(zlib.decompress(bitmap), np.uint8))
+            yield start + np.flatnonzero(bits)
+
+
+def _allocate(leaves: Sequence[Leaf], n: int) -> list[np.ndarray]:
+    needed, limit = n * sum(leaf.nbytes for leaf in leaves), available_memory()
+    if needed <= limit * 0.9:
+        with contextlib.suppress(MemoryError):
+            return [np.empty((n, *leaf.data_shape), leaf.dtype) for leaf in leaves]
+    raise MemoryError(
+        f"The outputs of {n:,} members need {needed / 2**30:,.1f} GiB, which is more "
+        "memory than this process can have. Pass keep=False to keep only the "
+        "statistics, or store=PATH to write the outputs to disk."
+    )

@@ -1,0 +1,81 @@
+"""The progress bar, and stopping at Ctrl-C."""
+
+import contextlib
+import math
+import signal
+import sys
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+
+import numpy as np
+from tqdm import TqdmWarning
+
+from shardwise._run import names, structure
+from shardwise._run.program import Program
+from shardwise._run.statistics import Statistics
+
+
+@contextlib.contextmanager
+def progress_bar(
+    program: Program, done: int, n: int, wanted: bool
+) -> Iterator[Callable[[Statistics], None]]:
+    """A function that shows the statistics so far, if anyone is there to see them."""
+    is_terminal = getattr(sys.stderr, "isatty", bool)()
+    if not (wanted and done < n and (is_terminal or _in_notebook())):
+        yield lambda statistics: None
+        return
+    with warnings.catch_warnings():
+        # Without ipywidgets, a notebook gets the text bar, which serves as well.
+        warnings.simplefilter("ignore", TqdmWarning)
+        from tqdm.auto import tqdm
+
+    with tqdm(total=n, initial=done, unit=" members", unit_scale=n >= 1000) as bar:
+
+        def show(statistics: Statistics) -> None:
+            bar.set_postfix_str(estimate(program, statistics), refresh=False)
+            bar.update(statistics.done - bar.n)
+
+        yield show
+
+
+def _in_notebook() -> bool:
+    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+    return hasattr(shell, "kernel")
+
+
+def estimate(program: Program, statistics: Statistics) -> str:
+    """The running mean of the first scalar output, or else of the first value."""
+    sizes = [0 if x.is_key else math.prod(x.shape) for x in program.leaves]
+    candidates = [i for i, size in enumerate(sizes) if size]
+    parts = []
+    if candidates:
+        i = min(candidates, key=lambda i: sizes[i] > 1)
+        name = names.label(structure.paths(program.structure)[i])
+        summary = statistics.summary(i)
+        mean, stderr = (np.asarray(x).flat[0] for x in (summary.mean, summary.stderr))
+        parts.append(f"{name}{'[0]' * (sizes[i] > 1)}={mean:.6g} +/- {stderr:.2g}")
+    if failed := statistics.done - statistics.count:
+        parts.append(f"{failed:,} failed")
+    return ", ".join(parts)
+
+
+@contextlib.contextmanager
+def deferred_interrupt() -> Iterator[threading.Event]:
+    """An event that the first Ctrl-C sets. The second one raises as usual."""
+    requested = threading.Event()
+    default = signal.default_int_handler
+    is_main = threading.current_thread() is threading.main_thread()
+    if not is_main or signal.getsignal(signal.SIGINT) is not default:
+        yield requested
+        return
+
+    def handle(*_: object) -> None:
+        signal.signal(signal.SIGINT, default)
+        requested.set()
+
+    signal.signal(signal.SIGINT, handle)
+    try:
+        yield requested
+    finally:
+        signal.signal(signal.SIGINT, default)

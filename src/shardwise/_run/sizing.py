@@ -1,0 +1,56 @@
+"""How many members go in a chunk. Each new size costs a compilation, so use few."""
+
+from collections.abc import Collection
+
+# Chunks aim at this long: short enough for Ctrl-C, long enough to hide their overhead.
+SECONDS = 1.0
+MOST_MEMBERS = 2**20
+MOST_BYTES = 2**26
+# A small chunk's time is mostly overhead and noise, so it predicts only so far.
+_MOST_GROWTH = 128
+# The last members may take up to this many chunks of a size that is already compiled.
+_MOST_TAIL_CHUNKS = 16
+
+
+class Sizer:
+    """Chooses sizes of the form `unit * 2**k` from the time that chunks take."""
+
+    def __init__(self, unit: int, first: int, row_bytes: int, n: int):
+        self._unit = unit
+        self._most = self._round(min(MOST_MEMBERS, MOST_BYTES // max(row_bytes, 1)))
+        # Enough members to fill every lane; fewer would take just as long.
+        self._least = min(self._round(first), self._most)
+        self.size = self._least if n > self._least else -(-n // unit) * unit
+
+    def shrink(self) -> bool:
+        """Halve a size that does not fit in memory. False if it is the least."""
+        before = self.size
+        self.size = self._most = self._round(self.size // 2)
+        self._least = min(self._least, self.size)
+        return self.size < before
+
+    def update(
+        self,
+        seconds: float,
+        remaining: int,
+        compiled: Collection[int],
+        compile_seconds: float,
+    ) -> None:
+        """Choose the next size, given how long the last chunk took."""
+        scale = min(SECONDS / max(seconds, 1e-9), _MOST_GROWTH)
+        ideal = self._round(min(self.size * scale, self._most, remaining))
+        ideal = max(ideal, self._least)
+        ready = [size for size in compiled if size <= self._most]
+        if remaining < self.size:
+            enough = (s for s in ready if s * _MOST_TAIL_CHUNKS >= remaining)
+            self.size = min(enough, default=self.size)
+        elif scale < 1 / 3:
+            self.size = min(ideal, self.size)
+        elif ideal >= 4 * self.size:
+            time_left = seconds * remaining / self.size
+            at_hand = max([self.size, *(s for s in ready if s <= ideal)])
+            worth_it = ideal >= 4 * at_hand and time_left > 2 * compile_seconds
+            self.size = ideal if worth_it and at_hand == self.size else at_hand
+
+    def _round(self, members: float) -> int:
+        return self._unit << (max(int(members) // self._unit, 1).bit_length() - 1)

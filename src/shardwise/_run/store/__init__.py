@@ -1,0 +1,9 @@
+"""A run on disk, as a Zarr v3 group. docs/store-format.md specifies every file.
+
+Import this package only when a store is asked for: it needs the `store` extra.
+"""
+
+from shardwise._run.store.reader import Store
+from shardwise._run.store.writer import Writer, writing
+
+__all__ = ["Store", "Writer", "writing"]

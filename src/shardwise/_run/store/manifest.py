@@ -1,0 +1,111 @@
+"""What identifies a run, and the checks that a call continues the same one."""
+
+import importlib.metadata
+import platform
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from shardwise._run import names, structure
+from shardwise._run.leaves import Leaf, widened
+from shardwise._run.program import Program
+
+Manifest = dict[str, Any]
+
+# A block of the widest leaf has at most this many rows and, but for one row, bytes.
+BLOCK_ROWS = 2**14
+BLOCK_BYTES = 2**20
+_LIBRARIES = ("shardwise", "jax", "jaxlib", "llvmlite", "numpy", "zarr")
+_ELSEWHERE = "To start afresh, choose another `store` or delete this one."
+
+
+def identify(program: Program, keep: bool) -> Manifest:
+    """The parts of the manifest that the arguments of `run` determine."""
+
+    def describe(tree: structure.Structure, leaves: list[Leaf]) -> dict[str, Any]:
+        return {"tree": tree, "leaves": [leaf.to_json() for leaf in leaves]}
+
+    inputs, key = program.inputs, program.key
+    return {
+        "key": key and {"generator": key.leaf.generator, "data": key.data.tolist()},
+        "inputs": describe(inputs.structure, inputs.leaves) if inputs.given else None,
+        "outputs": describe(program.structure, program.leaves),
+        "keep": keep,
+        "function": program.digest,
+        "valid": program.valid_digest,
+    }
+
+
+def create(program: Program, keep: bool, reserved: list[str], fold: bool) -> Manifest:
+    """The manifest of a store that has no members yet."""
+    sizes = [
+        leaf.nbytes * widened(leaf.dtype).itemsize // leaf.dtype.itemsize
+        for leaf in program.leaves
+        if keep
+    ]
+    rows = min(max(BLOCK_BYTES // max([1, *sizes]), 1), BLOCK_ROWS)
+    variables = names.variables(structure.paths(program.structure)) if keep else []
+    return identify(program, keep) | {
+        "block": 1 << (rows.bit_length() - 1),
+        "arrays": names.folders(variables, reserved, fold),
+        "n": 0,
+        "done": 0,
+        "history": [],
+    }
+
+
+def history_entry(program: Program, reproducible: bool) -> dict[str, Any]:
+    """How this call computes its members."""
+    versions = {name: _version(name) for name in _LIBRARIES}
+    return {
+        "function": program.digest,
+        "reproducible": reproducible,
+        "platform": jax.default_backend(),
+        "versions": {"python": platform.python_version()} | versions,
+    }
+
+
+def _version(library: str) -> str | None:
+    try:
+        return importlib.metadata.version(library)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def check(path: Path, stored: Manifest, called: Manifest, force: bool) -> None:
+    """Raise unless a call continues the run that is stored."""
+    for field, subject, show in _FIXED:
+        if (old := show(stored[field])) != (new := show(called[field])):
+            raise ValueError(
+                f"The store at {path} was made with {subject}: it has {old}, but this "
+                f"call has {new}. {_ELSEWHERE}"
+            )
+    for field, subject in _FORCIBLE:
+        if stored[field] != called[field] and not force:
+            raise ValueError(
+                f"The store at {path} was made with {subject}: its code, a value that "
+                "it closes over, a JAX setting or a library has changed. If it still "
+                f"computes the same thing, pass force=True. {_ELSEWHERE}"
+            )
+
+
+def _show_key(key: Any) -> str:
+    return "none" if key is None else f"{key['generator']} {key['data']}"
+
+
+def _show_tree(tree: Any) -> str:
+    if tree is None:
+        return "none"
+    pairs = zip(structure.paths(tree["tree"]), tree["leaves"])
+    shown = (f"{structure.show('', at)} {Leaf.from_json(x)}".strip() for at, x in pairs)
+    return ", ".join(shown) or "no arrays"
+
+
+_FIXED = (
+    ("key", "another key", _show_key),
+    ("inputs", "other inputs, whose rows differ in type", _show_tree),
+    ("outputs", "another function, whose outputs differ in type", _show_tree),
+    ("keep", "another setting of `keep`", "keep={}".format),
+)
+_FORCIBLE = (("function", "another function"), ("valid", "another `valid` function"))

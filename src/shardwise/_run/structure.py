@@ -1,0 +1,89 @@
+"""A pytree's structure as JSON, which can be rebuilt without the user's classes."""
+
+import collections
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import jax
+
+Structure = dict[str, Any]
+Path = tuple[Any, ...]
+
+
+def _plain(entry: Any) -> Any:
+    """The dictionary key, field name or index in a path entry, fit for JSON."""
+    fields = (getattr(entry, f) for f in ("key", "name", "idx") if hasattr(entry, f))
+    return _plain_key(next(fields, entry))
+
+
+def _plain_key(key: Any) -> Any:
+    if type(key) is tuple:
+        return [_plain_key(part) for part in key]
+    return key if key is None or type(key) in (str, int, bool, float) else str(key)
+
+
+def _hashable(key: Any) -> Any:
+    return tuple(map(_hashable, key)) if isinstance(key, list) else key
+
+
+def describe(tree: Any) -> Structure:
+    """The structure of `tree`, with children in JAX's order of flattening."""
+    if tree is None:
+        return {"kind": "none"}
+    if jax.tree_util.all_leaves([tree]):
+        return {"kind": "leaf"}
+    children, _ = jax.tree.flatten_with_path(tree, is_leaf=lambda x: x is not tree)
+    kind = {list: "list", tuple: "tuple"}.get(type(tree), "dict")
+    keys = [_plain(path[0]) for path, _ in children]
+    if isinstance(tree, tuple) and list(getattr(tree, "_fields", [None])) == keys:
+        kind = "namedtuple"
+    if len(set(map(_hashable, keys))) < len(keys):
+        keys = list(range(len(keys)))
+    return {
+        "kind": kind,
+        "type": type(tree).__name__,
+        "keys": keys,
+        "children": [describe(child) for _, child in children],
+    }
+
+
+def paths(structure: Structure) -> list[Path]:
+    """The keys that lead to each leaf."""
+    if structure["kind"] == "leaf":
+        return [()]
+    return [
+        (_hashable(key), *path)
+        for key, child in zip(structure.get("keys", ()), structure.get("children", ()))
+        for path in paths(child)
+    ]
+
+
+def show(root: str, path: Path) -> str:
+    """A path as an error message gives it."""
+    return root + "".join(f"[{key!r}]" for key in path)
+
+
+def _namedtuple(node: Structure, children: list[Any]) -> Any:
+    name = node["type"] if node["type"].isidentifier() else "Node"
+    return collections.namedtuple(name, node["keys"], rename=True)(*children)
+
+
+_BUILDERS = {
+    "none": lambda node, children: None,
+    "list": lambda node, children: children,
+    "tuple": lambda node, children: tuple(children),
+    "dict": lambda node, children: dict(zip(map(_hashable, node["keys"]), children)),
+    "namedtuple": _namedtuple,
+}
+
+
+def rebuild(structure: Structure, leaves: Iterable[Any]) -> Any:
+    """A tree of these leaves. Custom nodes come back as dictionaries."""
+
+    def build(node: Structure, remaining: Iterator[Any]) -> Any:
+        if node["kind"] == "leaf":
+            return next(remaining)
+        children = [build(child, remaining) for child in node.get("children", ())]
+        return _BUILDERS[node["kind"]](node, children)
+
+    return build(structure, iter(leaves))

@@ -1,0 +1,106 @@
+"""The loop over chunks, in which recording one overlaps computing the next."""
+
+import contextlib
+import warnings
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import TYPE_CHECKING, Protocol
+
+from shardwise._run.chunks import Chunk, Chunker
+from shardwise._run.engine import Engine
+from shardwise._run.program import Program
+from shardwise._run.progress import deferred_interrupt, progress_bar
+from shardwise._run.statistics import Statistics
+from shardwise._run.team import Team
+
+if TYPE_CHECKING:
+    from shardwise._run.store import Writer
+
+
+class Sink(Protocol):
+    """What takes in finished chunks: a record in memory, or a store's writer."""
+
+    @property
+    def statistics(self) -> Statistics: ...
+
+    def append(self, chunk: Chunk) -> None: ...
+
+
+class Sweep:
+    """One call of `run`. Its methods return whether Ctrl-C was pressed."""
+
+    def __init__(
+        self, program: Program, engine: Engine, chunker: Chunker, n: int, progress: bool
+    ):
+        self._program = program
+        self._engine = engine
+        self._team = engine.team
+        self._chunker = chunker
+        self._n = n
+        self._progress = progress and engine.team.leads
+
+    def into(self, sink: Sink | None, done: int = 0) -> bool:
+        """Run the members from `done` on. A process with no sink only computes."""
+        with progress_bar(self._program, done, self._n, self._progress) as show:
+
+            def record(chunk: Chunk) -> None:
+                if sink is not None:
+                    sink.append(chunk)
+                    show(sink.statistics)
+
+            chunks = self._chunker.chunks(range(done, self._n))
+            return _overlap(chunks, record, self._team)
+
+    def into_store(self, path: Path, *, keep: bool, force: bool) -> bool:
+        """Repair and continue the run in a store. Only the leader touches it."""
+        from shardwise._run import store
+
+        team, writer = self._team, None
+        with contextlib.ExitStack() as stack:
+            with team.together():
+                if team.leads:
+                    writing = store.writing(path, self._program, self._n, keep, force)
+                    writer = stack.enter_context(writing)
+                damaged = writer.damaged() if writer else []
+            self._repair(writer, damaged)
+            with team.together():
+                if writer:
+                    writer.begin(self._engine.reproducible)
+            (done,) = team.broadcast([writer.statistics.done if writer else 0])
+            interrupted = self.into(writer, done)
+        if writer and (damaged or writer.lost_progress):
+            what = (
+                f"{len(damaged)} of its chunks" if damaged else "its record of progress"
+            )
+            message = f"The store at {path} was damaged. This run recomputed {what}."
+            warnings.warn(message, RuntimeWarning, stacklevel=3)
+        return interrupted
+
+    def _repair(self, writer: "Writer | None", damaged: list[range]) -> None:
+        bounds = self._team.broadcast([x for r in damaged for x in (r.start, r.stop)])
+        for start, stop in zip(bounds[::2], bounds[1::2]):
+            chunks = list(self._chunker.chunks(range(start, stop)))
+            with self._team.together():
+                if writer:
+                    writer.repair(chunks)
+
+
+def _overlap(
+    chunks: Iterator[Chunk], record: Callable[[Chunk], None], team: Team
+) -> bool:
+    with deferred_interrupt() as interrupt, ThreadPoolExecutor(1, "shardwise") as pool:
+
+        def stop_requested() -> bool:
+            return bool(team.exchange([interrupt.is_set()]).any())
+
+        pending = pool.submit(lambda: None)
+        for chunk in chunks:
+            with team.together():
+                pending.result()
+            pending = pool.submit(record, chunk)
+            if stop_requested():
+                break
+        with team.together():
+            pending.result()
+        return stop_requested()

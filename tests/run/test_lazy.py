@@ -1,0 +1,55 @@
+import jax.random as jr
+import numpy as np
+import pytest
+from numpy import s_
+from numpy.testing import assert_array_equal
+
+from shardwise._run.lazy import LazyRows
+from shardwise._run.leaves import Leaf, to_host
+
+ROWS = np.arange(10 * 3 * 2).reshape(10, 3, 2)
+INDICES = [
+    *(0, -1, np.int32(5), s_[:], s_[3:9:2], s_[::-3], s_[5:5], s_[8:99], (), ...),
+    *(s_[2, 1], s_[:, 0, -1], s_[..., 1], s_[4, ...], s_[1:7, None], s_[None, 2]),
+    *([9, 0, 9, -2], [], np.array([[1], [6]]), ROWS[:, 0, 0] % 4 == 0, ROWS > 30),
+    *(s_[[1, 8], [0, 2]], s_[2:7, [2, 0]], s_[[1, 8], :, [0, 1]], s_[:, True]),
+]
+
+
+def lazy(array, reads=None):
+    def read(block):
+        (reads if reads is not None else []).append(block)
+        return to_host(array)[4 * block : 4 * block + 4]
+
+    return LazyRows(Leaf.of(array, skip=1), len(array), 4, read)
+
+
+@pytest.mark.parametrize("index", INDICES, ids=range(len(INDICES)))
+def test_indexing_means_what_it_does_in_numpy(index):
+    assert_array_equal(lazy(ROWS)[index], ROWS[index], strict=True)
+
+
+@pytest.mark.parametrize("index", [3, s_[2:9], s_[..., 1], s_[5, 2], ...])
+def test_indexing_keys_never_reaches_their_words(index):
+    keys = jr.split(jr.key(0), (10, 3))
+    assert lazy(keys).dtype == keys.dtype
+    assert_array_equal(to_host(lazy(keys)[index]), to_host(keys[index]), strict=True)
+
+
+def test_only_the_blocks_that_are_needed_are_read():
+    reads = []
+    lazy(ROWS, reads)[[9, 1, 8, 2]]
+    assert reads == [0, 2]
+
+
+def test_rows_convert_and_iterate():
+    assert_array_equal(np.asarray(lazy(ROWS)), ROWS)
+    assert_array_equal(list(lazy(ROWS)), ROWS)
+
+
+@pytest.mark.parametrize(
+    "index", [10, -11, [0, 10], s_[0, 0, 0, 0], s_[..., 0, 0, 0, 0], 0.5]
+)
+def test_bad_indices_raise(index):
+    with pytest.raises(IndexError):
+        lazy(ROWS)[index]

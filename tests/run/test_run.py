@@ -1,0 +1,218 @@
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import jax.random as jr
+import numpy as np
+import pytest
+import zarr
+from jax.sharding import AxisType, Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+from numpy.testing import assert_allclose, assert_array_equal
+from support.runs import bits, keys_of, result_bits, scaled, unbroken, walk
+
+import shardwise as sw
+from shardwise._run import chunks, engine
+
+
+def test_outputs_and_statistics_are_those_of_vmap():
+    result = sw.run(walk, 300, key=jr.key(0))
+    expected = jax.vmap(walk)(jr.split(jr.key(0), 300))
+    assert bits(result.outputs["key"]) == bits(expected["key"])
+    assert_array_equal(result.outputs["path"]["ups"], expected["path"]["ups"])
+    assert_allclose(result.outputs["end"], expected["end"], atol=1e-6)
+    ends = result.outputs["end"].astype(np.float64)
+    assert_allclose(result.mean["end"], ends.mean(), rtol=1e-12)
+    assert_allclose(result.var["end"], ends.var(ddof=1), rtol=1e-12)
+    assert_array_equal(result.max["path"]["ups"], [1, 1, 1])
+    assert result.mean["key"] is None
+    assert (result.count, result.complete, result.reproducible) == (300, True, True)
+    assert result.failed.tolist() == []
+
+
+@pytest.mark.parametrize("chunk", [None, 1, 7, 64, 1000])
+def test_bits_do_not_depend_on_the_chunk(chunk):
+    assert result_bits(sw.run(walk, 100, key=jr.key(0), chunk=chunk)) == unbroken(100)
+
+
+@pytest.mark.parametrize(
+    ("shape", "kind", "chunk"),
+    [((3,), AxisType.Auto, None), ((2, 4), AxisType.Explicit, 13)],
+)
+def test_bits_do_not_depend_on_the_mesh(shape, kind, chunk):
+    devices = np.array(jax.devices()[-np.prod(shape) :]).reshape(shape)
+    mesh = Mesh(devices, ("x", "y")[: len(shape)], (kind,) * len(shape))
+    with jax.set_mesh(mesh):
+        result = sw.run(walk, 100, key=jr.key(0), mesh=mesh, chunk=chunk)
+    assert result_bits(result) == unbroken(100)
+
+
+def test_bits_are_those_of_ensemble_and_of_replay():
+    def member(key):
+        return jnp.exp(jr.normal(key)) * 1.1 + 0.3
+
+    result = sw.run(member, 50, key=jr.key(0), keep=False, chunk=16)
+    expected = sw.ensemble(member)(keys_of(jr.key(0), 50))
+    assert result.outputs is None
+    assert bits([result.replay(i) for i in range(50)]) == bits(list(expected))
+
+
+@pytest.mark.parametrize("key", [jr.PRNGKey(3), jr.key(3, impl="philox4x32")])
+def test_members_get_the_kind_of_key_that_was_given(key):
+    outputs = sw.run(lambda key: key, 5, key=key).outputs
+    assert outputs.dtype == key.dtype
+    assert bits(outputs) == bits(keys_of(key, 5))
+
+
+def test_the_last_possible_member_gets_its_own_key():
+    result = sw.run(lambda key: key, 1, key=jr.key(0))
+    assert result._recompute(2**32 - 1)[0] == jr.fold_in(
+        jr.key(0), np.uint32(2**32 - 1)
+    )
+
+
+def test_inputs_may_be_any_kind_of_array(tmp_path):
+    values = np.arange(40.0).reshape(20, 2)
+    np.save(tmp_path / "values.npy", values.astype(">f4"))
+    line = jax.make_mesh((4,), ("i",))
+    inputs = {
+        "numpy": values,
+        "map": np.load(tmp_path / "values.npy", mmap_mode="r"),
+        "zarr": zarr.create_array({}, data=values, chunks=(3, 2)),
+        "sharded": jax.device_put(values, NamedSharding(line, P("i"))),
+        "keys": jr.split(jr.key(0), 20),
+    }
+    outputs = sw.run(lambda row: row, 20, inputs=inputs, chunk=8).outputs
+    assert bits(outputs.pop("keys")) == bits(inputs["keys"])
+    assert bits(outputs) == bits([values.astype(np.float32)] * 4)
+
+
+def test_inputs_are_read_a_chunk_at_a_time():
+    class Rows:
+        shape, dtype = (25,), np.dtype(np.float32)
+
+        def __getitem__(self, span):
+            reads.append((span.start, span.stop))
+            return np.ones(25, np.float32)[span]
+
+    reads = []
+    sw.run(scaled, 25, key=jr.key(0), inputs=Rows(), chunk=10)
+    assert reads == [(0, 10), (10, 20), (20, 25)]
+
+
+def test_chunks_share_one_compilation_and_so_do_calls():
+    def member(key):
+        return jr.uniform(key)
+
+    for seed, n in (0, 95), (1, 31):
+        sw.run(member, n, key=jr.key(seed), chunk=10)
+    assert list(engine._CODE[member].by_size) == [10]
+
+
+def test_a_second_call_uses_its_own_key_and_closure():
+    table = {}
+
+    def member(key):
+        return table["offsets"] + jr.randint(key, (), 0, 1000)
+
+    for seed, offset in (0, 1), (1, 1), (1, 2):
+        table["offsets"] = np.full(2, offset)
+        expected = jax.vmap(member)(keys_of(jr.key(seed), 4))
+        assert_array_equal(sw.run(member, 4, key=jr.key(seed)).outputs, expected)
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_a_member_may_be_a_module_on_another_mesh(kind):
+    layer = eqx.nn.Linear(2, 4, key=jr.key(0))
+    xs = np.linspace(0, 1, 12, dtype=np.float32).reshape(6, 2)
+    expected = jax.vmap(layer)(xs)
+    other = jax.make_mesh((4,), ("i",), (kind,))
+    layer = jax.device_put(layer, NamedSharding(other, P("i")))
+    for mesh in None, Mesh(jax.devices()[6:], ("j",)):
+        assert_allclose(sw.run(layer, 6, inputs=xs, mesh=mesh).outputs, expected, 1e-5)
+
+
+def test_no_members_give_an_empty_result():
+    result = sw.run(walk, 0, key=jr.key(0))
+    assert result.outputs["path"]["ups"].shape == (0, 3)
+    assert result.count == 0 and np.isnan(result.mean["end"])
+
+
+@pytest.mark.parametrize("x64", [False, True])
+def test_strict_promotion_is_respected(x64):
+    with (
+        jax.enable_x64(x64),
+        jax.numpy_dtype_promotion("strict"),
+        jax.numpy_rank_promotion("raise"),
+    ):
+        result = sw.run(scaled, 9, key=jr.key(0), inputs=np.ones(9), chunk=4)
+    assert result.outputs.dtype == (np.float64 if x64 else np.float32)
+    assert result.replay(8) == result.outputs[8]
+
+
+def test_a_region_left_to_xla_is_reported_once():
+    with pytest.warns(RuntimeWarning, match="through XLA") as caught:
+        result = sw.run(walk, 20, key=jr.key(0), chunk=5, backend="xla")
+    assert [w.filename for w in caught] == [__file__]
+    assert not result.reproducible
+
+
+def test_chunks_shrink_to_fit_the_members_working_memory(monkeypatch):
+    def member(key):
+        return jnp.cumsum(jr.uniform(key, (1000,))).std()
+
+    monkeypatch.setattr(chunks, "available_memory", lambda: 800_000)
+    with pytest.warns(RuntimeWarning, match="through XLA"):
+        assert sw.run(member, 128, key=jr.key(0), backend="xla").count == 128
+    assert min(engine._CODE[member].by_size) * 4000 <= 200_000
+
+
+BAD_CALLS = [
+    ({"n": -1}, ValueError, r"between 0 and 2\*\*32"),
+    ({"n": 2**32 + 1}, ValueError, r"between 0 and 2\*\*32"),
+    ({"n": 1e6}, TypeError, r"Write 10\*\*6"),
+    ({"chunk": 0}, ValueError, "`chunk` must be at least 1"),
+    ({"member": 3}, TypeError, "`member` must be a function"),
+    ({"key": None}, ValueError, "neither `key` nor `inputs`"),
+    ({"key": 0}, TypeError, "`key` must be a key, but got int"),
+    ({"key": np.zeros(3, np.uint32)}, TypeError, r"uint32\[3\]"),
+    ({"key": jr.split(jr.key(0), 4)}, ValueError, "single key"),
+    ({"key": jr.key(0, impl="rbg")}, ValueError, "'rbg'"),
+    ({"inputs": jr.split(jr.key(0, impl="unsafe_rbg"), 4)}, ValueError, "unsafe_rbg"),
+    ({"inputs": {"a": np.ones(5)}}, ValueError, r"inputs\['a'\].*n=4 rows.*has 5"),
+    ({"inputs": np.float32(1)}, ValueError, "is a scalar"),
+    ({"inputs": [1, 2, 3, 4]}, TypeError, "numpy.asarray"),
+    ({"inputs": np.array(list("abcd"))}, TypeError, "must hold numbers"),
+    ({"mesh": 8}, TypeError, "`mesh` must be"),
+    ({"backend": "gpu"}, ValueError, "backend"),
+    ({"on_error": "skip"}, ValueError, "`on_error` must be"),
+    ({"valid": True}, TypeError, "`valid` must be a function"),
+    ({"valid": lambda out: out["path"]["ups"] > 0}, TypeError, r"bool\[3\]"),
+    ({"valid": lambda out: 0 < out["end"] < 1}, TypeError, "written in JAX"),
+    ({"store": {}}, TypeError, "`store` must be a path"),
+    ({"store": "memory://run"}, ValueError, "mounted file system"),
+]
+
+
+@pytest.mark.parametrize(("change", "error", "message"), BAD_CALLS)
+def test_bad_arguments_are_named_and_make_no_store(tmp_path, change, error, message):
+    call = {"member": walk, "n": 4, "key": jr.key(0), "store": tmp_path / "run"}
+    with pytest.raises(error, match=message):
+        sw.run(**call | change)
+    assert not any(tmp_path.iterdir())
+
+
+def test_integers_that_would_wrap_are_refused():
+    with pytest.raises(ValueError, match="do not fit in int32"):
+        sw.run(lambda x: x, 2, inputs=np.array([1, 2**40]))
+
+
+def test_outputs_too_big_for_memory_are_refused_before_starting():
+    with pytest.raises(MemoryError, match=r"keep=False.*store="):
+        sw.run(lambda key: jr.uniform(key, (10_000,)), 2**32, key=jr.key(0))
+
+
+def test_running_under_a_transformation_is_refused():
+    with pytest.raises(TypeError, match="outside jit"):
+        jax.jit(lambda key: sw.run(walk, 4, key=key))(jr.key(0))
+    with pytest.raises(TypeError, match="outside jit, grad"):
+        jax.grad(lambda c: sw.run(lambda x: c * x, 4, inputs=np.ones(4)).mean)(1.0)

@@ -1,0 +1,47 @@
+import pytest
+
+from shardwise._run.sizing import MOST_BYTES, Sizer
+
+
+def simulate(n, seconds_each, row_bytes=4, unit=1, compile_seconds=0.1):
+    """The sizes chosen for members whose cost is a function of their index."""
+    sizer, sizes, done = Sizer(unit, 64, row_bytes, n), [], 0
+    while done < n:
+        sizes.append(sizer.size)
+        seconds = 1e-3 + sizer.size * seconds_each(done)
+        done += sizer.size
+        sizer.update(seconds, max(n - done, 0), set(sizes), compile_seconds)
+    return sizes
+
+
+@pytest.mark.parametrize("cost", [2e-6, 1e-5, 1e-4, 5e-3])
+def test_chunks_settle_near_a_second_after_few_compilations(cost):
+    n = int(100 / cost)
+    sizes = simulate(n, lambda _: cost)
+    assert 0.25 <= sizes[len(sizes) // 2] * cost <= 1
+    assert len(set(sizes)) <= 4
+    assert sum(sizes) <= 1.01 * n
+
+
+def test_chunks_shrink_when_members_slow_down():
+    sizes = simulate(10**7, lambda done: 1e-6 if done < 9 * 10**6 else 1e-3)
+    assert sizes[-20] * 1e-3 <= 3
+
+
+def test_large_rows_limit_a_chunk():
+    assert max(simulate(10**4, lambda _: 0, row_bytes=2**22)) * 2**22 <= MOST_BYTES
+
+
+def test_sizes_divide_among_the_devices():
+    assert all(size % 3 == 0 for size in simulate(10**6 + 1, lambda _: 1e-5, unit=3))
+
+
+def test_a_short_run_does_not_pay_for_a_second_compilation():
+    assert set(simulate(5000, lambda _: 1e-5, compile_seconds=2)) == {64}
+
+
+def test_a_size_that_did_not_fit_is_not_tried_again():
+    sizer = Sizer(8, 64, 4, 10**6)
+    assert [sizer.shrink() for _ in range(4)] == [True, True, True, False]
+    sizer.update(1e-3, 10**6, {8, 16, 32, 64}, 0.0)
+    assert sizer.size == 8
