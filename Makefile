@@ -1,0 +1,41 @@
+# Each target sets up what it needs in $(VENV). It takes only Python 3.11 or later.
+#
+#   make demo     1,024 NUTS chains, beside a published posterior and beside jit(vmap)
+#   make test     the tests; ARGS="tests/lanes -k sort" chooses some
+#   make lint     ruff, pyright and the direction of imports
+#   make docs     the manual, in site/
+
+PYTHON ?= python3
+VENV ?= .venv
+JAX ?= jax
+BIN := $(VENV)/bin
+
+.PHONY: demo test lint docs clean
+
+demo: $(VENV)/has-examples
+	$(BIN)/python examples/eight_schools.py
+
+test: $(VENV)/has-test
+	$(BIN)/pytest --numprocesses=logical --maxprocesses=8 --dist=worksteal $(ARGS)
+
+lint: $(VENV)/has-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache
+	$(BIN)/pyright --pythonpath $(BIN)/python
+
+docs: $(VENV)/has-dev
+	$(BIN)/mkdocs build --strict
+
+clean:
+	rm -rf $(VENV) site examples/output
+
+# `has-EXTRA` records that the package is installed with that extra.
+$(VENV)/has-%: pyproject.toml | $(BIN)/uv
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --editable ".[$*]" "$(JAX)"
+	@touch $@
+
+$(BIN)/uv:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("shardwise needs Python 3.11 or later. Name one: make PYTHON=python3.13 $(MAKECMDGOALS)")'
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check uv
