@@ -4,13 +4,14 @@
 #   make test     the tests; ARGS="tests/lanes -k sort" chooses some
 #   make lint     ruff, pyright and the direction of imports
 #   make docs     the manual, in site/
+#   make installs a wheel and a git URL, each into a clean environment
 
 PYTHON ?= python3
 VENV ?= .venv
 JAX ?= jax
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint docs clean
+.PHONY: demo test lint docs installs clean
 
 demo: $(VENV)/has-examples
 	$(BIN)/python examples/eight_schools.py
@@ -26,6 +27,9 @@ lint: $(VENV)/has-dev
 
 docs: $(VENV)/has-dev
 	$(BIN)/mkdocs build --strict
+
+installs: | $(BIN)/uv
+	bash tools/check_installs.sh $(BIN)/uv $(BIN)/python
 
 clean:
 	rm -rf $(VENV) site examples/output

@@ -1,22 +1,23 @@
 """Run one plain JAX function on every SIMD lane, core, device and host."""
 
-import importlib
-from typing import Any
+# This comes first, so that an unsupported JAX is named before an import fails on it.
+from shardwise import _compat  # noqa: F401
 
-_HOMES = {
-    "ensemble": "_ensemble",
-    "shard_map": "_spmd",
-    "run": "_run",
-    "open_run": "_run",
-    "Result": "_run",
-    "save": "_run",
-    "load": "_run",
-}
+# isort: split
+from shardwise import random
+from shardwise._ensemble import ensemble
+from shardwise._run import Result, load, open_run, run, save
+from shardwise._spmd import shard_map
 
+__all__ = [
+    "Result",
+    "ensemble",
+    "load",
+    "open_run",
+    "random",
+    "run",
+    "save",
+    "shard_map",
+]
 
-def __getattr__(name: str) -> Any:
-    if name == "random":
-        return importlib.import_module("shardwise.random")
-    if name not in _HOMES:
-        raise AttributeError(name)
-    return getattr(importlib.import_module(f"shardwise.{_HOMES[name]}"), name)
+__version__ = "0.1.0"

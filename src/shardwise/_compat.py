@@ -1,11 +1,22 @@
 """JAX's private names and version differences. No other module may touch either."""
 
 import importlib
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
+
+if not (0, 10, 2) <= jax.__version_info__ < (0, 13):
+    _problem = (
+        f"shardwise supports JAX 0.10.2 to 0.12, but JAX {jax.__version__} is installed"
+        '.\nInstall a supported one with: pip install "jax>=0.10.2,<0.13"'
+    )
+    if jax.__version_info__ < (0, 10, 2):
+        raise ImportError(_problem)
+    warnings.warn(_problem, stacklevel=2)  # A later release may still work.
+
 from jax._src import source_info_util
 from jax._src.interpreters import mlir
 from jax.extend import core
@@ -57,14 +68,14 @@ def is_key_dtype(dtype: Any) -> bool:
 
 
 def key_generator(dtype: Any) -> Any:
-    """A key dtype's generator: `name`, `key_shape`, `split`, `random_bits` and so on."""
+    """A key dtype's generator: `name`, `key_shape`, `split` and so on."""
     return dtype._impl
 
 
 def generator_bits(
     generator: Any, words: Any, width: int, shape: tuple[int, ...], streams: int
 ) -> Any:
-    """What `random_bits` returns for one key. Only JAX 0.12 asks for several streams."""
+    """What `random_bits` returns for one key. Only JAX 0.12 has several streams."""
     if streams == 1:
         return generator.random_bits(words, width, shape)
     prng: Any = importlib.import_module("jax._src.random.prng")

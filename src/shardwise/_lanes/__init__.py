@@ -5,7 +5,8 @@ jaxpr -> graph -> lane IR (lowering, rules) -> passes -> plan -> llvm
 
 from .graph.definitions import expand
 from .kernel import Faults, member_index, run_kernel
-from .llvm.target import unsupported_platform
+from .llvm.disk import folder as cache_folder
+from .llvm.target import host, unsupported_platform
 from .settings import Settings, current_settings, settings
 from .support import Obstacle, obstacle, too_large
 
@@ -13,8 +14,10 @@ __all__ = [
     "Faults",
     "Obstacle",
     "Settings",
+    "cache_folder",
     "current_settings",
     "expand",
+    "host",
     "member_index",
     "obstacle",
     "run_kernel",

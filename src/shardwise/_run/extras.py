@@ -11,5 +11,6 @@ def require(*modules: str, purpose: str) -> None:
         except ImportError as error:
             raise ImportError(
                 f"{purpose} needs `{module}`, which could not be imported. "
-                'Install it with: pip install "shardwise[store]"'
+                "Install the extra shardwise[store]: in a clone, "
+                'pip install ".[store]"'
             ) from error
