@@ -16,7 +16,10 @@ def on_lanes(function, *arguments):
 
 
 def by_vmap(function, *arguments):
-    return jax.tree.map(np.asarray, jax.jit(jax.vmap(function))(*arguments))
+    # The reference runs once on a few numbers, so optimising it would be wasted.
+    options = {"xla_backend_optimization_level": 0}
+    results = jax.jit(jax.vmap(function), compiler_options=options)(*arguments)
+    return jax.tree.map(np.asarray, results)
 
 
 def precision_of(dtype):

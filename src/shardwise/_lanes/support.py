@@ -11,7 +11,7 @@ from jax.extend import core
 from shardwise import _compat
 
 from .graph.definitions import define
-from .math import Unsupported
+from .math import ADVICE, Unsupported
 
 MAX_EQUATIONS = 100_000
 _MAX_NESTING = 100
@@ -52,6 +52,12 @@ def _large_product(eqn: core.JaxprEqn) -> str | None:
     return None
 
 
+def _advice(eqn: core.JaxprEqn) -> str | None:
+    if advise := ADVICE.get(eqn.primitive.name):
+        return advise(*(v.aval for v in eqn.invars), **eqn.params)
+    return _large_product(eqn)
+
+
 _found: WeakKeyDictionary[Any, dict[bool, Obstacle | None]] = WeakKeyDictionary()
 
 
@@ -72,7 +78,7 @@ def _obstacle(eqn: core.JaxprEqn, insist: bool, depth: int) -> Obstacle | None:
         definition = define(eqn)
     except Unsupported as reason:
         return Obstacle(name, str(reason), _source(eqn))
-    if not insist and (reason := _large_product(eqn)):
+    if not insist and (reason := _advice(eqn)):
         return Obstacle(name, reason, _source(eqn), advisory=True)
     for jaxpr in definition.jaxprs:
         if inner := _within(jaxpr, insist, depth):

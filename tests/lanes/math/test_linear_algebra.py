@@ -83,7 +83,7 @@ def test_triangular_solve_takes_every_combination_of_options(n, dtype):
         ]
 
     a = normals(n, n, dtype=dtype) / n + np.eye(n, dtype=dtype)
-    assert_agrees(member, a, normals(n, 3, dtype=dtype, seed=1))
+    assert_agrees(member, a, normals(n, n - 1, dtype=dtype, seed=1))
 
 
 @pytest.mark.parametrize(("shape", "dtype"), [((3,), F32), ((2, 9), F64), ((7,), C64)])
@@ -232,9 +232,7 @@ def test_empty_matrices_give_empty_results():
     assert_agrees(member, normals(0, 3))
 
 
-def test_a_large_matrix_is_left_to_xla():
-    a = definite(200)[:2]
-    with pytest.raises(Exception, match="200 x 200"):
-        on_lanes(jnp.linalg.cholesky, a)
-    factors = sw.ensemble(jnp.linalg.cholesky)(a)
-    np.testing.assert_allclose(factors, np.linalg.cholesky(a), atol=1e-3)
+def test_a_large_matrix_is_left_to_xla_unless_lanes_are_asked_for():
+    a = definite(70)[:2]
+    assert "70 x 70" in str(sw.ensemble(jnp.linalg.cholesky).explain(a))
+    assert_agrees(jnp.linalg.cholesky, a)

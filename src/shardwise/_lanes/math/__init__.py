@@ -9,14 +9,17 @@ the compiler traces in the primitive's place.
 - `COMPOUND`: functions of whole arrays.
 - `COMPLEX_COMPOUND`: the same, preferred when an operand is complex.
 
-A definition raises `Unsupported` to leave its equation to XLA.
+A definition raises `Unsupported` to leave its equation to XLA. `ADVICE` holds functions
+of the operands' shapes, which give a reason when lanes would only be slower.
 """
 
+from .advice import ADVICE
 from .floats import fma
 from .tables import COMPLEX, COMPLEX_COMPOUND, COMPOUND, ELEMENTWISE
 from .unsupported import Unsupported
 
 __all__ = [
+    "ADVICE",
     "COMPLEX",
     "COMPLEX_COMPOUND",
     "COMPOUND",

@@ -1,13 +1,11 @@
 """Operations defined on the bits of a number."""
 
-import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from .floats import (
     INF,
     NAN,
     bits_of,
-    constant,
     exponent_bias,
     fraction_bits,
     from_bits,
@@ -43,21 +41,3 @@ def reduce_precision(x: Array, *, exponent_bits: int, mantissa_bits: int) -> Arr
         size = where(exponent > bias, bits_of(x, INF), size)
         size = where(exponent <= -bias, 0, size)
     return where(x != x, x, from_bits(size | sign_bit(x)))
-
-
-def mulhi(a: Array, b: Array) -> Array:
-    """The high half of the full product of two integers."""
-    bits = width(a)
-    signed = np.issubdtype(a.dtype, np.signedinteger)
-    if bits < 32:
-        wide = np.int32 if signed else np.uint32
-        return ((a.astype(wide) * b.astype(wide)) >> bits).astype(a.dtype)
-    # Long multiplication in half words. Shifts keep the sign of signed types, as
-    # they should everywhere but in the product of the two low halves.
-    half = bits // 2
-    mask = (1 << half) - 1
-    a_low, a_high, b_low, b_high = a & mask, a >> half, b & mask, b >> half
-    carry = lax.shift_right_logical(a_low * b_low, constant(a, half))
-    first = a_high * b_low + carry
-    second = a_low * b_high + (first & mask)
-    return a_high * b_high + (first >> half) + (second >> half)

@@ -124,14 +124,6 @@ def rsqrt(z: Array) -> Array:
     return 1 / lax.sqrt(z)
 
 
-def eq(z: Array, w: Array) -> Array:
-    return (lax.real(z) == lax.real(w)) & (lax.imag(z) == lax.imag(w))
-
-
-def ne(z: Array, w: Array) -> Array:
-    return ~eq(z, w)
-
-
 def _lexicographic(compare: Callable[[Array, Array], Array]) -> Callable[..., Array]:
     def choose(z: Array, w: Array) -> Array:
         (a, b), (c, d) = parts(z), parts(w)

@@ -18,17 +18,6 @@ def _by_parts(linear: Callable[..., Array]) -> Callable[..., Array]:
     return definition
 
 
-def _scatter_by_parts(scatter: Callable[..., Array]) -> Callable[..., Array]:
-    def definition(z: Array, indices: Array, updates: Array, **params: Any) -> Array:
-        def apply(part: Callable[[Array], Array]) -> Array:
-            numbers, mode = params["dimension_numbers"], params["mode"]
-            return scatter(part(z), indices, part(updates), numbers, mode=mode)
-
-        return lax.complex(apply(lax.real), apply(lax.imag))
-
-    return definition
-
-
 def _reduction(
     combine: Callable[..., Array], identity: complex
 ) -> Callable[..., Array]:
@@ -66,8 +55,6 @@ def dot_general(
 
 reduce_sum = _by_parts(lax.reduce_sum_p.bind)
 cumsum = _by_parts(lax.cumsum_p.bind)
-scatter_add = _scatter_by_parts(lax.scatter_add)
-scatter_sub = _scatter_by_parts(lax.scatter_sub)
 reduce_prod = _reduction(lax.mul, 1)
 reduce_max = _reduction(lax.max, -INF)
 reduce_min = _reduction(lax.min, INF)

@@ -24,18 +24,10 @@ from .floats import (
     two_sum,
     where,
 )
-from .scalars import times_real
+from .scalars import over_i, times_i, times_real
 from .trigonometric import sin_and_cos
 
 LN2 = math.log(2)
-
-
-def _times_i(z: Array) -> Array:
-    return lax.complex(-lax.imag(z), lax.real(z))
-
-
-def _over_i(z: Array) -> Array:
-    return lax.complex(lax.imag(z), -lax.real(z))
 
 
 def _keep_zero(factor: Array, y: Array) -> Array:
@@ -141,15 +133,15 @@ def tanh(z: Array) -> Array:
 
 
 def sin(z: Array) -> Array:
-    return _over_i(sinh(_times_i(z)))
+    return over_i(sinh(times_i(z)))
 
 
 def cos(z: Array) -> Array:
-    return cosh(_times_i(z))
+    return cosh(times_i(z))
 
 
 def tan(z: Array) -> Array:
-    return _over_i(tanh(_times_i(z)))
+    return over_i(tanh(times_i(z)))
 
 
 def _arc(z: Array) -> tuple[Array, Array]:
@@ -175,7 +167,7 @@ def acos(z: Array) -> Array:
 
 
 def asinh(z: Array) -> Array:
-    return _over_i(asin(_times_i(z)))
+    return over_i(asin(times_i(z)))
 
 
 def acosh(z: Array) -> Array:
@@ -200,8 +192,8 @@ def atanh(z: Array) -> Array:
 
 
 def atan(z: Array) -> Array:
-    return _over_i(atanh(_times_i(z)))
+    return over_i(atanh(times_i(z)))
 
 
 def atan2(y: Array, x: Array) -> Array:
-    return _over_i(lax.log((x + _times_i(y)) / lax.sqrt(x * x + y * y)))
+    return over_i(lax.log((x + times_i(y)) / lax.sqrt(x * x + y * y)))

@@ -11,10 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from .batches import over_batch
 from .floats import epsilon, flip_sign, fma, hypot, tiny, where
 from .householder import make_reflection, reflect, times_q
 from .rotations import (
-    LARGEST,
     MOST_SWEEPS,
     UNROLLED,
     givens,
@@ -32,9 +32,7 @@ from .workspace import (
     Workspace,
     column,
     int32,
-    over_batch,
     repeat,
-    require_small,
     transposed,
 )
 
@@ -173,7 +171,6 @@ def _decompose(matrix: Array, lower: bool) -> tuple[Array, Array]:
 
 def eigh(matrix: Array, *, lower: bool, subset_by_index: Any, **_: Any) -> tuple:
     """Eigenvectors and ascending eigenvalues; NaN if any entry is not finite."""
-    require_small(matrix, LARGEST)
     n = matrix.shape[-1]
     if subset_by_index not in (None, (0, n)):
         raise Unsupported("`subset_by_index` is not implemented on a CPU")

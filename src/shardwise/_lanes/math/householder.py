@@ -8,20 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from .batches import over_batch
 from .floats import at_least, binary_scale, flip_sign, where
 from .scalars import conjugate, is_complex, multiply_add, real_part, taxicab, times_real
-from .workspace import (
-    Elements,
-    Index,
-    Variable,
-    Workspace,
-    column,
-    over_batch,
-    require_small,
-    transposed,
-)
+from .workspace import Elements, Index, Variable, Workspace, column, transposed
 
-UNROLLED, LARGEST = 4, 96
+UNROLLED = 4
 
 
 def _norm(work: Workspace, x: Elements, start: Index, stop: int) -> tuple[Array, Array]:
@@ -131,17 +123,14 @@ def times_q(
 
 def form_q(packed: Array, taus: Array, columns: int) -> Array:
     identity = jnp.eye(len(packed), columns, dtype=packed.dtype)
-    require_small(identity, 2 * LARGEST)
     return times_q(packed, taus, identity, fresh=True)
 
 
 def geqrf(matrix: Array) -> tuple[Array, Array]:
-    require_small(matrix, LARGEST)
     return over_batch(lambda a: factor(a)[:2], matrix, rank=2)
 
 
 def householder_product(packed: Array, taus: Array) -> Array:
-    require_small(packed, LARGEST)
     return over_batch(lambda a, t: form_q(a, t, a.shape[1]), packed, taus, rank=2)
 
 
@@ -149,7 +138,6 @@ def ormqr(
     packed: Array, taus: Array, c: Array, *, left: bool, transpose: bool
 ) -> Array:
     """The product of Q or Q^H with `c`, from either side."""
-    require_small(packed, LARGEST)
 
     def multiply(a: Array, t: Array, x: Array) -> Array:
         if left:
@@ -161,7 +149,6 @@ def ormqr(
 
 def qr(matrix: Array, *, pivoting: bool, full_matrices: bool, **_: object) -> tuple:
     """Q and R, and with `pivoting` the order of the columns."""
-    require_small(matrix, LARGEST)
     m, n = matrix.shape[-2:]
     k = m if full_matrices else min(m, n)
 

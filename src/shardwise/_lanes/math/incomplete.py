@@ -61,7 +61,8 @@ def _expansion(a: Array, x: Array, differentiate: bool) -> tuple[Array, Array, A
     Steed's method makes the upper tail's continued fraction a series too, so one
     loop serves lanes on either side.
     """
-    lower = (x < 1) | (x < a)
+    # The fraction's terms cancel until x is a little past the mean.
+    lower = (x < 1) | (x < fma(lax.sqrt(a), 0.5, a))
 
     def advance(n: Array, a: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
         ratio, term, total = state

@@ -4,11 +4,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from .batches import over_batch
 from .floats import where
 from .scalars import multiply_add, taxicab
-from .workspace import Index, Workspace, over_batch, require_small
+from .workspace import Index, Workspace
 
-UNROLLED, LARGEST = 5, 96
+UNROLLED = 5
 
 
 def _factor(matrix: Array) -> tuple[Array, Array, Array]:
@@ -40,7 +41,6 @@ def _factor(matrix: Array) -> tuple[Array, Array, Array]:
 
 def lu(matrix: Array) -> tuple[Array, Array, Array]:
     """The packed factors, the row exchanges and the permutation that they make."""
-    require_small(matrix, LARGEST)
     return over_batch(_factor, matrix, rank=2)
 
 

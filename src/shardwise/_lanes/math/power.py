@@ -86,11 +86,6 @@ def one_minus_square(x: Array) -> Array:
     return (1 + x) * (1 - x)
 
 
-def fmuladd(a: Array, b: Array, c: Array) -> Array:
-    """a b + c, which JAX allows to be fused."""
-    return fma(a, b, c)
-
-
 def power_series(x: Array, *terms: Array, **_: object) -> Array:
     """A polynomial with traced coefficients, from the lowest power up."""
     total = terms[-1]

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.core import eval_jaxpr
 
+from .batches import along_axis, over_batch
 from .floats import INF, constant, fma, where
 from .scalars import is_complex
-from .workspace import along_axis, over_batch
 
 Combine = Callable[..., Sequence[Array]]
 

@@ -9,8 +9,6 @@ from .floats import binary_scale, flip_sign, fma, hypot, where
 from .scalars import taxicab, times_real
 from .workspace import Buffer, Index, Workspace, transposed
 
-# LAPACK changes its algorithm past this size, and with it the vectors' signs.
-LARGEST = 25
 UNROLLED = 3
 # Convergence is cubic, and takes about two sweeps for each value.
 MOST_SWEEPS = 60

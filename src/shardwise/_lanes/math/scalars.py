@@ -39,3 +39,11 @@ def times_real(x: Array, factor: Array | float) -> Array:
     if is_complex(x):
         return lax.complex(lax.real(x) * factor, lax.imag(x) * factor)
     return x * factor
+
+
+def times_i(z: Array) -> Array:
+    return lax.complex(-lax.imag(z), lax.real(z))
+
+
+def over_i(z: Array) -> Array:
+    return lax.complex(lax.imag(z), -lax.real(z))

@@ -11,10 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from .batches import along_axis
 from .floats import NAN, bits_of, from_bits, tiny, to_bits, where, width
 from .scalars import is_complex
 from .unsupported import Unsupported
-from .workspace import Index, Variable, Workspace, along_axis, int32
+from .workspace import Index, Variable, Workspace, int32
 
 UNROLLED = 8
 Row = Sequence[Array]
@@ -169,7 +170,7 @@ def top_k(x: Array, *, k: int, axis: int, **_: object) -> list[Array]:
     floating = np.issubdtype(x.dtype, np.floating)
 
     def select(vector: Array) -> list[Array]:
-        keys = _ranks(vector)
+        keys = _total_order(to_bits(vector)) if floating else vector
         if k <= UNROLLED and x.dtype != np.bool_:
             keys, positions = _largest_by_insertion(keys, k)
         else:
@@ -183,22 +184,3 @@ def top_k(x: Array, *, k: int, axis: int, **_: object) -> list[Array]:
         return [from_bits(_total_order(keys)) if floating else keys, positions]
 
     return along_axis(select, x, axis=axis)
-
-
-def _ranks(x: Array) -> Array:
-    return _total_order(to_bits(x)) if np.issubdtype(x.dtype, np.floating) else x
-
-
-def lt_to(a: Array, b: Array) -> Array:
-    """a < b in the total order."""
-    return _ranks(a) < _ranks(b)
-
-
-def le_to(a: Array, b: Array) -> Array:
-    """a <= b in the total order."""
-    return _ranks(a) <= _ranks(b)
-
-
-def eq_to(a: Array, b: Array) -> Array:
-    """a == b in the total order."""
-    return _ranks(a) == _ranks(b)

@@ -11,13 +11,13 @@ import jax.numpy as jnp
 from jax import Array
 
 from . import bidiagonal
+from .batches import over_batch
 from .floats import where
-from .householder import LARGEST as LARGEST_QR
 from .householder import factor, make_reflection, reflect, times_q
-from .rotations import LARGEST, UNROLLED, givens, normalised, rotate_columns
+from .rotations import UNROLLED, givens, normalised, rotate_columns
 from .scalars import conjugate, is_complex, real_part, undefined
 from .unsupported import Unsupported
-from .workspace import Index, Workspace, column, over_batch, require_small, transposed
+from .workspace import Index, Workspace, column, transposed
 
 
 def _bidiagonalise(work: Workspace, matrix: Array) -> tuple[Array, Array, Array]:
@@ -98,11 +98,8 @@ def svd(
 ) -> list[Array]:
     """s, and with `compute_uv` also u and v^H; NaN if any entry is not finite."""
     m, n = matrix.shape[-2:]
-    require_small(matrix, LARGEST_QR)
-    if not 0 < min(m, n) <= LARGEST or (
-        compute_uv and full_matrices and max(m, n) > 2 * LARGEST_QR
-    ):
-        raise Unsupported(f"the SVD of a {m} x {n} matrix is left to LAPACK")
+    if not min(m, n):
+        raise Unsupported("the matrix is empty")
     if subset_by_index not in (None, (0, min(m, n))):
         raise Unsupported("`subset_by_index` is not implemented on a CPU")
     columns = (max(m, n) if full_matrices else min(m, n)) if compute_uv else None

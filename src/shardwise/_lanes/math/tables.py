@@ -62,13 +62,12 @@ ELEMENTWISE = _at_one_accuracy(
     | _named(zeta, "zeta polygamma")
     | _named(incomplete, "igamma igammac igamma_grad_a regularized_incomplete_beta")
     | _named(bessel, "bessel_i0e bessel_i1e")
-    | _named(bits, "nextafter reduce_precision mulhi")
-    | _named(sorting, "lt_to le_to eq_to")
-    | {"fmuladd": power.fmuladd, "polynomial": power.power_series}
+    | _named(bits, "nextafter reduce_precision")
+    | {"polynomial": power.power_series}
 )
 
 COMPLEX = _at_one_accuracy(
-    _named(complex_arithmetic, "add sub neg conj mul div sign eq ne")
+    _named(complex_arithmetic, "add sub neg conj mul div sign")
     | _named(complex_arithmetic, "square integer_pow sqrt rsqrt")
     | _named(complex_functions, "exp exp2 expm1 logistic log log2 log1p pow")
     | _named(complex_functions, "sin cos tan asin acos atan atan2")
@@ -98,11 +97,6 @@ COMPOUND = (
     | _named(fourier, "fft")
 )
 
-COMPLEX_COMPOUND = (
-    _named(complex_arrays, "dot_general reduce_sum reduce_prod reduce_max reduce_min")
-    | _named(complex_arrays, "cumsum cumprod cummax cummin")
-    | {
-        "scatter-add": complex_arrays.scatter_add,
-        "scatter-sub": complex_arrays.scatter_sub,
-    }
-)
+COMPLEX_COMPOUND = _named(
+    complex_arrays, "dot_general reduce_sum reduce_prod reduce_max reduce_min"
+) | _named(complex_arrays, "cumsum cumprod cummax cummin")

@@ -3,12 +3,14 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
+from .batches import over_batch
 from .floats import hypot, where
-from .scalars import conjugate, real_part, times_real, undefined
-from .unsupported import Unsupported
-from .workspace import Index, Variable, Workspace, over_batch, require_small
+from .scalars import conjugate, multiply_add, real_part, times_real, undefined
+from .workspace import Index, Variable, View, Workspace
 
-UNROLLED, LARGEST = 6, 96
+UNROLLED = 6
+# Right-hand sides solved side by side, so that they share the loads of the matrix.
+TILE = 4
 
 
 def triangular_solve(
@@ -24,11 +26,6 @@ def triangular_solve(
     """Solve op(a) x = b or x op(a) = b by substitution."""
     n = a.shape[-1]
     count = b.shape[-1 if left_side else -2]
-    if n * n * count > LARGEST**3:
-        raise Unsupported(
-            f"a triangular system of size {n} with {count} right-hand sides is too "
-            "large for lanes"
-        )
     # x a = b is the transpose of a^T x^T = b^T.
     transposed = transpose_a == left_side
     forward = lower != transposed
@@ -38,17 +35,27 @@ def triangular_solve(
         t = work.array(conjugate(matrix) if conjugate_a else matrix)
         x = work.array(right)
         entry = lambda i, j: t[j, i] if transposed else t[i, j]
+        rows = x if left_side else View(x, lambda index: index[::-1])
 
-        @work.loop(0, n, x, reverse=not forward)
-        def _(i: Index) -> None:
-            solved = (0, i) if forward else (i + 1, n)
+        def substitute(columns: list[Index]) -> None:
+            @work.loop(0, n, x, reverse=not forward)
+            def _(i: Index) -> None:
+                rest = Variable([rows[i, c] for c in columns])
 
-            @work.loop(0, count, x)
-            def _(c: Index) -> None:
-                at = lambda row: (row, c) if left_side else (c, row)
-                rest = work.sum(*solved, lambda j: (-entry(i, j), x[at(j)]), x[at(i)])
-                x[at(i)] = rest if unit_diagonal else rest / entry(i, i)
+                @work.loop(*((0, i) if forward else (i + 1, n)), rest)
+                def _(j: Index) -> None:
+                    factor, pairs = -entry(i, j), zip(columns, rest.value)
+                    rest.value = [multiply_add(factor, rows[j, c], y) for c, y in pairs]
 
+                for c, y in zip(columns, rest.value):
+                    rows[i, c] = y if unit_diagonal else y / entry(i, i)
+
+        tiles = count // TILE
+        work.loop(0, tiles, x)(
+            lambda k: substitute([TILE * k + c for c in range(TILE)])
+        )
+        if count % TILE:
+            substitute(list(range(TILE * tiles, count)))
         return x.result()
 
     return over_batch(solve, a, b, rank=2) if b.size else b
@@ -81,13 +88,11 @@ def _cholesky(matrix: Array) -> Array:
 
 def cholesky(matrix: Array) -> Array:
     """The lower factor, or NaN throughout when the matrix is not positive definite."""
-    require_small(matrix, LARGEST)
     return over_batch(_cholesky, matrix, rank=2)
 
 
 def cholesky_update(factor: Array, vector: Array) -> Array:
     """The upper factor of R^T R + w w^T, by one rotation for each row."""
-    require_small(factor, LARGEST)
     n = len(vector)
     work = Workspace(unrolled=n <= UNROLLED)
     r, w = work.array(factor), work.array(vector)

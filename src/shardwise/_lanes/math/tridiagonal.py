@@ -3,10 +3,10 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
+from .batches import over_batch
 from .floats import where
 from .scalars import taxicab, undefined
 from .unsupported import Unsupported
-from .workspace import over_batch
 
 
 def _solve(below: Array, diagonal: Array, above: Array, right: Array) -> Array:

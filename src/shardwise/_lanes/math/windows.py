@@ -16,12 +16,9 @@ from jax import Array, lax
 from .floats import INF, where
 from .reductions import as_function
 from .scalars import multiply_add
-from .unsupported import Unsupported
 from .workspace import Index, Variable, Workspace, int32
 
 UNROLLED = 9
-# Past this many weights at one offset, XLA's blocked matrix products are faster.
-MOST_CHANNEL_PAIRS = 64 * 64
 Sizes = Sequence[int]
 
 
@@ -221,10 +218,6 @@ def conv_general_dilated(
     x, w = lhs.transpose(lhs_spec).astype(dtype), rhs.transpose(rhs_spec).astype(dtype)
     outputs, inputs, *window = w.shape
     groups = feature_group_count * batch_group_count
-    if inputs * outputs // groups > MOST_CHANNEL_PAIRS:
-        raise Unsupported(
-            f"a convolution from {inputs} to {outputs} channels is faster in XLA"
-        )
     # Axes from here on: group, channel, batch, then space.
     batch, space = len(x) // batch_group_count, x.shape[2:]
     x = x.reshape(batch_group_count, batch, feature_group_count, inputs, *space)

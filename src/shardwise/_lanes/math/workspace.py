@@ -13,18 +13,15 @@ indices are the same for all members, so no access needs a gather.
 """
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from .floats import where
 from .scalars import multiply_add
-from .unsupported import Unsupported
 
 Index = Any  # A Python int when unrolled, else possibly an int32 scalar.
 Body = Callable[[Index], None]
@@ -164,14 +161,20 @@ class Workspace:
                 for i in range(start, stop):
                     visit(i)
                 return
-            if isinstance(start, int) and isinstance(stop, int) and start >= stop:
-                return
             counter = Variable(int32(start))
+            state = (counter, *changed)
 
-            @repeat(lambda: counter.value < stop, counter, *changed)
-            def _() -> None:
+            def advance() -> None:
                 visit(counter.value)
                 counter.value = counter.value + 1
+
+            if not (isinstance(start, int) and isinstance(stop, int)):
+                repeat(lambda: counter.value < stop, *state)(advance)
+            elif start < stop:
+                # In a scan, the compiler can prove that indices are in range.
+                step = lambda values, _: (_carrying(advance, state, values), None)
+                values = [variable.value for variable in state]
+                _assign(state, lax.scan(step, values, length=stop - start)[0])
 
         return run
 
@@ -227,7 +230,30 @@ class Workspace:
     ) -> None:
         """`exchange` in every column of a matrix."""
         rows, columns = shape
-        self.loop(0, columns, a)(lambda j: self.exchange(column(a, j), k, other, rows))
+        if self.unrolled:
+            for j in range(columns):
+                self.exchange(column(a, j), k, other, rows)
+            return
+
+        @self.loop(k + 1, rows, a)
+        def _(i: Index) -> None:
+            # A row that no lane has chosen is skipped.
+            @when(other == i, a)
+            def _() -> None:
+                @self.loop(0, columns, a)
+                def _(j: Index) -> None:
+                    a[k, j], a[i, j] = a[i, j], a[k, j]
+
+
+def when(condition: Array, *changed: Variable) -> Callable[[Callable[[], None]], None]:
+    """Run the decorated body in the members where `condition` holds."""
+
+    def run(body: Callable[[], None]) -> None:
+        step = functools.partial(_carrying, body, changed)
+        values = [variable.value for variable in changed]
+        _assign(changed, lax.cond(condition, step, lambda same: same, values))
+
+    return run
 
 
 def repeat(
@@ -249,33 +275,3 @@ def repeat(
 def int32(index: Index) -> Any:
     """An index as an int32 scalar, whether or not it is known while tracing."""
     return np.int32(index) if isinstance(index, int) else index
-
-
-def over_batch(function: Callable[..., Any], *arrays: Array, rank: int) -> Any:
-    """Map `function` over the axes that precede the first array's last `rank`."""
-    batch = arrays[0].shape[: arrays[0].ndim - rank]
-    if not batch:
-        return function(*arrays)
-    count = math.prod(batch)
-    flat = [x.reshape(count, *x.shape[len(batch) :]) for x in arrays]
-    if count == 1:
-        results = jax.tree.map(lambda y: y[None], function(*(x[0] for x in flat)))
-    else:
-        results = lax.map(lambda xs: function(*xs), flat)
-    return jax.tree.map(lambda y: y.reshape(*batch, *y.shape[1:]), results)
-
-
-def along_axis(function: Callable[..., Any], *arrays: Array, axis: int) -> Any:
-    """Apply a function of vectors along one axis."""
-    results = over_batch(function, *(jnp.moveaxis(x, axis, -1) for x in arrays), rank=1)
-    return jax.tree.map(lambda y: jnp.moveaxis(y, -1, axis), results)
-
-
-def require_small(matrix: Array, limit: int) -> None:
-    """Leave a large factorisation to LAPACK, whose blocking suits the caches."""
-    rows, columns = matrix.shape[-2:]
-    if rows * columns * min(rows, columns) > limit**3:
-        raise Unsupported(
-            f"a {rows} x {columns} matrix is too large for lanes, where the limit "
-            f"is the work of {limit} x {limit}"
-        )
