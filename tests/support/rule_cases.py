@@ -96,7 +96,7 @@ def arithmetic(dtype):
 
     def member(x, y):
         results = applying(BINARY[kind], x, y) | applying(UNARY[kind], x)
-        results["select"] = lax.select(x < y, y, x)
+        results["select"] = lax.select(x != y, y, x)
         if kind != "b":
             results["clamp"] = lax.clamp(x, y, x.dtype.type(2))
             results |= {f"power {n}": lax.integer_pow(x, n) for n in (0, 2, 3, 4)}
@@ -143,7 +143,7 @@ def conversions(dtype):
 def fused_products(dtype):
     def member(x, y, z):
         results = {"add": x * y + z, "sub": x * z - y, "subtracted": x - y * z}
-        results["add_any"] = jax.grad(lambda a: a * y + a * z)(x)
+        results["add_any"] = jax.grad(lambda a: a * y + a * z + a)(x)
         return results | applying("fma fmuladd", x, y, z)
 
     values = np.array([-0.0, 0, 1, -3, 0.5, 1024, np.inf, -np.inf, np.nan], dtype)
@@ -153,7 +153,7 @@ def fused_products(dtype):
 @cases(*FLOATS)
 def total_orders(dtype):
     def member(x, y):
-        return jnp.searchsorted(x[None], y), jnp.searchsorted(x[None], y, side="right")
+        return [p.bind(x, y) for p in (lax.eq_to_p, lax.lt_to_p, lax.le_to_p)]
 
     return member, *grid(*[special(dtype, subnormals=False)] * 2)
 
@@ -239,6 +239,9 @@ SHAPES = [(2, 3), (5, 6)]
 
 @cases(*SHAPES)
 def rearrangements(shape):
+    def cubed(x):
+        return lax.scan(lambda product, _: (product * x, None), x, length=2)[0].sum()
+
     def member(x):
         return {
             "transpose": x.T,
@@ -257,6 +260,7 @@ def rearrangements(shape):
             "iota": [lax.broadcasted_iota(t, shape, 1) for t in ("uint8", "float32")],
             "barrier": lax.optimization_barrier((x + 1, x)),
             "empty": lax.empty(shape, x.dtype).at[:].set(x) + jnp.empty_like(x) * 0,
+            "stacked by a scan": jax.grad(cubed)(x.astype(float)),
             "platform": lax.platform_dependent(x, cpu=jnp.negative, default=jnp.abs),
         }
 

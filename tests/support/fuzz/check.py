@@ -54,7 +54,7 @@ def disagreements(seeds, layouts=()):
             _check(seeds, layouts)
         except Exception:
             if len(seeds) == 1:
-                return {seeds[0]: traceback.format_exc(limit=-6)}
+                return {seeds[0]: traceback.format_exc(limit=-3)}
         else:
             return {}
     found = {}

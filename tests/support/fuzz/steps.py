@@ -40,7 +40,11 @@ def binary(s, x=None):
     x = s.pick() if x is None else x
     operands = [x, _operand(s, x)]
     s.rng.shuffle(operands)
-    return [exact(s.rng.choice(_BINARY[x.dtype.kind])(*operands))]
+    how = s.rng.choice(_BINARY[x.dtype.kind])
+    # Where XLA sees an integer divided by itself, it makes 0 / 0 one, not minus one.
+    if how is lax.div:
+        operands[0] = lax.bitwise_or(operands[0], x.dtype.type(1))
+    return [exact(how(*operands))]
 
 
 def unary(s):

@@ -100,6 +100,7 @@ OPERATIONS: dict[str, Callable[..., Operand]] = {
     "ne": _comparison("une", "ne"),
     "lt": _comparison("olt", "slt", "ult"),
     "le": _comparison("ole", "sle", "ule"),
+    "opaque": _intrinsic("arithmetic.fence"),
     "round_even": _intrinsic("roundeven"),
     "population_count": _intrinsic("ctpop"),
     "clz": lambda w, x: w.intrinsic("ctlz", x, constant(False, BOOL)),

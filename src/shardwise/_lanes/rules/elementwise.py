@@ -240,8 +240,27 @@ def _total_order(b: Builder, node: Node, x: Value, y: Value) -> Value:
     return compare(b, node.name[:2], _rank(b, x), _rank(b, y))
 
 
-def _choose(b: Builder, which: Value, *cases: Element) -> Element:
+def _beneath(value: Value, name: str) -> Value:
+    return value.op.args[0] if value.op and value.op.name == name else value
+
+
+def _unlike_a_maximum(b: Builder, which: Value, x: Element) -> Element:
+    """Hides `x` from LLVM, if `which` is a comparison with it.
+
+    At some widths LLVM would make a maximum of the two, and that flushes a subnormal.
+    """
+    test = _beneath(which, "xor").op
+    if test and test.name in ("lt", "le") and isinstance(x, Value):
+        compared = [_beneath(arg, "neg") for arg in test.args]
+        if x.dtype.kind == "f" and x.const is None and _beneath(x, "neg") in compared:
+            return b.op("opaque", x)
+    return x
+
+
+def _choose(b: Builder, node: Node, which: Value, *cases: Element) -> Element:
     if which.dtype == BOOL:
+        if not node.exact:
+            cases = tuple(_unlike_a_maximum(b, which, x) for x in cases)
         return b.select(which, cases[-1], cases[0])
     result = cases[-1]
     for k in reversed(range(len(cases) - 1)):
@@ -258,4 +277,4 @@ def _select(cx: Context, node: Node, which: Array, *cases: Array) -> Array:
         choice = cx.b.known(which.only).const
         if choice is not None:
             return cases[-choice]
-    return mapped(cx, node, partial(_choose, cx.b), which, *cases)
+    return mapped(cx, node, partial(_choose, cx.b, node), which, *cases)
