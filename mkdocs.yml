@@ -24,3 +24,22 @@ plugins:
 
 validation:
   anchors: warn
+  omitted_files: warn
+
+nav:
+  - Getting started: index.md
+  - Guide:
+      - moving.md
+      - explain.md
+      - keys.md
+      - devices.md
+      - shard-map.md
+      - long-runs.md
+  - Reference:
+      - guarantees.md
+      - supported.md
+      - accuracy.md
+      - store-format.md
+      - performance.md
+      - api.md
+  - architecture.md
