@@ -1,3 +1,4 @@
+import jax.numpy as jnp
 import jax.random as jr
 import numpy as np
 import pytest
@@ -44,6 +45,8 @@ def test_only_the_blocks_that_are_needed_are_read():
 
 def test_rows_convert_and_iterate():
     assert_array_equal(np.asarray(lazy(ROWS)), ROWS)
+    assert_array_equal(jnp.asarray(lazy(ROWS)), ROWS)
+    assert_array_equal(2 * lazy(ROWS) == 6, ROWS == 3)
     assert_array_equal(list(lazy(ROWS)), ROWS)
 
 

@@ -149,6 +149,13 @@ def test_strict_promotion_is_respected(x64):
     assert result.replay(8) == result.outputs[8]
 
 
+def test_jaxs_debugging_switches_are_safe():
+    with jax.disable_jit():
+        assert result_bits(sw.run(walk, 100, key=jr.key(0))) == unbroken(100)
+    with jax.debug_nans(True), pytest.raises(FloatingPointError, match="nan"):
+        sw.run(jnp.sqrt, 2, inputs=np.array([1.0, -1.0]))
+
+
 def test_a_region_left_to_xla_is_reported_once():
     with pytest.warns(RuntimeWarning, match="through XLA") as caught:
         result = sw.run(walk, 20, key=jr.key(0), chunk=5, backend="xla")

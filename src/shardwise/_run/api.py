@@ -15,7 +15,7 @@ from shardwise._run.engine import Engine
 from shardwise._run.files import as_path
 from shardwise._run.inputs import Inputs
 from shardwise._run.memory import MemoryRecord
-from shardwise._run.program import Key, Program, no_mesh
+from shardwise._run.program import Key, Program, neutral_context
 from shardwise._run.result import Record, Result
 from shardwise._run.sweep import Sweep
 
@@ -60,15 +60,15 @@ def run(
         backend: As for `ensemble`.
         valid: A JAX function from one member's outputs to a boolean. Invalid members
             are listed in `failed`. By default those with a NaN are invalid.
-        on_error: With `"record"`, a member that reaches `equinox.error_if` is listed
-            in `failed`, and the run goes on.
+        on_error: With `"record"`, a member that raises, as at `equinox.error_if`, is
+            listed in `failed`, and the run goes on.
         force: Continue a store although the digest of `member` or `valid` differs.
         progress: Whether to show a progress bar in a terminal or a notebook.
     """
     n, chunk = arguments.member_count(n), arguments.chunk_size(chunk)
     arguments.check(member, key, inputs, mesh, valid, on_error)
     path = None if store is None else _store_path(store)
-    with no_mesh():
+    with neutral_context():
         seed = None if key is None else Key.of(key)
         program = Program(member, seed, Inputs(inputs, n), valid)
         engine = Engine(member, program, mesh, backend)

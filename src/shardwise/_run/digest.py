@@ -39,8 +39,6 @@ _IGNORED_PARAMS = frozenset(
         "sharding",
     }
 )
-# These have no results, so adding or removing a print leaves the digest alone.
-_IGNORED_PRIMITIVES = frozenset({"debug_callback", "debug_print"})
 # Settings that change draws without showing in a jaxpr.
 _SETTINGS = ("jax_threefry_partitionable", "jax_random_seed_offset")
 _ADDRESS = re.compile(r"0x[0-9a-fA-F]+")
@@ -90,10 +88,15 @@ def _jaxpr(value: Any) -> Iterable[Any]:
 
     yield define([*jaxpr.constvars, *jaxpr.invars])
     for eqn in jaxpr.eqns:
-        if eqn.primitive.name not in _IGNORED_PRIMITIVES:
+        if not _only_reports(eqn):
             params = {k: v for k, v in eqn.params.items() if k not in _IGNORED_PARAMS}
             yield eqn.primitive.name, use(eqn.invars), params, define(eqn.outvars)
     yield use(jaxpr.outvars)
+
+
+def _only_reports(eqn: core.JaxprEqn) -> bool:
+    """A print, or a callback with no results, can come and go."""
+    return not eqn.outvars and eqn.primitive.name.endswith(("callback", "print"))
 
 
 def _type_of(aval: Any) -> str:

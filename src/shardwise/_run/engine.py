@@ -75,7 +75,10 @@ class Engine:
             mapped = jax.tree.map(lambda x: np.resize(x, (size, *x.shape[1:])), mapped)
         if self._mesh is not None:
             mapped = jax.tree.map(lambda x: place(x, self._sharding("member")), mapped)
-        results = jax.block_until_ready(self._executable(size)(*mapped, self._shared))
+        # Only a call through jit can look for the operation that made a NaN.
+        debugging = jax.debug_nans.value or jax.debug_infs.value
+        execute = self.code.many if debugging else self._executable(size)
+        results = jax.block_until_ready(execute(*mapped, self._shared))
         (outputs, valid), raised = jax.tree.map(
             lambda x: np.asarray(x)[: len(members)], results
         )

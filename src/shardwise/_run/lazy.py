@@ -5,15 +5,17 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
+from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from shardwise._run.leaves import Leaf
 
 
-class LazyRows:
+class LazyRows(NDArrayOperatorsMixin):
     """One output of every finished member, on disk.
 
     Index it as you would a NumPy array, to read only the blocks that hold those
-    members. `x[:]` and `numpy.asarray(x)` read it all. Keys come back typed.
+    members. `x[:]`, `numpy.asarray(x)` and operators read it all. Keys come back
+    typed.
     """
 
     def __init__(
@@ -55,16 +57,16 @@ class LazyRows:
             skipped = 1 + len(self._leaf.data_shape) - len(rest)
             return self.data((slice(None),) * skipped + tuple(rest))
         if isinstance(first, slice):
-            members = np.arange(*first.indices(len(self)))
+            members = range(len(self))[first]
             if all(isinstance(i, int | slice) for i in rest):
-                return self._take(members, tuple(rest))
-            return self._take(members)[:, *rest]
+                return self._take_range(members, tuple(rest))
+            return self._take_range(members)[:, *rest]
         chosen = np.asarray(first)
         if chosen.dtype == bool and chosen.shape == self.shape[:1]:
             chosen = np.flatnonzero(chosen)
         if chosen.dtype.kind not in "iu":
             # None, or a mask of several axes: NumPy knows what it means, if anything.
-            return self._take(np.arange(len(self)))[index]
+            return self._take_range(range(len(self)))[index]
         members = chosen.astype(np.int64).ravel()
         if outside := members[(members < -len(self)) | (members >= len(self))].tolist():
             raise IndexError(
@@ -73,16 +75,28 @@ class LazyRows:
         rows = self._take(members % max(len(self), 1))
         return rows[np.arange(len(rows)).reshape(chosen.shape), *rest]
 
-    def _take(self, members: np.ndarray, part: tuple[Any, ...] = ()) -> np.ndarray:
-        """The same part of each of these members' rows, reading each block once."""
+    def _take_range(self, members: range, part: tuple[Any, ...] = ()) -> np.ndarray:
+        """The same part of each row, with no more than a block held beside it."""
+        if members.step < 0:
+            return self._take_range(members[::-1], part)[::-1]
         none = np.empty((0, *self._leaf.data_shape), self._leaf.dtype)[:, *part]
         rows = np.empty((len(members), *none.shape[1:]), none.dtype)
-        blocks = members // self._block
+        filled = 0
+        while filled < len(rows):
+            index, offset = divmod(members[filled], self._block)
+            found = self._read(index)[offset :: members.step, *part]
+            rows[filled : filled + len(found)] = found[: len(rows) - filled]
+            filled += len(found)
+        return rows
+
+    def _take(self, members: np.ndarray) -> np.ndarray:
+        """These members' rows, reading each block once."""
+        rows = np.empty((len(members), *self._leaf.data_shape), self._leaf.dtype)
+        blocks, offsets = np.divmod(members, self._block)
         order = np.argsort(blocks, kind="stable")
         for group in np.split(order, np.flatnonzero(np.diff(blocks[order])) + 1):
             if len(group):
-                block = self._read(int(blocks[group[0]]))[:, *part]
-                rows[group] = block[members[group] % self._block]
+                rows[group] = self._read(int(blocks[group[0]]))[offsets[group]]
         return rows
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:

@@ -9,12 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from shardwise import _generators
+from shardwise._compat import is_key_dtype
 from shardwise._run.team import gather
 
 
 def is_key(x: Any) -> bool:
     """Whether an array, or a description of one, holds typed keys."""
-    return jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
+    return is_key_dtype(x.dtype)
 
 
 def is_numeric(dtype: Any) -> bool:

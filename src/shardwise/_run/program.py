@@ -95,21 +95,24 @@ class Program:
     @contextlib.contextmanager
     def settings(self) -> Iterator[None]:
         """Restore the settings of JAX under which the program was traced."""
-        with no_mesh(), contextlib.ExitStack() as stack:
+        with neutral_context(), contextlib.ExitStack() as stack:
             for switch, value in self._settings:
                 stack.enter_context(switch(value))
             yield
 
 
-def no_mesh() -> contextlib.AbstractContextManager[Any]:
-    """Put the caller's mesh aside: it must change neither the trace nor its digest."""
+@contextlib.contextmanager
+def neutral_context() -> Iterator[None]:
+    """Put aside the caller's mesh and `disable_jit`, which would change the trace."""
     try:
-        return jax.set_mesh(None)
+        no_mesh = jax.set_mesh(None)
     except ValueError:
         raise TypeError(
             "A run cannot be traced. Call it outside jit, grad and vmap, or use "
             "`ensemble` there."
         ) from None
+    with no_mesh, jax.disable_jit(False):
+        yield
 
 
 def _refuse_batch_dependent(name: str, leaf: Leaf) -> None:

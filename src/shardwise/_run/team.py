@@ -32,7 +32,8 @@ class Team:
     """The processes that own `devices`, or this one alone. The first one leads."""
 
     def __init__(self, devices: Iterable[Any] = ()):
-        delegates = {device.process_index: device for device in devices}
+        # Every process must pick the same devices, even from a set.
+        delegates = {d.process_index: d for d in sorted(devices, key=lambda d: d.id)}
         self._delegates = [delegates[index] for index in sorted(delegates)]
         self.alone = len(delegates) <= 1
         self.leads = self.alone or jax.process_index() == min(delegates)

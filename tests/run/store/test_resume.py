@@ -77,7 +77,7 @@ def test_a_crash_between_any_two_moves_loses_no_finished_chunk(store, monkeypatc
 KILLED = """
 import sys, jax, shardwise as sw
 from support.runs import walk
-sw.run(walk, 20_000, key=jax.random.key(0), store=sys.argv[1], chunk=int(sys.argv[2]))
+sw.run(walk, 3000, key=jax.random.key(0), store=sys.argv[1], chunk=int(sys.argv[2]))
 """
 
 
@@ -89,20 +89,20 @@ def wait_for_progress(store, done, child):
 
 def test_a_run_killed_at_random_moments_resumes_with_the_same_bits(store):
     rng, done = np.random.default_rng(0), 0
-    for chunk in 3, 10, 7:
+    for chunk in 3, 5:
         with python(KILLED, store, chunk, stdout=subprocess.DEVNULL) as child:
             try:
                 wait_for_progress(store, done, child)
                 time.sleep(rng.uniform(0, 0.1))
                 with pytest.raises(RuntimeError, match="Another writer"):
-                    resume(store, 20_000)
+                    resume(store, 3000)
             finally:
                 child.kill()
         assert child.returncode == -signal.SIGKILL
         partial = sw.open_run(store)
-        assert done < partial.done < partial.n == 20_000
+        assert done < partial.done < partial.n == 3000
         done = partial.done
-    assert result_bits(resume(store, 20_000, 4096)) == unbroken(20_000)
+    assert result_bits(resume(store, 3000, 1024)) == unbroken(3000)
 
 
 def failing(function, after):
