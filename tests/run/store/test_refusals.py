@@ -120,6 +120,6 @@ def test_a_missing_extra_names_the_install_command(store, monkeypatch):
     for module in "zarr", "xarray":
         monkeypatch.setitem(sys.modules, module, None)
     for use in lambda: call(store), lambda: sw.open_run(store), result.to_xarray:
-        with pytest.raises(ImportError, match=r'pip install "shardwise\[store\]"'):
+        with pytest.raises(ImportError, match=r"shardwise\[store\].*pip install"):
             use()
     assert not store.exists()
