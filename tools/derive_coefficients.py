@@ -60,6 +60,11 @@ def scaled_erfc(t):
     return (1 + 2 * x) * mp.erfc(x) * mp.exp(x * x)
 
 
+def lgamma_over_roots(s):
+    x = 1.5 * (1 + s) / (1 - s)
+    return mp.loggamma(x) / ((x - 1) * (x - 2))
+
+
 def stirling_tail(z):
     x = 1 / mp.sqrt(z)
     return x * (mp.loggamma(x) - (x - 0.5) * mp.log(x) + x - mp.log(2 * mp.pi) / 2)
@@ -184,11 +189,10 @@ def fits(bits):
             tolerance=1,
         ),
         "LGAMMA_NEAR": Fit(
-            "lgamma(2 + t) = t P(t)",
-            lambda t: mp.loggamma(2 + t) / t,
+            "lgamma(x) = (x - 1) (x - 2) P(s), s = (x - 3/2) / (x + 3/2)",
+            lgamma_over_roots,
             -0.5,
             0.5,
-            tolerance=0.7,
         ),
         "LGAMMA_FAR": Fit(
             "lgamma(x) = (x - 1/2) log(x) - x + log(2 pi) / 2 + P(1 / x^2) / x",
@@ -284,6 +288,13 @@ def pieces(value, bits, count):
     return parts
 
 
+def chebyshev_fit(function, radius, count):
+    """The interpolant at Chebyshev nodes, from the highest power down."""
+    xs = [radius * mp.cospi(mp.mpf(i + 0.5) / count) for i in range(count)]
+    powers = mp.matrix([[x**k for k in reversed(range(count))] for x in xs])
+    return list(mp.lu_solve(powers, [function(x) for x in xs]))
+
+
 def digits_of_two_over_pi(bits):
     """Enough digits, in base 2**precision, to reduce the largest float."""
     count, base = {32: 9, 64: 23}[bits], 2 ** PRECISION[bits]
@@ -293,6 +304,8 @@ def digits_of_two_over_pi(bits):
 
 
 def constants(bits):
+    terms = {32: 14, 64: 28}[bits]
+    reciprocal_gamma = chebyshev_fit(lambda t: mp.rgamma(1 + t), 0.5, terms)
     return {
         "LN2": ("log(2), as a sum", pieces(mp.log(2), bits, 2)),
         "LOG2E": ("1 / log(2), as a sum", pieces(1 / mp.log(2), bits, 2)),
@@ -301,6 +314,10 @@ def constants(bits):
         "DIGAMMA_ROOT": (
             "the positive root of digamma, as a sum",
             pieces(mp.findroot(mp.digamma, 1.46), bits, 2),
+        ),
+        "RECIPROCAL_GAMMA": (
+            "1 / gamma(1 + t) for |t| <= 1/2, in pairs from the highest power",
+            [part for c in reciprocal_gamma for part in pieces(c, bits, 2)],
         ),
         "EULER_MACLAURIN": (
             "B(2k) / (2k)!, from k = 1",

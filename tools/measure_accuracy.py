@@ -41,10 +41,10 @@ beta, Bessel and zeta families. Unless the row names a range, they cover every e
 of the domain, with more near roots, poles and the ends of the range. Angles go up to
 the largest float, and include near multiples of π/2.
 
-`lgamma` and `digamma` have roots between the negative integers, so for x < 0 a result
-smaller than 4 has its error counted in ULP of 4. The error of an incomplete gamma or
-beta function grows with the logarithm of the result, so its worst case is far out in a
-tail.
+`digamma` has roots between the negative integers. Near them its error is absolute, so
+for x < 0 a result smaller than 4 has its error counted in ULP of 4. The error of an
+incomplete gamma or beta function grows with the logarithm of the result, so its worst
+case is far out in a tail.
 
 Measured with JAX {version} on {machine} by `python tools/measure_accuracy.py`, which
 writes this page. `python tools/derive_coefficients.py` derives the polynomials.

@@ -4,7 +4,7 @@ from jax import Array, lax
 
 from . import coefficients
 from .exponential import exp_in_range
-from .floats import Table, flip_sign, fma, polynomial, where
+from .floats import Table, flip_sign, fma, polynomial, two_product, where
 
 
 def _scaled(size: Array, unscaled_near: Array, far: Table) -> Array:
@@ -13,14 +13,19 @@ def _scaled(size: Array, unscaled_near: Array, far: Table) -> Array:
 
 
 def bessel_i0e(x: Array) -> Array:
-    """exp(-|x|) I0(x) for every x, within 6 ULP."""
-    z = x * x
-    near = fma(polynomial(z, coefficients.I0_NEAR), z, 1)
-    return _scaled(lax.abs(x), near, coefficients.I0_FAR)
+    """exp(-|x|) I0(x) for every x, within 4 ULP."""
+    size = lax.abs(x)
+    z, error = two_product(x, x)
+    series = polynomial(z, coefficients.I0_NEAR)
+    # The series would magnify the rounding error of z about 0.45 |x| times.
+    near = fma(series, z, fma(series, 0.45 * size * error, 1))
+    return _scaled(size, near, coefficients.I0_FAR)
 
 
 def bessel_i1e(x: Array) -> Array:
-    """exp(-|x|) I1(x) for every x, within 6 ULP."""
+    """exp(-|x|) I1(x) for every x, within 4 ULP."""
     size = lax.abs(x)
-    near = size * polynomial(x * x, coefficients.I1_NEAR)
+    z, error = two_product(x, x)
+    series = polynomial(z, coefficients.I1_NEAR)
+    near = fma(series, size, series * (0.38 * error))
     return flip_sign(_scaled(size, near, coefficients.I1_FAR), x)

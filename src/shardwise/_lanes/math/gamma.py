@@ -2,14 +2,31 @@
 
 import math
 
+import numpy as np
 from jax import Array, lax
 
 from ..._compat_maths import SPECIAL_FUNCTIONS_TAKE_LIMITS
 from . import coefficients
-from .floats import INF, NAN, fma, nearest, polynomial, rarely, tiny, where, width
+from .floats import (
+    INF,
+    NAN,
+    by_width,
+    constant,
+    fma,
+    nearest,
+    ordered_two_sum,
+    polynomial,
+    rarely,
+    tiny,
+    two_product,
+    two_sum,
+    where,
+    width,
+)
 from .logarithm import log_in_range
 from .trigonometric import cospi, sinpi
 
+Pair = tuple[Array, Array]
 HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
 
 
@@ -20,34 +37,54 @@ def stirling_correction(x: Array) -> Array:
 
 
 def _lgamma_right(x: Array) -> Array:
-    """lgamma(x) for x >= -1/2: Stirling's series, or a few steps to 2 + t."""
-    n = nearest(x)
-    t = x - n
-    below = where(n == 0, lax.abs(fma(x, x, x)), x)
-    above = where(n == 2, 1, where(n == 3, x - 1, (x - 1) * (x - 2)))
-    far = x > 4.5
-    logarithm = log_in_range(where(far, x, where(n < 2, below, above)))
-    near = fma(
-        t, polynomial(t, coefficients.LGAMMA_NEAR), where(n < 2, -logarithm, logarithm)
-    )
-    rest = stirling_correction(x) + (HALF_LOG_TWO_PI - 0.5)
+    """lgamma(x) for x >= -1/2: Stirling's series, or a fit that has both roots."""
+    low, far = x < 0.5, x > 4.5
+    u = where(low, x, x - 1)
+    s = where(far, 1, u - 0.5) / where(far, x, u + 2.5)
+    logarithm = log_in_range(lax.abs(x))
+    ratio = polynomial(s, coefficients.LGAMMA_NEAR)
+    near = fma(fma(u, u, -u), ratio, where(low, -logarithm, 0))
+    rest = fma(s, polynomial(s * s, coefficients.LGAMMA_FAR), HALF_LOG_TWO_PI - 0.5)
     return where(far, fma(x - 0.5, logarithm - 1, rest), near)
 
 
-def lgamma(x: Array) -> Array:
-    """log|gamma(x)| for every x.
+def _pair_times(pair: Pair, x: Array) -> Pair:
+    product, error = two_product(pair[0], x)
+    return ordered_two_sum(product, fma(pair[1], x, error))
 
-    Within 8 ULP for positive x. For negative x that bound holds away from the roots,
-    where the error is absolute.
-    """
+
+def _lgamma_left(x: Array) -> Array:
+    """lgamma(x) among its negative roots, from 1 / gamma(x) in twice the precision."""
+    t = x - nearest(x)
+    table = np.array(coefficients.RECIPROCAL_GAMMA[width(x)], x.dtype).reshape(-1, 2)
+
+    def add_term(total: Pair, term: Array) -> tuple[Pair, None]:
+        product, product_error = two_product(total[0], t)
+        high, error = two_sum(product, term[0])
+        return (high, fma(total[1], t, product_error) + (error + term[1])), None
+
+    def step_down(state: tuple[Array, Pair]) -> tuple[Array, Pair]:
+        return state[0] - 1, _pair_times(state[1], state[0])
+
+    start, _ = lax.scan(add_term, (constant(x, 0), constant(x, 0)), table)
+    _, (high, low) = lax.while_loop(lambda state: state[0] >= x, step_down, (t, start))
+    return -(log_in_range(lax.abs(high)) + low / high)
+
+
+def lgamma(x: Array) -> Array:
+    """log|gamma(x)| for every x, within 4 ULP."""
     left = x < -0.5
     y = _lgamma_right(where(left, -x, x))
 
-    def reflect() -> Array:
+    def negative() -> Array:
         product = lax.abs(x * sinpi(x))
-        return where(product > 0, -log_in_range(product * (1 / math.pi)) - y, INF)
+        reflected = -log_in_range(product * (1 / math.pi)) - y
+        # The reflection's two terms cancel until gamma(x) is tiny even next to a pole.
+        close = x > by_width(x, -24.0, -40.0)
+        recurred = _lgamma_left(where(close, x, 1))
+        return where(product > 0, where(close, recurred, reflected), INF)
 
-    return where(lax.abs(x) < tiny(x), INF, rarely(left, reflect, y))
+    return where(lax.abs(x) < tiny(x), INF, rarely(left, negative, y))
 
 
 def digamma_deficit(x: Array) -> Array:

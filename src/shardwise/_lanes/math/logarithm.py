@@ -85,7 +85,7 @@ def _split_successor(x: Array) -> tuple[Array, Array]:
 
 
 def log1p(x: Array) -> Array:
-    """log(1 + x) for every x, within 1.7 ULP."""
+    """log(1 + x) for every x, within 2 ULP."""
     e, f = _split_successor(x)
     return where(x == 0, x, _with_edges(1 + x, fma(e, LN2, log1p_reduced(f))))
 

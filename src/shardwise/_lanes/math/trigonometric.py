@@ -118,7 +118,7 @@ def sin_and_cos(x: Array) -> tuple[Array, Array]:
 
 
 def tan(x: Array) -> Array:
-    """tan(x) for every x, within 3.5 ULP."""
+    """tan(x) for every x, within 4 ULP."""
     return flip_sign(_tan_of_reduced(*_reduce(lax.abs(x))), x)
 
 

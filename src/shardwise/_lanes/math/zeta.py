@@ -5,11 +5,30 @@ from jax import Array, lax
 
 from ..._compat_maths import SPECIAL_FUNCTIONS_TAKE_LIMITS
 from . import coefficients
-from .floats import INF, NAN, at_most, by_width, constant, fma, rarely, where, width
+from .floats import (
+    INF,
+    NAN,
+    at_most,
+    by_width,
+    constant,
+    fma,
+    rarely,
+    two_sum,
+    where,
+    width,
+)
 
 
 def _is_even(n: Array) -> Array:
     return n - 2 * lax.floor(0.5 * n) == 0
+
+
+def _shifted_power(q: Array, k: Array, s: Array) -> Array:
+    """(q + k)^-s, corrected for the rounding of the sum, which s would magnify."""
+    base, error = two_sum(q, k)
+    power, change = lax.pow(base, -s), s * error / base
+    small = (lax.abs(change) < 0.01) & (power < INF)
+    return where(small, fma(power, -change, power), power)
 
 
 def _zeta_right(s: Array, q: Array) -> Array:
@@ -23,19 +42,19 @@ def _zeta_right(s: Array, q: Array) -> Array:
         growth = (s + (2 * k - 1)) * (s + 2 * k) * inverse_square
         series = fma(series, growth, weights[k - 1])
     # The power at the edge can underflow when the integral of the rest does not.
-    scale = lax.pow(edge, 1 - s)
+    scale = _shifted_power(q, constant(q, terms), s - 1)
     rest = scale * (1 / (s - 1) + fma(series, s / edge, 0.5) / edge)
 
     def add_term(state: tuple) -> tuple:
         k, total = state
-        return k - 1, total + lax.pow(q + k.astype(q.dtype), -s)
+        return k - 1, total + _shifted_power(q, k.astype(q.dtype), s)
 
     start = np.int32(terms - 1), where(scale == 0, 0, rest)
     return lax.while_loop(lambda state: state[0] >= 0, add_term, start)[1]
 
 
 def zeta(s: Array, q: Array) -> Array:
-    """The sum of (q + k)^-s over k >= 0. Within 8 ULP for q > 0 and s < 12."""
+    """The sum of (q + k)^-s over k >= 0. Within 4 ULP for q > 0 and s < 12."""
     fraction = q - lax.floor(q)
     y = _zeta_right(s, where(q > 0, q, fraction))
 
@@ -52,7 +71,7 @@ def zeta(s: Array, q: Array) -> Array:
 
 
 def polygamma(order: Array, x: Array) -> Array:
-    """A derivative of digamma. Within 8 ULP for x > 0 and orders up to 5."""
+    """A derivative of digamma. Within 4 ULP for x > 0 and orders up to 5."""
 
     def derivative() -> Array:
         def multiply(state: tuple[Array, Array]) -> tuple[Array, Array]:
