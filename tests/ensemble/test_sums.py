@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 from support.ensembles import assert_same_bits
 
-from shardwise._ensemble import Sum
+from shardwise._ensemble.sums import Sum
 
-total = jax.jit(lambda x: Sum.of(x).value())
+total = jax.jit(lambda x, lanes=True: Sum.of(x, lanes).value(), static_argnums=1)
 
 
 def awkward(dtype, rows):
@@ -48,12 +48,18 @@ def test_order_and_grouping_do_not_change_a_bit(dtype):
 
     @jax.jit
     def in_groups(x):
-        parts = map(Sum.of, jnp.split(x, [0, 1, 400, 990]))
+        parts = (Sum.of(part, True) for part in jnp.split(x, [0, 1, 501]))
         return functools.reduce(Sum.__add__, parts).value()
 
     with jax.enable_x64(dtype == np.float64):
         for order in (rising, rising[::-1]):
             assert_same_bits(in_groups(order), total(x))
+
+
+@pytest.mark.parametrize("columns", [7, 70])
+def test_xla_and_both_kinds_of_kernel_give_the_same_bits(columns):
+    x = np.tile(awkward(np.float32, 3000), columns // 7)
+    assert_same_bits(total(x), total(x, False))
 
 
 def test_nan_infinity_and_overflow_are_kept():
@@ -68,7 +74,9 @@ def test_nan_infinity_and_overflow_are_kept():
     )
     expected = np.array([inf, -inf, nan, nan, inf, big], np.float32)
     np.testing.assert_array_equal(total(x), expected)
-    np.testing.assert_array_equal((Sum.of(x[:1]) + Sum.of(x[1:])).value(), expected)
+    np.testing.assert_array_equal(
+        (Sum.of(x[:1], True) + Sum.of(x[1:], True)).value(), expected
+    )
 
 
 @pytest.mark.parametrize("dtype", [jnp.int8, jnp.uint32, jnp.bfloat16, jnp.complex64])

@@ -8,6 +8,5 @@ A call goes through `arguments` (what is mapped), `staging` (trace one member) a
 from . import autodiff, batching, checks  # noqa: F401  (they register their rules)
 from .api import Ensemble, ensemble, recording_ensemble
 from .report import Report
-from .sums import Sum
 
-__all__ = ["Ensemble", "Report", "Sum", "ensemble", "recording_ensemble"]
+__all__ = ["Ensemble", "Report", "ensemble", "recording_ensemble"]

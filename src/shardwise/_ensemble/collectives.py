@@ -27,7 +27,8 @@ def has_rule(eqn: JaxprEqn, policy: Any) -> bool:
 def psum(shard: Shard, terms: Sequence[jax.Array | Sum]) -> list[jax.Array]:
     """Add up each of `terms`: rows of members, or this device's sum of them."""
     sums = [
-        x if isinstance(x, Sum) else Sum.of(shard.without_padding(x, 0)) for x in terms
+        x if isinstance(x, Sum) else Sum.of(shard.without_padding(x, 0), shard.lanes)
+        for x in terms
     ]
     if shard.devices > 1:
         sums = across_devices(sums, shard.axes)

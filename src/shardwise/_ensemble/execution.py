@@ -6,23 +6,26 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.extend.core import Literal
 
+from .. import _lanes
 from . import collectives, control
 from .control import State
 from .faults import FaultLog
+from .guards import has_guard
 from .jaxprs import Mask, constants_of
 from .layout import Layout
-from .regions import may_fault, run_region, vmapped
+from .regions import run_region, vmapped
 from .shard import Shard
-from .steps import Control, Exchange, Gathered, Plan, Region
+from .steps import Check, Control, Exchange, Gathered, Plan, Region, Step
 from .variation import POOLS
 
 
 def execute(plan: Plan, layout: Layout, shard: Shard, args: Sequence[Any]) -> list[Any]:
     """Run `plan` on `args`, whose mapped arrays hold this device's rows."""
     log = FaultLog(shard)
-    fallible = any(isinstance(s, Region) and may_fault(s) for s in plan.walk())
+    fallible = any(map(_may_fault, plan.walk()))
     faults = log.blank(shard.rows) if fallible else None
     executor = _Executor(shard, log, layout.axis, layout.record)
     outs, faults = executor.run(plan, args, faults, layout.out_mapped)
@@ -32,6 +35,11 @@ def execute(plan: Plan, layout: Layout, shard: Shard, args: Sequence[Any]) -> li
         return [*outs[:-1], log.failed(faults)]
     log.raise_first(faults)
     return outs
+
+
+def _may_fault(step: Step) -> bool:
+    kernel = isinstance(step, Region) and step.reason is None
+    return isinstance(step, Check) or (kernel and has_guard(step.jaxpr))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,6 +87,13 @@ class _Executor:
             faults = self.log.first(faults, table)
         return outs, faults
 
+    def check(self, step: Check, args: Sequence[Any], faults: Any) -> State:
+        args = self.shard.spread(args, step.mapped, (True, True))
+        failing, detail = (x.astype(np.int32) for x in args)
+        columns = (x.max(tuple(range(1, x.ndim)), initial=0) for x in (failing, detail))
+        found = _lanes.Faults(jnp.stack(list(columns), axis=1), (step.callback,))
+        return [], self.log.first(faults, self.log.entries(found.codes, found.message))
+
     def exchange(self, step: Exchange, args: Sequence[Any], faults: Any) -> State:
         shard, eqn = self.shard, step.eqns[0]
         name = eqn.primitive.name
@@ -108,6 +123,7 @@ class _Executor:
 
 _RULES: dict[type, Any] = {
     Region: _Executor.region,
+    Check: _Executor.check,
     Exchange: _Executor.exchange,
     Gathered: _Executor.gathered,
     Control: _Executor.control,

@@ -5,7 +5,6 @@ from itertools import compress
 from typing import Any
 
 import jax
-from jax.extend import source_info_util
 from jax.extend.core import (
     ClosedJaxpr,
     Jaxpr,
@@ -62,11 +61,6 @@ def _primitives_of(jaxpr: Jaxpr) -> frozenset[str]:
 def has_effects(item: JaxprEqn | ClosedJaxpr) -> bool:
     """Whether it prints, calls the host or has another effect besides collectives."""
     return any(not isinstance(effect, NamedAxisEffect) for effect in item.effects)
-
-
-def source_of(eqn: JaxprEqn) -> str:
-    """The user's line that made `eqn`."""
-    return source_info_util.summarize(eqn.source_info)
 
 
 def variables(atoms: Iterable[Any]) -> list[Var]:

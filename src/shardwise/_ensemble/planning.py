@@ -9,19 +9,21 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
 
 from .. import _lanes
 from .._compat_ens import weakref_lru_cache
+from .._lanes import source_line
 from . import collectives
+from .guards import expose_guards, fault_p, holds_guard
 from .jaxprs import (
     Mask,
     build,
+    callee,
     constants_of,
     has_effects,
     inline,
     primitives_in,
     prune,
-    source_of,
     variables,
 )
-from .steps import Control, Exchange, Gathered, Plan, Reason, Region, Step
+from .steps import Check, Control, Exchange, Gathered, Plan, Reason, Region, Step
 from .variation import (
     CONTROL_FLOW,
     POOLS,
@@ -53,10 +55,8 @@ def make_plan(closed: ClosedJaxpr, mapped: Mask, policy: Policy) -> Plan:
     def in_the_way(eqn: JaxprEqn) -> bool:
         return is_barrier(eqn, policy) or not POOLS.isdisjoint(primitives_in(eqn))
 
-    def hides_a_check(eqn: JaxprEqn) -> bool:
-        return "pure_callback" in primitives_in(eqn)
-
-    flat = inline(closed, lambda eqn: in_the_way(eqn) or hides_a_check(eqn))
+    flat = inline(closed, lambda eqn: in_the_way(eqn) or holds_guard(eqn))
+    flat = expose_guards(flat) if policy.xla else flat
     return _Planner(flat, mapped, policy).plan()
 
 
@@ -64,7 +64,13 @@ def is_barrier(eqn: JaxprEqn, policy: Policy) -> bool:
     """Whether `eqn` holds a collective, or something that lanes cannot run."""
     if collectives_in(eqn, policy.axis):
         return True
-    return not policy.xla and _lanes.obstacle(eqn, insist=policy.insist) is not None
+    if policy.xla:
+        return eqn.primitive is fault_p or (_opens(eqn) and holds_guard(eqn))
+    return _lanes.obstacle(eqn, insist=policy.insist) is not None
+
+
+def _opens(eqn: JaxprEqn) -> bool:
+    return eqn.primitive.name in CONTROL_FLOW or callee(eqn) is not None
 
 
 def _find_barriers(closed: ClosedJaxpr, policy: Policy) -> list[bool]:
@@ -111,7 +117,7 @@ class _Planner:
             new = self._barriers(stage) if stage % 2 else self._work(stage)
             steps.extend(new)
         out_mapped = mask_of(self.closed.jaxpr.outvars, self.varying)
-        return Plan(self.closed, self.mapped, out_mapped, steps)
+        return Plan(self.closed, self.mapped, out_mapped, steps, not self.policy.xla)
 
     def _schedule(self) -> None:
         made_in: dict[Var, int] = {}
@@ -214,11 +220,14 @@ class _Planner:
     def _barrier(self, eqn: JaxprEqn) -> Step:
         if eqn.primitive.name in CONTROL_FLOW:
             return self._control(eqn)
+        if eqn.primitive is fault_p:
+            mapped = mask_of(eqn.invars, self.varying)
+            return Check(eqn.invars, (), mapped, (), eqn.params["callback"])
         invars = variables(eqn.invars)
         jaxpr = build(self.closed.jaxpr, {}, invars, [eqn], eqn.outvars)
         if collectives_in(eqn, self.policy.axis):
             text = "its collective needs all members on each device"
-            reason = Reason(text, eqn.primitive.name, source_of(eqn))
+            reason = Reason(text, eqn.primitive.name, source_line(eqn))
             mapped = mask_of(invars, self.varying)
             out_mapped = Variation(self.policy.axis, True)(jaxpr, mapped)
             self.varying.update(compress(eqn.outvars, out_mapped))
@@ -258,10 +267,10 @@ class _Planner:
         ]
         if ragged and talking:
             raise ValueError(
-                f"`{talking[0].primitive.name}` at {source_of(talking[0])} needs every "
-                f"member, but it is inside the `{name}` at {source_of(eqn)}, whose "
-                "predicate differs between members.\nMove the collective out, or make "
-                "the predicate shared, as `jax.lax.pmax(predicate, axis_name)` does."
+                f"`{talking[0].primitive.name}` at {source_line(talking[0])} needs "
+                f"every member, but it is inside the `{name}` at {source_line(eqn)}, "
+                "whose predicate differs between members.\nMove the collective out, or "
+                "make the predicate shared, as `jax.lax.pmax(predicate, axis_name)` is."
             )
         self.varying.update(compress(eqn.outvars, out_mapped))
         return Control(

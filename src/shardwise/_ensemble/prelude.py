@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 from jax.extend.core import ClosedJaxpr, JaxprEqn, jaxprs_in_params
 
-from .jaxprs import build, constants_of, has_effects, primitives_in, variables
+from .guards import holds_guard
+from .jaxprs import build, constants_of, has_effects, variables
 from .layout import Layout
 from .variation import collectives_in
 
@@ -55,7 +56,7 @@ def split_prelude(closed: ClosedJaxpr, layout: Layout) -> tuple[Part | None, Par
     for eqn in jaxpr.eqns:
         # Collectives and checks belong to members, whatever their operands.
         personal = collectives_in(eqn, layout.axis) or has_effects(eqn)
-        personal = personal or "pure_callback" in primitives_in(eqn)
+        personal = personal or holds_guard(eqn)
         if personal or not own.isdisjoint(variables(eqn.invars)):
             own.update(eqn.outvars)
         else:

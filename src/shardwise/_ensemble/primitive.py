@@ -124,8 +124,8 @@ def _run(*args: Any, jaxpr: ClosedJaxpr, layout: Layout, platform: str) -> list[
             return [shard.all_members(x) if m and whole else x for x, m in outs]
 
     if placement is None:
-        return on_device(Shard(size), False, *args)
-    shard = Shard(size, placement.devices, placement.axes) if size else Shard(0)
+        return on_device(Shard(size, lanes=plan.lanes), False, *args)
+    shard = Shard(size, placement.devices if size else 1, placement.axes, plan.lanes)
     mesh = placement.mesh.abstract_mesh
     with jax.sharding.use_abstract_mesh(mesh):
         return jax.shard_map(

@@ -13,6 +13,7 @@ from jax.extend.core import ClosedJaxpr
 
 from .. import _lanes
 from .faults import FaultLog
+from .guards import has_guard
 from .jaxprs import Mask, evaluate, has_effects, invert, merge, primitives_in, prune
 from .shard import Shard
 from .steps import Region
@@ -32,15 +33,6 @@ _EXACT = frozenset(
 
 # Takes a member count and operands. Gives results, and a table of faults or None.
 Compute = Callable[[int, Sequence[Any]], tuple[list[Any], Any]]
-
-
-def may_fault(region: Region) -> bool:
-    """Whether the region is a kernel that holds an `equinox.error_if`."""
-    return region.reason is None and _holds_check(region.jaxpr)
-
-
-def _holds_check(jaxpr: ClosedJaxpr) -> bool:
-    return any("pure_callback" in primitives_in(eqn) for eqn in jaxpr.eqns)
 
 
 def vmapped(
@@ -83,7 +75,7 @@ def _kernel(jaxpr: ClosedJaxpr, mapped: Mask, log: FaultLog) -> Compute:
             outs, faults = [jnp.zeros((0, *a.shape), a.dtype) for a in avals], None
         if faults is not None:
             return list(outs), log.entries(faults.codes, faults.message)
-        return list(outs), log.blank(count) if _holds_check(jaxpr) else None
+        return list(outs), log.blank(count) if has_guard(jaxpr) else None
 
     return compute
 
@@ -145,15 +137,15 @@ def _for_members(
     def once(count: int, args: Sequence[Any]) -> tuple[list[Any], list[Sum]]:
         outs, table = compute(count, args)
         rows = [*compress(outs, invert(summed)), *([] if table is None else [table])]
-        return rows, [Sum.of(x) for x in compress(outs, summed)]
+        return rows, [Sum.of(x, shard.lanes) for x in compress(outs, summed)]
 
     def call(count: int, args: Sequence[Any]) -> tuple[list[Any], list[Sum]]:
-        if not 0 < chunk < count:
-            return once(count, args)
-        nothing = [
-            Sum.of(jnp.zeros((0, *a.shape), a.dtype)) for a in compress(avals, summed)
-        ]
-        return _in_chunks(once, count, chunk, args, mapped, nothing)
+        if 0 < chunk < count:
+            empty = (jnp.zeros((0, *a.shape), a.dtype) for a in compress(avals, summed))
+            nothing = [Sum.of(x, shard.lanes) for x in empty]
+            return _in_chunks(once, count, chunk, args, mapped, nothing)
+        rows, sums = once(count, args)
+        return rows, sums if shard.devices == 1 else [s.compact() for s in sums]
 
     rows, sums = shard.on_members(call, args, mapped)
     table = rows.pop() if len(rows) > summed.count(False) else None

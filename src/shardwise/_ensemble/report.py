@@ -5,8 +5,9 @@ from collections.abc import Iterator, Sequence
 
 from jax.extend.core import ClosedJaxpr
 
+from .._lanes import source_line
 from .backends import plan_for
-from .jaxprs import source_of, walk
+from .jaxprs import walk
 from .layout import Layout
 from .steps import Control, Exchange, Gathered, Plan, Region, Step
 
@@ -63,7 +64,7 @@ class Report:
 
 def _region(step: Region | Gathered) -> RegionReport:
     jaxpr: ClosedJaxpr = step.jaxpr
-    sources = filter(None, map(source_of, jaxpr.eqns))
+    sources = map(source_line, jaxpr.eqns)
     operations = sum(1 for eqn in jaxpr.eqns for _ in walk(eqn))
     if step.reason is None:
         return RegionReport("lanes", None, None, next(sources, "?"), operations, True)
@@ -89,7 +90,7 @@ def _entries(
         if isinstance(step, Control):
             yield (
                 depth,
-                f"{step.eqn.primitive.name} at {source_of(step.eqn)}, each time:",
+                f"{step.eqn.primitive.name} at {source_line(step.eqn)}, each time:",
             )
             for inner in step.plans:
                 yield from _entries(inner, platform, depth + 1)
@@ -107,7 +108,7 @@ def _line(entry: RegionReport | Exchange | str) -> str:
         return str(entry)
     first, more = entry.eqns[0], len(entry.eqns) - 1
     joined = f", and {more} more in the same messages" if more else ""
-    return f"{'all':<6}`{first.primitive.name}` at {source_of(first)}{joined}"
+    return f"{'all':<6}`{first.primitive.name}` at {source_line(first)}{joined}"
 
 
 def _heading(layout: Layout, platform: str) -> str:

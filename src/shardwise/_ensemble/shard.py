@@ -43,6 +43,7 @@ class Shard:
     size: int
     devices: int = 1
     axes: tuple[Hashable, ...] = ()
+    lanes: bool = False  # Whether kernels may be used.
 
     @property
     def rows(self) -> int:

@@ -56,6 +56,13 @@ class Gathered(Step):
 
 
 @dataclasses.dataclass(frozen=True)
+class Check(Step):
+    """An `equinox.error_if` outside any kernel, as `guards` leaves it."""
+
+    callback: Any
+
+
+@dataclasses.dataclass(frozen=True)
 class Control(Step):
     """A loop or branch that XLA drives, around plans of its own.
 
@@ -69,12 +76,13 @@ class Control(Step):
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """The steps that compute `jaxpr`, in order."""
+    """The steps that compute `jaxpr`, in order, and whether kernels are allowed."""
 
     jaxpr: ClosedJaxpr
     mapped: Mask
     out_mapped: Mask
     steps: Sequence[Step]
+    lanes: bool
 
     def walk(self) -> Iterator[Step]:
         """Every step, those inside loops and branches included."""

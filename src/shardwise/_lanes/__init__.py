@@ -3,12 +3,12 @@
 jaxpr -> graph -> lane IR (lowering, rules) -> passes -> plan -> llvm
 """
 
-from .graph.definitions import expand
+from .graph.definitions import error_callback, expand
 from .kernel import Faults, member_index, run_kernel
 from .llvm.disk import folder as cache_folder
 from .llvm.target import host, unsupported_platform
 from .settings import Settings, current_settings, settings
-from .support import Obstacle, obstacle, too_large
+from .support import Obstacle, obstacle, source_line, too_large
 
 __all__ = [
     "Faults",
@@ -16,12 +16,14 @@ __all__ = [
     "Settings",
     "cache_folder",
     "current_settings",
+    "error_callback",
     "expand",
     "host",
     "member_index",
     "obstacle",
     "run_kernel",
     "settings",
+    "source_line",
     "too_large",
     "unsupported_platform",
 ]

@@ -28,7 +28,7 @@ class Obstacle:
     advisory: bool = False
 
 
-def _source(eqn: core.JaxprEqn) -> str:
+def source_line(eqn: core.JaxprEqn) -> str:
     frames = _compat.user_frames(eqn)
     own = [frame for frame in frames if not frame.file_name.startswith(_LIBRARIES)]
     for frame in own or frames:
@@ -73,13 +73,13 @@ def _within(closed: Any, insist: bool, depth: int) -> Obstacle | None:
 def _obstacle(eqn: core.JaxprEqn, insist: bool, depth: int) -> Obstacle | None:
     name = eqn.primitive.name
     if depth > _MAX_NESTING:
-        return Obstacle(name, "its calls are nested too deeply", _source(eqn))
+        return Obstacle(name, "its calls are nested too deeply", source_line(eqn))
     try:
         definition = define(eqn)
     except Unsupported as reason:
-        return Obstacle(name, str(reason), _source(eqn))
+        return Obstacle(name, str(reason), source_line(eqn))
     if not insist and (reason := _advice(eqn)):
-        return Obstacle(name, reason, _source(eqn), advisory=True)
+        return Obstacle(name, reason, source_line(eqn), advisory=True)
     for jaxpr in definition.jaxprs:
         if inner := _within(jaxpr, insist, depth):
             if any(True for _ in core.jaxprs_in_params(eqn.params)):
@@ -89,7 +89,7 @@ def _obstacle(eqn: core.JaxprEqn, insist: bool, depth: int) -> Obstacle | None:
                 inner = replace(
                     inner, reason=f"it needs {inner.primitive}: {inner.reason}"
                 )
-            return replace(inner, primitive=name, source=_source(eqn))
+            return replace(inner, primitive=name, source=source_line(eqn))
     return None
 
 

@@ -1,0 +1,80 @@
+"""Make `equinox.error_if` report its member when the member runs through XLA.
+
+A kernel does this by itself. Under vmap the check is a `cond` on whether any member
+fails, around a callback that raises. We take the member's own predicate from before
+that reduction, and hand it to a `fault` equation that the executor records.
+"""
+
+from typing import Any
+
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Primitive, jaxprs_in_params
+
+from .. import _compat, _lanes
+from .._compat_ens import weakref_lru_cache
+from .jaxprs import build, constants_of
+
+# Its operands are a predicate and the index of a message. It is never bound.
+fault_p = Primitive("fault")
+fault_p.multiple_results = True
+
+_REDUCING = frozenset({"convert_element_type", "unvmap_any", "unvmap_max"})
+
+
+def _raising(eqn: JaxprEqn) -> JaxprEqn | None:
+    if eqn.primitive.name != "cond" or len(eqn.params["branches"]) != 2:
+        return None
+    return _lanes.error_callback(eqn.params["branches"][1])
+
+
+def holds_guard(eqn: JaxprEqn) -> bool:
+    """Whether `eqn` is an `error_if`, or has one inside."""
+    return bool(_raising(eqn)) or any(map(has_guard, jaxprs_in_params(eqn.params)))
+
+
+@weakref_lru_cache
+def has_guard(jaxpr: Any) -> bool:
+    return any(map(holds_guard, jaxpr.eqns))
+
+
+def expose_guards(closed: ClosedJaxpr) -> ClosedJaxpr:
+    """Replace each `error_if` among the equations of `closed` by a `fault`."""
+    made_by = {var: eqn for eqn in closed.eqns for var in eqn.outvars}
+    renamed: dict[Any, Any] = {}
+
+    def read(atom: Any) -> Any:
+        return atom if isinstance(atom, Literal) else renamed.get(atom, atom)
+
+    def unreduced(atom: Any) -> Any:
+        eqn = None if isinstance(atom, Literal) else made_by.get(atom)
+        if eqn is None or eqn.primitive.name not in _REDUCING:
+            return read(atom)
+        (operand,) = eqn.invars
+        is_cast = eqn.primitive.name == "convert_element_type"
+        return unreduced(operand) if is_cast else read(operand)
+
+    def outside(atom: Any, branch: ClosedJaxpr, eqn: JaxprEqn) -> Any:
+        if isinstance(atom, Literal):
+            return atom
+        return eqn.invars[1 + branch.jaxpr.invars.index(atom)]
+
+    eqns = []
+    for eqn in closed.eqns:
+        callback = _raising(eqn)
+        if callback is None:
+            eqns.append(eqn.replace(invars=list(map(read, eqn.invars))))
+            continue
+        passing, failing = eqn.params["branches"]
+        detail = outside(callback.invars[0], failing, eqn)
+        eqns.append(
+            eqn.replace(
+                primitive=fault_p,
+                invars=[unreduced(eqn.invars[0]), unreduced(detail)],
+                outvars=[],
+                params={"callback": _compat.callback_function(callback)},
+            )
+        )
+        passed = (read(outside(atom, passing, eqn)) for atom in passing.jaxpr.outvars)
+        renamed.update(zip(eqn.outvars, passed))
+    jaxpr = closed.jaxpr
+    outvars = list(map(read, jaxpr.outvars))
+    return build(jaxpr, constants_of(closed), jaxpr.invars, eqns, outvars)

@@ -1,0 +1,81 @@
+import diffrax
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from support.ensembles import assert_close, mesh_of
+
+import shardwise as sw
+from shardwise._ensemble import recording_ensemble
+
+GOOD = np.arange(1.0, 8.0, dtype=np.float32)
+BAD = np.where(np.isin(np.arange(7), [4, 6]), -1, GOOD)
+
+
+def checked(x):
+    return jnp.sqrt(eqx.error_if(x, x <= 0, "x must be positive"))
+
+
+def fails(f, x, message):
+    # Which of the two depends on whether the program had run before.
+    with pytest.raises((RuntimeError, ValueError), match=message):
+        jax.block_until_ready(f(x))
+
+
+@pytest.mark.parametrize("backend", ["lanes", "xla"])
+@pytest.mark.parametrize("mesh", [None, mesh_of(3)])
+def test_the_first_failing_member_is_named_and_padding_never_fails(backend, mesh):
+    mapped = sw.ensemble(checked, backend=backend, mesh=mesh)
+    fails(mapped, BAD, "member 4 raised: x must be positive")
+    assert_close(mapped(GOOD), np.sqrt(GOOD))
+
+
+@pytest.mark.parametrize("backend", ["lanes", "xla"])
+def test_the_message_is_the_members_own(backend):
+    member = lambda x: eqx.branched_error_if(x, x > 2, (x < 4).astype(int), ["a", "b"])
+    fails(sw.ensemble(member, backend=backend), GOOD, "member 2 raised: b")
+
+
+@pytest.mark.parametrize("backend", ["lanes", "xla"])
+def test_a_branch_that_a_member_does_not_take_cannot_fail(backend):
+    member = lambda x: lax.cond(x > 0, checked, jnp.abs, x)
+    assert_close(sw.ensemble(member, backend=backend)(BAD), np.sqrt(np.abs(BAD)))
+
+
+def test_a_failure_ends_a_loop_of_interacting_members_on_every_device():
+    def member(x):
+        step = lambda x: x + 0 * checked(x).astype(int)
+        return lax.while_loop(lambda x: lax.pmin(x, "i") < 0, step, x)
+
+    fails(sw.ensemble(member, axis_name="i", mesh=mesh_of(3)), BAD, "member 4 raised")
+
+
+def test_a_failure_raises_under_jit_and_grad():
+    loss = lambda x: sw.ensemble(checked)(x).sum()
+    fails(jax.jit(jax.grad(loss)), BAD, "member 4 raised")
+
+
+@pytest.mark.parametrize("backend", ["auto", "xla"])
+def test_diffrax_reports_the_member_that_ran_out_of_steps(backend):
+    def member(end):
+        term = diffrax.ODETerm(lambda t, y, _: -y)
+        return diffrax.diffeqsolve(
+            term, diffrax.Euler(), 0, end, 0.25, 1.0, max_steps=22
+        ).ys
+
+    mapped = sw.ensemble(member, backend=backend)
+    fails(mapped, GOOD, "member 5 raised: The maximum number of solver steps")
+    assert_close(mapped(np.ceil(GOOD / 2)), 0.75 ** (4 * np.ceil(GOOD / 2))[:, None])
+
+
+@pytest.mark.parametrize(("backend", "mesh"), [("auto", mesh_of(3)), ("xla", None)])
+def test_recording_flags_members_instead_of_raising(backend, mesh):
+    roots, raised = recording_ensemble(checked, mesh=mesh, backend=backend)(BAD)
+    np.testing.assert_array_equal(raised, BAD < 0)
+    assert_close(np.asarray(roots)[BAD > 0], np.sqrt(BAD[BAD > 0]))
+
+
+def test_recording_a_member_that_cannot_fail():
+    assert_close(recording_ensemble(jnp.abs)(BAD), (np.abs(BAD), np.zeros(7, bool)))
