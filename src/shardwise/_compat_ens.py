@@ -1,25 +1,28 @@
 """JAX's private names, and its version differences, that ensembles need."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
+from jax._src import checkify as _checkify
 from jax._src import config as _config
 from jax._src import mesh as _mesh
 from jax._src import sharding_impls as _sharding_impls
+from jax._src import source_info_util as _source_info_util
+from jax._src import traceback_util as _traceback_util
 from jax._src.array import ArrayImpl as ArrayImpl
-from jax._src.checkify import checkify_jaxpr as checkify_jaxpr
-from jax._src.checkify import error_checks as error_checks
 from jax._src.core import NamedAxisEffect as NamedAxisEffect
 from jax._src.core import auto_insert_reshard as auto_insert_reshard
 from jax._src.core import extend_axis_env_nd as extend_axis_env_nd
+from jax._src.core import trace_state_clean as trace_state_clean
 from jax._src.dispatch import apply_primitive as apply_primitive
 from jax._src.interpreters.ad import backward_pass as backward_pass
 from jax._src.interpreters.ad import jvp_jaxpr as jvp_jaxpr
 from jax._src.interpreters.partial_eval import (
     partial_eval_jaxpr_nounits as partial_eval_jaxpr_nounits,
 )
+from jax._src.traceback_util import api_boundary as api_boundary
 from jax._src.util import weakref_lru_cache as weakref_lru_cache
 
 
@@ -40,6 +43,25 @@ def no_mesh() -> Iterator[None]:
         _config._check_vma(False),
     ):
         yield
+
+
+def hide_frames(folder: str) -> None:
+    """Leave a folder's frames out of tracebacks and source lines, as JAX's own are."""
+    _traceback_util.register_exclusion(folder)
+    _source_info_util.register_exclusion(folder)
+
+
+def checkify_through(primitive: Any, expansion: Callable[..., Any]) -> None:
+    """Have `checkify` check `expansion(*operands, **params)`, a closed jaxpr."""
+    contexts = int(hasattr(_checkify, "CheckifyContext"))
+
+    def rule(*args: Any, **params: Any) -> Any:
+        context, (error, enabled, *operands) = args[:contexts], args[contexts:]
+        jaxpr = expansion(*operands, **params)
+        check: Any = _checkify.checkify_jaxpr
+        return check(*context, jaxpr, enabled, error, *operands)
+
+    _checkify.error_checks[primitive] = rule
 
 
 def array_types() -> frozenset[type]:

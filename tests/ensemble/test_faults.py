@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import diffrax
 import equinox as eqx
 import jax
@@ -19,8 +21,7 @@ def checked(x):
 
 
 def fails(f, x, message):
-    # Which of the two depends on whether the program had run before.
-    with pytest.raises((RuntimeError, ValueError), match=message):
+    with pytest.raises(RuntimeError, match=message):
         jax.block_until_ready(f(x))
 
 
@@ -54,7 +55,9 @@ def test_a_failure_ends_a_loop_of_interacting_members_on_every_device():
 
 def test_a_failure_raises_under_jit_and_grad():
     loss = lambda x: sw.ensemble(checked)(x).sum()
-    fails(jax.jit(jax.grad(loss)), BAD, "member 4 raised")
+    # JAX keeps a failed callback's error for its thread's next `effects_barrier`.
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(fails, jax.jit(jax.grad(loss)), BAD, "member 4 raised").result()
 
 
 @pytest.mark.parametrize("backend", ["auto", "xla"])

@@ -5,8 +5,14 @@ A call goes through `arguments` (what is mapped), `staging` (trace one member) a
 `planning` cuts the member into steps and `execution` runs them on each device.
 """
 
+import os
+
+from .._compat_ens import hide_frames
 from . import autodiff, batching, checks  # noqa: F401  (they register their rules)
-from .api import Ensemble, ensemble, recording_ensemble
+from .api import ensemble, recording_ensemble
+from .calling import Ensemble
 from .report import Report
+
+hide_frames(os.path.dirname(__file__))
 
 __all__ = ["Ensemble", "Report", "ensemble", "recording_ensemble"]

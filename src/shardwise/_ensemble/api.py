@@ -1,109 +1,19 @@
-"""The public face of an ensemble."""
+"""`ensemble`, and the checks of its arguments."""
 
-import functools
-import types
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, Generic, Literal, ParamSpec, TypeVar
+from typing import Any, Literal, ParamSpec, TypeVar
 
 import jax
-from jax.core import Tracer
-from jax.sharding import AbstractMesh, Mesh, NamedSharding
+from jax.sharding import AbstractMesh, Mesh
 
-from .. import _lanes
-from .._compat_ens import array_types
-from . import arguments, hosts, placement
-from .arguments import Call
+from . import arguments
 from .backends import BACKENDS
-from .report import Report, describe, describe_plain_vmap
-from .staging import Options, members_of, stage
+from .calling import Ensemble
+from .staging import Options
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 Backend = Literal["auto", "lanes", "xla"]
-
-_CONCRETE = array_types()
-
-
-class Ensemble(Generic[_P, _R]):
-    """A member function mapped over many members. `ensemble` makes one."""
-
-    def __init__(self, options: Options):
-        functools.update_wrapper(self, options.member, updated=())
-        self._options = options
-
-        # These two keep repeated calls on one device inside jit's C++ dispatch.
-        def on_arrays(settings: Any, *args: Any) -> Any:
-            return _run(options, *arguments.split(args, {}), settings)
-
-        def on_leaves(key: tuple[Call, Any], *traced: Any) -> Any:
-            return _run(options, key[0], traced, key[1])
-
-        self._on_arrays = jax.jit(on_arrays, static_argnums=0)
-        self._on_leaves = jax.jit(on_leaves, static_argnums=0)
-
-    def __call__(self, *args: _P.args, **kwargs: _P.kwargs) -> _R:
-        """Run every member, and return what `jax.vmap` would."""
-        options, settings = self._options, _lanes.current_settings()
-        if options.mesh is None and not kwargs:
-            for x in args:
-                if type(x) not in _CONCRETE or type(x.sharding) is NamedSharding:  # pyright: ignore
-                    break
-            else:
-                return self._on_arrays(settings, *args)
-        call, traced = arguments.split(args, kwargs)
-        if options.mesh is None and not any(map(_needs_placing, traced)):
-            return self._on_leaves((call, settings), *traced)
-        return _run(options, call, traced, settings)
-
-    def explain(self, *args: _P.args, **kwargs: _P.kwargs) -> Report:
-        """Report what would run where for these arguments, and why. Nothing runs.
-
-        A `jax.ShapeDtypeStruct` can stand in for an array.
-        """
-        options, (call, traced) = self._options, arguments.split(args, kwargs)
-        found = stage(options, call, _types(traced), _lanes.current_settings())
-        if found is None:
-            size = members_of(options, call, list(map(jax.typeof, traced)))[1]
-            return describe_plain_vmap(size, "the member uses mutable references")
-        return describe(found[0].plans())
-
-    def __get__(self, instance: Any, owner: type | None = None) -> Any:
-        return self if instance is None else types.MethodType(self, instance)
-
-    def __repr__(self) -> str:
-        return f"ensemble({self._options.member!r})"
-
-
-def _needs_placing(x: Any) -> bool:
-    return isinstance(x, Tracer) or type(getattr(x, "sharding", None)) is NamedSharding
-
-
-def _types(traced: Sequence[Any]) -> tuple[tuple[Any, Any], ...]:
-    return tuple((jax.typeof(x), placement.sharding_of(x)) for x in traced)
-
-
-def _run(options: Options, call: Call, traced: Sequence[Any], settings: Any) -> Any:
-    eager = jax.config.jax_disable_jit and not options.record  # pyright: ignore
-    found = None if eager else stage(options, call, _types(traced), settings)
-    if found is None:
-        return _plain_vmap(options, call, traced)
-    staged, consts = found
-    operands = [*consts, *traced]
-    if staged.layout.placement is not None:
-        hosts.check_agreement(staged.layout)
-        operands = placement.release(operands, staged.layout.placement)
-    return staged.launch(*operands)
-
-
-def _plain_vmap(options: Options, call: Call, traced: Sequence[Any]) -> Any:
-    """Run the member's Python under vmap, without tracing it ahead."""
-    leaves, _ = members_of(options, call, list(map(jax.typeof, traced)))
-    return jax.vmap(
-        lambda *traced: options.apply(call, traced),
-        in_axes=tuple(leaf.axis for leaf in leaves),
-        out_axes=options.out_axes,
-        axis_name=options.axis_name,
-    )(*traced)
 
 
 def _checked(options: Options) -> Options:

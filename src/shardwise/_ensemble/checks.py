@@ -5,17 +5,15 @@ from typing import Any
 import jax
 from jax.extend.core import ClosedJaxpr
 
-from .._compat_ens import checkify_jaxpr, error_checks
+from .._compat_ens import checkify_through
 from .layout import Layout
 from .primitive import ensemble_p
 from .regions import vmapped
 
 
-def _checkify(
-    error: Any, enabled: Any, *args: Any, jaxpr: ClosedJaxpr, layout: Layout
-) -> Any:
+def _as_vmap(*args: Any, jaxpr: ClosedJaxpr, layout: Layout) -> ClosedJaxpr:
     f = vmapped(jaxpr, layout.mapped, layout.out_mapped, layout.size, layout.axis)
-    return checkify_jaxpr(jax.make_jaxpr(f)(*args), enabled, error, *args)
+    return jax.make_jaxpr(f)(*args)
 
 
-error_checks[ensemble_p] = _checkify
+checkify_through(ensemble_p, _as_vmap)

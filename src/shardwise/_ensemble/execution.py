@@ -12,7 +12,7 @@ from jax.extend.core import Literal
 from .. import _lanes
 from . import collectives, control
 from .control import State
-from .faults import FaultLog
+from .faults import FaultLog, Sites
 from .guards import has_guard
 from .jaxprs import Mask, constants_of
 from .layout import Layout
@@ -24,7 +24,7 @@ from .variation import POOLS
 
 def execute(plan: Plan, layout: Layout, shard: Shard, args: Sequence[Any]) -> list[Any]:
     """Run `plan` on `args`, whose mapped arrays hold this device's rows."""
-    log = FaultLog(shard)
+    log = FaultLog(shard, layout.sites or Sites())
     fallible = any(map(_may_fault, plan.walk()))
     faults = log.blank(shard.rows) if fallible else None
     executor = _Executor(shard, log, layout.axis, layout.record)
@@ -33,7 +33,9 @@ def execute(plan: Plan, layout: Layout, shard: Shard, args: Sequence[Any]) -> li
         return outs
     if layout.record:
         return [*outs[:-1], log.failed(faults)]
-    log.raise_first(faults)
+    if layout.sites:
+        return [*outs[:-1], log.verdict(faults)]
+    log.raise_from_program(log.verdict(faults))
     return outs
 
 

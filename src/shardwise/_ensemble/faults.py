@@ -5,7 +5,10 @@ collective. Each member keeps its first fault, and all devices raise together at
 end.
 """
 
+import dataclasses
+import itertools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -20,15 +23,40 @@ class MemberError(RuntimeError):
     """A member reached an `equinox.error_if`."""
 
 
+class Sites:
+    """The places at which a member can fail. Lowering finds them, and numbers them."""
+
+    def __init__(self) -> None:
+        self.messages: dict[int, Callable[[np.ndarray], str]] = {}
+
+    def __repr__(self) -> str:
+        return "Sites()"
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Verdict:
+    """The failed member with the lowest index: its row of faults, then that index."""
+
+    row: Any
+    sites: Sites = dataclasses.field(metadata={"static": True})
+
+    def enforce(self) -> None:
+        """Wait for the ensemble, and raise if a member failed."""
+        site, *codes, member = np.asarray(self.row).tolist()
+        if site:
+            text = self.sites.messages[site](np.array(codes, np.int32))
+            raise MemberError(f"member {member} raised: {text}")
+
+
 class FaultLog:
     """Makes and reads `int32[rows, 3]` tables: a site, then a kernel's two codes.
 
     Site 0 means no fault. A table of None means that no member can fail.
     """
 
-    def __init__(self, shard: Shard):
-        self.shard = shard
-        self.sites: list[Callable[[np.ndarray], str]] = []
+    def __init__(self, shard: Shard, sites: Sites):
+        self.shard, self.sites, self._numbers = shard, sites, itertools.count(1)
 
     def blank(self, rows: int) -> jax.Array:
         return jnp.zeros((rows, 3), np.int32)
@@ -37,8 +65,9 @@ class FaultLog:
         self, codes: jax.Array, message: Callable[[np.ndarray], str]
     ) -> jax.Array:
         """A table of one kernel's faults."""
-        self.sites.append(message)
-        site = jnp.where(codes[:, :1] != 0, np.int32(len(self.sites)), np.int32(0))
+        number = next(self._numbers)
+        self.sites.messages[number] = message
+        site = jnp.where(codes[:, :1] != 0, np.int32(number), np.int32(0))
         return jnp.concatenate([site, codes], axis=1)
 
     def failed(self, table: jax.Array) -> jax.Array:
@@ -48,22 +77,21 @@ class FaultLog:
         later = jnp.broadcast_to(later, earlier.shape)
         return select_rows(earlier[:, 0] != 0, earlier, later)
 
-    def raise_first(self, table: jax.Array) -> None:
-        """At run time, raise for the failed member with the lowest index."""
-        shard, sites = self.shard, self.sites
-        indices = shard.indices()
+    def verdict(self, table: jax.Array) -> jax.Array:
+        """The row of a `Verdict`, the same on every device."""
+        shard, indices = self.shard, self.shard.indices()
         failed = jnp.where(self.failed(table), indices, shard.size)
         member = -shard.maximum(-failed.min(initial=shard.size))
 
-        def throw(member: np.ndarray, row: np.ndarray) -> None:
-            row = np.asarray(row)
-            text = sites[row[0] - 1](row[1:])
-            raise MemberError(f"member {int(member)} raised: {text}")
+        def found() -> jax.Array:
+            least = np.iinfo(np.int32).min
+            row = select_rows(indices == member, table, jnp.full_like(table, least))
+            return jnp.append(shard.maximum(row.max(axis=0, initial=least)), member)
 
-        def report() -> None:
-            least = jnp.full_like(table, np.iinfo(np.int32).min)
-            row = select_rows(indices == member, table, least).max(axis=0)
-            io_callback(throw, None, member, shard.maximum(row))
+        return lax.cond(member < shard.size, found, lambda: jnp.zeros(4, np.int32))
 
-        if shard.size:
-            lax.cond(member < shard.size, report, lambda: None)
+    def raise_from_program(self, row: jax.Array) -> None:
+        """Enforce a verdict where there is no Python caller to do it: under jit."""
+        sites = self.sites
+        enforce = lambda row: Verdict(row, sites).enforce()
+        lax.cond(row[0] != 0, lambda: io_callback(enforce, None, row), lambda: None)

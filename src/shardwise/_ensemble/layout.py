@@ -8,6 +8,7 @@ from typing import Any
 import jax
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
+from .faults import Sites
 from .jaxprs import Mask
 
 # Members without an `axis_name` still have an axis: gradients are summed over it.
@@ -66,6 +67,7 @@ class Layout:
         placement: The devices, or None to run where the inputs are.
         settings: The lane compiler's settings when the ensemble was traced.
         record: Instead of raising, set the last output for members that fail.
+        sites: If given, instead of raising, make the last output a `Verdict`'s row.
     """
 
     size: int
@@ -76,6 +78,7 @@ class Layout:
     placement: Placement | None
     settings: Any
     record: bool = False
+    sites: Sites | None = None
 
     @property
     def platform(self) -> str:

@@ -123,6 +123,7 @@ class _Planner:
         made_in: dict[Var, int] = {}
         last_effect = 0
         eqns = self.closed.jaxpr.eqns
+        several = sum(eqn.primitive.name == "psum" for eqn in eqns) > 1
         for eqn, barrier in zip(eqns, _find_barriers(self.closed, self.policy)):
             inputs = variables(eqn.invars)
             self.uses.update(inputs)
@@ -132,13 +133,20 @@ class _Planner:
                 self.constant.update(eqn.outvars)
                 made_in.update(dict.fromkeys(eqn.outvars, 0))
                 continue
-            stage = max((made_in.get(var, -1) for var in inputs), default=-1)
+            summing = eqn.primitive.name == "psum"
+            # Sums of inputs wait for the first region, to travel with those it makes.
+            stage = max(
+                [
+                    0 if summing and several else -1,
+                    *(made_in.get(v, -1) for v in inputs),
+                ]
+            )
             stage = max(stage, last_effect) if effectful else stage
             stage += stage % 2 != barrier
             last_effect = stage if effectful else last_effect
             self.stages[stage].append(eqn)
             made_in.update(dict.fromkeys(eqn.outvars, stage))
-            if eqn.primitive.name == "psum" and collectives.has_rule(eqn, self.policy):
+            if summing and collectives.has_rule(eqn, self.policy):
                 self.summands.update(inputs)
 
     def _work(self, stage: int) -> list[Step]:

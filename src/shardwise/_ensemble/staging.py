@@ -1,7 +1,6 @@
-"""Trace one member, and call it for all."""
+"""Trace one member, once for each kind of call."""
 
 import dataclasses
-import functools
 import inspect
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -16,12 +15,10 @@ from .. import _trace
 from .._compat_ens import weakref_lru_cache
 from . import placement
 from .arguments import Call, Leaf, broadcast_axes, find_members
-from .backends import plan_for
 from .jaxprs import build
+from .launching import Staged
 from .layout import UNNAMED_AXIS, Layout
-from .prelude import Part, split_prelude
-from .primitive import bind_pruned, pruned
-from .steps import Plan
+from .prelude import split_prelude
 from .variation import Variation
 
 # Closed-over arrays up to this size stay in the jaxpr, where a compiler can fold them.
@@ -45,49 +42,6 @@ class Options:
         args, kwargs = call.rebuild(traced)
         outputs = self.member(*args, **kwargs)
         return (outputs, False) if self.record else outputs
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Staged:
-    """A traced member. Its operands are the closed-over arrays, then the arguments."""
-
-    prelude: Part | None
-    members: Part
-    in_axes: Sequence[int | None]
-    out_axes: Sequence[int | None]
-    out_tree: Any
-
-    @property
-    def layout(self) -> Layout:
-        return self.members.layout
-
-    def plans(self) -> list[tuple[Plan, Layout]]:
-        parts = filter(None, [self.prelude, self.members])
-        needed = (pruned(*part, [True] * len(part.layout.out_mapped)) for part in parts)
-        return [
-            (plan_for(j, layout, layout.platform), layout) for j, layout, _ in needed
-        ]
-
-    @functools.cached_property
-    def launch(self) -> Callable[..., Any]:
-        """The compiled function from the operands to all members' results."""
-        prelude, members = self.prelude, self.members
-        in_axes, out_axes, out_tree = self.in_axes, self.out_axes, self.out_tree
-
-        def run(part: Part, args: list[Any]) -> list[Any]:
-            return bind_pruned(*part, args, [True] * len(part.layout.out_mapped))
-
-        def ensemble(*operands: Any) -> Any:
-            args = [
-                jnp.moveaxis(x, a, 0) if a else x for x, a in zip(operands, in_axes)
-            ]
-            shared = [x for x, axis in zip(args, in_axes) if axis is None]
-            outs = run(members, [*run(prelude, shared), *args] if prelude else args)
-            return out_tree.unflatten(
-                jnp.moveaxis(x, 0, a) if a else x for x, a in zip(outs, out_axes)
-            )
-
-        return jax.jit(ensemble)
 
 
 class UnboundAxisError(ValueError, NameError):

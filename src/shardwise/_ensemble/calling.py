@@ -1,0 +1,125 @@
+"""The callable that `ensemble` returns."""
+
+import functools
+import types
+from collections.abc import Sequence
+from typing import Any, Generic, ParamSpec, TypeVar
+
+import jax
+from jax.sharding import NamedSharding
+
+from .. import _lanes
+from .._compat_ens import api_boundary, array_types, trace_state_clean
+from . import arguments, hosts, placement
+from .arguments import Call
+from .faults import Verdict
+from .report import Report, describe, describe_plain_vmap
+from .staging import Options, members_of, stage
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+
+_CONCRETE = array_types()
+_config: Any = jax.config
+
+
+class Ensemble(Generic[_P, _R]):
+    """A member function mapped over many members. `ensemble` makes one."""
+
+    def __init__(self, options: Options):
+        functools.update_wrapper(self, options.member, updated=())
+        self._options = options
+
+        # These two keep repeated calls on one device inside jit's C++ dispatch.
+        def on_arrays(settings: Any, *args: Any) -> Any:
+            return _run(options, *arguments.split(args, {}), settings, eager=True)
+
+        def on_leaves(call: Call, settings: Any, *traced: Any) -> Any:
+            return _run(options, call, traced, settings, eager=True)
+
+        self._on_arrays = jax.jit(on_arrays, static_argnums=0)
+        self._on_leaves = jax.jit(on_leaves, static_argnums=(0, 1))
+
+    def __call__(self, *args: _P.args, **kwargs: _P.kwargs) -> _R:
+        """Run every member, and return what `jax.vmap` would."""
+        options, settings = self._options, _lanes.current_settings()
+        eager = trace_state_clean()
+        local = eager and options.mesh is None
+        plain = local and not kwargs and _CONCRETE.issuperset(map(type, args))
+        if plain and not _on_a_mesh(args):
+            results, verdict = self._on_arrays(settings, *args)
+        else:
+            call, traced = arguments.split(args, kwargs)
+            if local and not _on_a_mesh(traced):
+                results, verdict = self._on_leaves(call, settings, *traced)
+            else:
+                results, verdict = _run(options, call, traced, settings, eager)
+        if verdict is not None:
+            verdict.enforce()
+        return results
+
+    def explain(self, *args: _P.args, **kwargs: _P.kwargs) -> Report:
+        """Report what would run where for these arguments, and why. Nothing runs.
+
+        A `jax.ShapeDtypeStruct` can stand in for an array.
+        """
+        options, (call, traced) = self._options, arguments.split(args, kwargs)
+        found = stage(options, call, _types(traced), _lanes.current_settings())
+        if found is None:
+            size = members_of(options, call, list(map(jax.typeof, traced)))[1]
+            return describe_plain_vmap(size, "the member uses mutable references")
+        return describe(found[0].plans())
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __repr__(self) -> str:
+        return f"ensemble({self._options.member!r})"
+
+
+@functools.cache
+def _has_several_devices() -> bool:
+    return jax.device_count() > 1
+
+
+def _on_a_mesh(arrays: Sequence[Any]) -> bool:
+    return _has_several_devices() and any(
+        type(getattr(x, "sharding", None)) is NamedSharding for x in arrays
+    )
+
+
+def _types(traced: Sequence[Any]) -> tuple[tuple[Any, Any], ...]:
+    return tuple((jax.typeof(x), placement.sharding_of(x)) for x in traced)
+
+
+@api_boundary
+def _run(
+    options: Options, call: Call, traced: Sequence[Any], settings: Any, eager: bool
+) -> tuple[Any, Verdict | None]:
+    """The results. If `eager`, the caller must enforce the verdict on their errors."""
+    debugging = _config.jax_disable_jit and not options.record
+    found = None if debugging else stage(options, call, _types(traced), settings)
+    if found is None:
+        return _plain_vmap(options, call, traced), None
+    staged, consts = found
+    operands = [*consts, *traced]
+    if staged.layout.placement is not None:
+        hosts.check_agreement(staged.layout)
+        operands = placement.release(operands, staged.layout.placement)
+    try:
+        return staged.launcher(eager)(*operands)
+    except FloatingPointError:
+        # `jax_debug_nans` cannot see into a kernel. Let it find the operation at fault.
+        _plain_vmap(options, call, traced)
+        raise
+
+
+def _plain_vmap(options: Options, call: Call, traced: Sequence[Any]) -> Any:
+    """Run the member's Python under vmap, without tracing it ahead."""
+    leaves, _ = members_of(options, call, list(map(jax.typeof, traced)))
+    return jax.vmap(
+        lambda *traced: options.apply(call, traced),
+        in_axes=tuple(leaf.axis for leaf in leaves),
+        out_axes=options.out_axes,
+        axis_name=options.axis_name,
+    )(*traced)

@@ -1,0 +1,86 @@
+"""Bind a traced member to its operands."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.core import ShapedArray
+from jax.extend.core import Var
+
+from .backends import plan_for
+from .faults import Sites, Verdict
+from .guards import has_guard
+from .jaxprs import build, constants_of
+from .layout import Layout
+from .prelude import Part
+from .primitive import bind_pruned, pruned
+from .steps import Plan
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Staged:
+    """A traced member. Its operands are the closed-over arrays, then the arguments."""
+
+    prelude: Part | None
+    members: Part
+    in_axes: Sequence[int | None]
+    out_axes: Sequence[int | None]
+    out_tree: Any
+    _launchers: dict[bool, Any] = dataclasses.field(default_factory=dict)
+
+    @property
+    def layout(self) -> Layout:
+        return self.members.layout
+
+    def plans(self) -> list[tuple[Plan, Layout]]:
+        parts = filter(None, [self.prelude, self.members])
+        needed = (pruned(*part, [True] * len(part.layout.out_mapped)) for part in parts)
+        return [
+            (plan_for(j, layout, layout.platform), layout) for j, layout, _ in needed
+        ]
+
+    def launcher(self, eager: bool) -> Callable[..., tuple[Any, Verdict | None]]:
+        """The compiled function from the operands to all members' results.
+
+        An `eager` one leaves raising to its caller, where an exception is plain and
+        costs no callback.
+        """
+        eager = eager and not self.layout.record and has_guard(self.members.jaxpr.jaxpr)
+        if eager not in self._launchers:
+            members = _with_verdict(self.members) if eager else self.members
+            parts = (self.prelude, members, self.in_axes, self.out_axes, self.out_tree)
+            self._launchers[eager] = _launcher(*parts)
+        return self._launchers[eager]
+
+
+def _with_verdict(members: Part) -> Part:
+    (closed, layout), row = members, Var(ShapedArray((4,), np.dtype(np.int32)))
+    jaxpr, consts = closed.jaxpr, constants_of(closed) | {row: np.zeros(4, np.int32)}
+    return Part(
+        build(jaxpr, consts, jaxpr.invars, jaxpr.eqns, [*jaxpr.outvars, row]),
+        layout.replace(out_mapped=(*layout.out_mapped, False), sites=Sites()),
+    )
+
+
+def _launcher(
+    prelude: Part | None,
+    members: Part,
+    in_axes: Sequence[int | None],
+    out_axes: Sequence[int | None],
+    out_tree: Any,
+) -> Callable[..., tuple[Any, Verdict | None]]:
+    def run(part: Part, args: list[Any]) -> list[Any]:
+        return bind_pruned(*part, args, [True] * len(part.layout.out_mapped))
+
+    def ensemble(*operands: Any) -> tuple[Any, Verdict | None]:
+        args = [jnp.moveaxis(x, a, 0) if a else x for x, a in zip(operands, in_axes)]
+        shared = [x for x, axis in zip(args, in_axes) if axis is None]
+        outs = run(members, [*run(prelude, shared), *args] if prelude else args)
+        results = (jnp.moveaxis(x, 0, a) if a else x for x, a in zip(outs, out_axes))
+        sites = members.layout.sites
+        return out_tree.unflatten(results), Verdict(outs[-1], sites) if sites else None
+
+    return jax.jit(ensemble)
