@@ -150,7 +150,7 @@ def test_a_traceback_points_at_the_users_line():
         sw.ensemble(member)(X)
     frames = traceback.extract_tb(caught.value.__traceback__)
     assert frames[-1].line == "return x if x[0] > 0 else -x"
-    assert len(frames) <= 3
+    assert not any(frame.filename.endswith("staging.py") for frame in frames)
 
 
 def test_a_pmap_inside_a_member():

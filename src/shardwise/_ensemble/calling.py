@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any, Generic, ParamSpec, TypeVar
 
 import jax
+import numpy as np
 from jax.sharding import NamedSharding
 
 from .. import _lanes
@@ -19,7 +20,9 @@ from .staging import Options, members_of, stage
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
-_CONCRETE = array_types()
+_PLAIN = array_types() | {np.ndarray, float}
+_DEFAULTS = _lanes.DEFAULT_SETTINGS
+_flatten = jax.tree_util.default_registry.flatten
 _config: Any = jax.config
 
 
@@ -31,34 +34,33 @@ class Ensemble(Generic[_P, _R]):
         self._options = options
 
         # These two keep repeated calls on one device inside jit's C++ dispatch.
-        def on_arrays(settings: Any, *args: Any) -> Any:
-            return _run(options, *arguments.split(args, {}), settings, eager=True)
+        def without_statics(*args: Any, **kwargs: Any) -> Any:
+            return _run(options, *arguments.split(args, kwargs), _DEFAULTS, eager=True)
 
-        def on_leaves(call: Call, settings: Any, *traced: Any) -> Any:
+        def with_statics(call: Call, settings: Any, *traced: Any) -> Any:
             return _run(options, call, traced, settings, eager=True)
 
-        self._on_arrays = jax.jit(on_arrays, static_argnums=0)
-        self._on_leaves = jax.jit(on_leaves, static_argnums=(0, 1))
+        self._without_statics = jax.jit(without_statics)
+        self._with_statics = jax.jit(with_statics, static_argnums=(0, 1))
 
-    def __call__(self, *args: _P.args, **kwargs: _P.kwargs) -> _R:
+    def __call__(self, /, *args: _P.args, **kwargs: _P.kwargs) -> _R:
         """Run every member, and return what `jax.vmap` would."""
         options, settings = self._options, _lanes.current_settings()
-        eager = trace_state_clean()
-        local = eager and options.mesh is None
-        plain = local and not kwargs and _CONCRETE.issuperset(map(type, args))
-        if plain and not _on_a_mesh(args):
-            results, verdict = self._on_arrays(settings, *args)
+        eager, leaves = trace_state_clean(), _flatten((args, kwargs))[0]
+        local = eager and options.mesh is None and not _on_a_mesh(leaves)
+        if local and settings is _DEFAULTS and _PLAIN.issuperset(map(type, leaves)):
+            results, verdict = self._without_statics(*args, **kwargs)
         else:
             call, traced = arguments.split(args, kwargs)
-            if local and not _on_a_mesh(traced):
-                results, verdict = self._on_leaves(call, settings, *traced)
+            if local:
+                results, verdict = self._with_statics(call, settings, *traced)
             else:
                 results, verdict = _run(options, call, traced, settings, eager)
         if verdict is not None:
             verdict.enforce()
         return results
 
-    def explain(self, *args: _P.args, **kwargs: _P.kwargs) -> Report:
+    def explain(self, /, *args: _P.args, **kwargs: _P.kwargs) -> Report:
         """Report what would run where for these arguments, and why. Nothing runs.
 
         A `jax.ShapeDtypeStruct` can stand in for an array.

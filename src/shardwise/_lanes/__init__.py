@@ -7,10 +7,11 @@ from .graph.definitions import error_callback, expand
 from .kernel import Faults, member_index, run_kernel
 from .llvm.disk import folder as cache_folder
 from .llvm.target import host, unsupported_platform
-from .settings import Settings, current_settings, settings
+from .settings import DEFAULT_SETTINGS, Settings, current_settings, settings
 from .support import Obstacle, obstacle, source_line, too_large
 
 __all__ = [
+    "DEFAULT_SETTINGS",
     "Faults",
     "Obstacle",
     "Settings",

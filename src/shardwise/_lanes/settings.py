@@ -16,11 +16,12 @@ class Settings:
     target: Target | None = None
 
 
-_current: ContextVar[Settings | None] = ContextVar("lane_settings", default=None)
+DEFAULT_SETTINGS = Settings()
+_current = ContextVar("lane_settings", default=DEFAULT_SETTINGS)
 
 
 def current_settings() -> Settings:
-    return _current.get() or Settings()
+    return _current.get()
 
 
 @contextmanager
