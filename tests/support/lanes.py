@@ -7,17 +7,19 @@ import jax
 import numpy as np
 from jax.extend import core
 
-from shardwise import _lanes
+from shardwise import _compat, _lanes
+from shardwise._lanes import kernel
+from shardwise._lanes.plan import make_plan
 from shardwise._lanes.llvm.target import host
 
 # References are small, and XLA would spend far longer optimising them than running them.
-_QUICKLY = {
+QUICKLY = {
     "xla_backend_optimization_level": 0,
     "xla_llvm_disable_expensive_passes": True,
     "xla_cpu_parallel_codegen_split_count": 1,
 }
 if jax.__version_info__ < (0, 11):
-    _QUICKLY["xla_cpu_use_fusion_emitters"] = False
+    QUICKLY["xla_cpu_use_fusion_emitters"] = False
 
 
 def avx2():
@@ -25,6 +27,16 @@ def avx2():
     if not host().is_x86:
         return host()
     return replace(host(), cpu="haswell", features="+avx2,+fma")
+
+
+def program_of(case):
+    """A case's lane IR, after every pass."""
+    jaxpr, consts = _compat.open_jaxpr(case.jaxpr)
+    return kernel.program_of(jaxpr, [False] * len(consts) + list(case.mapped))
+
+
+def plan_of(case, **layout):
+    return make_plan(program_of(case), case.members, _lanes.Settings(**layout))
 
 
 def is_key(x):
@@ -76,7 +88,7 @@ def _evaluate(cases, method):
     def everything(arguments):
         return [method(case, *args) for case, args in zip(cases, arguments)]
 
-    results = jax.jit(everything, compiler_options=_QUICKLY)([c.args for c in cases])
+    results = jax.jit(everything, compiler_options=QUICKLY)([c.args for c in cases])
     return jax.tree.map(np.asarray, results)
 
 

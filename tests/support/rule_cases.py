@@ -4,7 +4,8 @@ Each entry makes one member that applies many primitives, so that they share a c
 Its results are named, and each must have the very bits that `jax.vmap` gives it.
 """
 
-from functools import partial
+import gc
+from functools import cache, partial
 from itertools import product
 
 import equinox as eqx
@@ -12,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.extend import core
 
 from support.lanes import Case
 
@@ -65,6 +67,12 @@ def whole(shape, dtype="int32", low=-9, high=10):
     """Small whole numbers for each member: sums of them are exact in any order."""
     rng = np.random.default_rng([*shape, high])
     return rng.integers(low, high, (MEMBERS, *shape)).astype(dtype)
+
+
+@cache
+def primitives():
+    """Every primitive that this version of JAX has, public or not, by name."""
+    return {p.name: p for p in gc.get_objects() if type(p) is core.Primitive}
 
 
 def applying(names, *operands):
@@ -239,9 +247,6 @@ SHAPES = [(2, 3), (5, 6)]
 
 @cases(*SHAPES)
 def rearrangements(shape):
-    def cubed(x):
-        return lax.scan(lambda product, _: (product * x, None), x, length=2)[0].sum()
-
     def member(x):
         return {
             "transpose": x.T,
@@ -260,11 +265,25 @@ def rearrangements(shape):
             "iota": [lax.broadcasted_iota(t, shape, 1) for t in ("uint8", "float32")],
             "barrier": lax.optimization_barrier((x + 1, x)),
             "empty": lax.empty(shape, x.dtype).at[:].set(x) + jnp.empty_like(x) * 0,
-            "stacked by a scan": jax.grad(cubed)(x.astype(float)),
             "platform": lax.platform_dependent(x, cpu=jnp.negative, default=jnp.abs),
         }
 
     return member, whole(shape)
+
+
+@cases("int32")
+def internals(dtype):
+    """Primitives that only JAX's own transformations make."""
+
+    def member(x):
+        platforms = (("tpu",), ("cpu",), None)
+        results = [primitives()["platform_index"].bind(platforms=platforms)]
+        if empty := primitives().get("empty2"):
+            space = jax.typeof(x).memory_space
+            results.append(empty.bind(dtype=x.dtype, memory_space=space) & x & ~x)
+        return results
+
+    return member, whole((), dtype)
 
 
 def _positions(size, dtype):

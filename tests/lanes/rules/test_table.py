@@ -1,11 +1,8 @@
 """Each rule gives the bits that XLA gives, at special values too."""
 
-import gc
-
 import jax
 import numpy as np
 import pytest
-from jax.extend import core
 
 from shardwise import _lanes
 from shardwise._lanes.graph.flatten import flatten
@@ -54,8 +51,8 @@ def test_the_table_covers_every_rule():
     covered = {"member_index"}  # vmap has no such thing, so the next test covers it.
     for name in rule_cases.CASES:
         covered.update(_node_names(flatten(rule_cases.build(name, []).jaxpr.jaxpr)))
-    in_jax = {p.name for p in gc.get_objects() if type(p) is core.Primitive}
-    assert RULES.keys() & (in_jax | {"scalar", "draw", "guard", "multiply_add"}) <= covered
+    possible = {*rule_cases.primitives(), "scalar", "draw", "guard", "multiply_add"}
+    assert not (RULES.keys() & possible) - covered
 
 
 def test_member_index_counts_the_members():

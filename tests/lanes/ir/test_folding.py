@@ -1,0 +1,55 @@
+"""What the builder works out while it compiles is what a kernel would compute."""
+
+from itertools import product
+
+import jax
+import numpy as np
+import pytest
+
+from shardwise._lanes.ir import Builder, Value, bounds, folding
+from support import rule_cases
+from support.lanes import Case, assert_same_bits, on_lanes
+
+
+@pytest.mark.parametrize("dtype", ["bool", "int8", "uint32", "int64", "float32"])
+def test_constants_fold_to_the_results_of_run_time(dtype):
+    kind, values = np.dtype(dtype).kind, rule_cases.special(dtype)
+    # As in XLA, a constant zero is not added, and that keeps the sign of the other.
+    values = values[values != 0] if kind == "f" else values
+    left, right = rule_cases.grid(values, values)
+    chosen = np.random.default_rng(0).choice(len(left), (4, 12))
+
+    def operations(x, y):
+        results = rule_cases.applying(rule_cases.BINARY[kind], x, y)
+        results |= rule_cases.applying(rule_cases.UNARY[kind], x)
+        return results, [x.astype(new) for new in ("bool", "uint8", "int32", "float32")]
+
+    def folded():
+        # Each is made of literals, as a closed-over array would be an operand.
+        literal = lambda row: jax.numpy.stack([jax.lax.full((), x) for x in row])
+        results = [operations(literal(left[k]), literal(right[k])) for k in chosen]
+        return jax.tree.map(lambda *rows: jax.numpy.stack(rows), *results)
+
+    with jax.enable_x64(True):
+        running = Case(operations, (left[chosen], right[chosen]))
+        (found,), (expected,) = on_lanes(Case(folded, (), members=1), running)
+    assert_same_bits([x[0] for x in found], expected)
+
+
+RANGES = [(-128, -127), (-3, -1), (-2, 2), (0, 0), (0, 7), (1, 3), (5, 6), (125, 127)]
+
+
+@pytest.mark.parametrize(
+    "name", ["add", "sub", "mul", "div", "rem", "and", "lshr", "min", "max"]
+)
+def test_inferred_bounds_hold_every_result(name):
+    b, dtype, proved = Builder(), np.dtype(np.int8), 0
+    for ranges in product(RANGES, repeat=2):
+        args = [Value(dtype, b.root), Value(dtype, b.root)]
+        args[0].bounds, args[1].bounds = ranges
+        if found := bounds.infer(name, args, dtype):
+            proved += 1
+            for pair in product(*(range(low, high + 1) for low, high in ranges)):
+                result = folding.evaluate(name, [b.const(x, dtype) for x in pair], dtype)
+                assert found[0] <= folding.wrap(result, dtype) <= found[1]
+    assert proved
