@@ -44,6 +44,7 @@ def main():
 
     context = multiprocessing.get_context("spawn")
     following, failures = context.Value("q", seeds.start), context.Value("q", 0)
+    lost = 0
     while following.value < seeds.stop:
         share = range(following.value, seeds.stop)[:SEEDS_PER_PROCESS]
         child = context.Process(target=work, args=(share, following, failures))
@@ -52,8 +53,9 @@ def main():
         if child.exitcode:
             batch = fuzz.batches(range(following.value, seeds.stop))[0]
             print(f"One of the seeds {batch[0]} to {batch[-1]} crashed or hung.")
+            lost += len(batch)
             following.value, failures.value = batch.stop, failures.value + 1
-        done = following.value - seeds.start
+        done = following.value - seeds.start - lost
         print(f"{done:,} programs, {failures.value} failures", flush=True)
     return bool(failures.value)
 

@@ -1,7 +1,6 @@
 """A short run of the fuzzer. `tools/fuzz.py` makes long ones."""
 
 import pytest
-
 from support import fuzz
 
 

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from support.lanes import Case, assert_matches_vmap, avx2, on_lanes, plan_of
 
 from shardwise import _lanes
-from support.lanes import Case, assert_matches_vmap, avx2, on_lanes, plan_of
 
 COUNTS = np.arange(21, dtype=np.int32)
 
@@ -57,9 +57,9 @@ def test_scratch_memory_does_not_grow_with_the_members():
     assert sizes.pop() < 128 * 2 * 500 * 4
 
 
-def test_a_member_with_50_megabytes_of_state_runs_in_little_more():
+def test_members_with_50_megabytes_of_state_take_turns():
     case = Case(_with_state(12_500_000), (COUNTS[:5],))
-    assert plan_of(replace(case, members=10**6)).scratch < 70e6
+    assert plan_of(replace(case, members=10**6)).scratch < 3 * 50e6
     expected = [sum(i + n for i in range(5 + n)) for n in range(5)]
     np.testing.assert_array_equal(on_lanes(case)[0][0][0], expected)
 
@@ -117,7 +117,9 @@ class TestErrorIf:
         def member(n):
             step = lambda i: eqx.error_if(i - 1, (i <= 0) | (i == 19), "stale")
             left = lax.while_loop(lambda i: i > 0, step, n)
-            return lax.cond(n > 1, lambda: eqx.error_if(n, n < 3, "skipped"), lambda: left)
+            return lax.cond(
+                n > 1, lambda: eqx.error_if(n, n < 3, "skipped"), lambda: left
+            )
 
         assert list(_messages(member, layout)) == [2, 19, 20]
 

@@ -8,7 +8,6 @@ import jax.random as jr
 import numpy as np
 import pytest
 from jax import lax
-
 from support.lanes import Case, assert_same_bits, avx2, on_lanes, under_vmap
 
 RNG = np.random.default_rng(0)

@@ -12,9 +12,9 @@ import numpyro.distributions as dist
 import optimistix
 import pytest
 from numpyro.infer.util import log_density
+from support.lanes import QUICKLY
 
 import shardwise as sw
-from support.lanes import QUICKLY
 
 RATES = np.linspace(0.5, 3, 9, dtype=np.float32)
 TIMES = np.linspace(0, 1, 15, dtype=np.float32)
@@ -27,7 +27,9 @@ def _solve(rate, solver, **options):
 
 def diffrax_adaptive(key, rate):
     controller, saved = diffrax.PIDController(1e-5, 1e-5), diffrax.SaveAt(ts=TIMES)
-    return _solve(rate, diffrax.Bosh3(), stepsize_controller=controller, saveat=saved).ys
+    return _solve(
+        rate, diffrax.Bosh3(), stepsize_controller=controller, saveat=saved
+    ).ys
 
 
 def diffrax_gradient(key, rate):
@@ -83,10 +85,23 @@ def test_library_code_runs_unchanged(member):
         np.testing.assert_allclose(x, y, rtol=1e-3, atol=1e-4)
 
 
+def test_an_error_inside_a_primitives_definition_raises_for_its_member():
+    def member(corner):
+        matrix = jnp.ones((2, 2)).at[0, 0].set(corner)
+        return lineax.linear_solve(lineax.MatrixLinearOperator(matrix), TIMES[:2]).value
+
+    with pytest.raises(Exception, match=r"(?s)member 1 .*linear solver"):
+        sw.ensemble(member, backend="lanes")(jnp.array([2.0, 1.0, 3.0])).tolist()
+
+
 def test_a_solver_that_runs_out_of_steps_raises_for_its_member():
     def member(end):
         term = diffrax.ODETerm(lambda t, y, _: -y)
-        return diffrax.diffeqsolve(term, diffrax.Euler(), 0, end, 0.1, 1.0, max_steps=8).ys
+        return diffrax.diffeqsolve(
+            term, diffrax.Euler(), 0, end, 0.1, 1.0, max_steps=8
+        ).ys
 
-    with pytest.raises(Exception, match=r"(?s)member 2 .*maximum number of solver steps"):
+    with pytest.raises(
+        Exception, match=r"(?s)member 2 .*maximum number of solver steps"
+    ):
         sw.ensemble(member, backend="lanes")(jnp.array([0.3, 0.5, 2.0, 0.1])).tolist()

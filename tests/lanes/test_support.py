@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 from jax import lax
 from jax.extend import core
+from support.lanes import Case, on_lanes
 
 from shardwise import _lanes
 from shardwise._lanes import support
-from support.lanes import Case, on_lanes
 
 X = np.ones(3, np.float32)
 

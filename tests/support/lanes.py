@@ -9,8 +9,8 @@ from jax.extend import core
 
 from shardwise import _compat, _lanes
 from shardwise._lanes import kernel
-from shardwise._lanes.plan import make_plan
 from shardwise._lanes.llvm.target import host
+from shardwise._lanes.plan import make_plan
 
 # References are small, and XLA would spend far longer optimising them than running them.
 QUICKLY = {

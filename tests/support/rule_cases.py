@@ -14,7 +14,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend import core
-
 from support.lanes import Case
 
 FLOATS = ["float32", "float64"]
@@ -171,7 +170,10 @@ def complex_parts(dtype):
     def member(x, y):
         z = lax.complex(x, y)
         results = {"z": z, "real": z.real, "imag": z.imag, "eq": z == z, "ne": z != x}
-        return results | {"raised": x.astype(z.dtype), "chosen": jnp.where(x < y, z, 1j)}
+        return results | {
+            "raised": x.astype(z.dtype),
+            "chosen": jnp.where(x < y, z, 1j),
+        }
 
     return member, *grid(special(dtype), special(dtype))
 

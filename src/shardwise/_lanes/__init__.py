@@ -8,7 +8,7 @@ from .kernel import Faults, member_index, run_kernel
 from .llvm.disk import folder as cache_folder
 from .llvm.target import host, unsupported_platform
 from .settings import DEFAULT_SETTINGS, Settings, current_settings, settings
-from .support import Obstacle, obstacle, source_line, too_large
+from .support import Obstacle, may_fail, obstacle, source_line, too_large
 
 __all__ = [
     "DEFAULT_SETTINGS",
@@ -20,6 +20,7 @@ __all__ = [
     "error_callback",
     "expand",
     "host",
+    "may_fail",
     "member_index",
     "obstacle",
     "run_kernel",

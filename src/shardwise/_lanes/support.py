@@ -98,6 +98,23 @@ def obstacle(eqn: core.JaxprEqn, insist: bool = False) -> Obstacle | None:
     return _obstacle(eqn, insist, 0)
 
 
+_fallible: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()
+
+
+def may_fail(closed: Any) -> bool:
+    """Whether a jaxpr with no obstacle holds an `equinox.error_if`.
+
+    One may be hidden in a primitive's definition, as in Lineax's solve.
+    """
+    jaxpr = _compat.open_jaxpr(closed)[0]
+    if jaxpr not in _fallible:
+        _fallible[jaxpr] = any(
+            how.kind == "guard" or any(map(may_fail, how.jaxprs))
+            for how in map(define, jaxpr.eqns)
+        )
+    return _fallible[jaxpr]
+
+
 def _count(jaxpr: Any, counts: dict[Any, int]) -> int:
     jaxpr = _compat.open_jaxpr(jaxpr)[0]
     if jaxpr not in counts:

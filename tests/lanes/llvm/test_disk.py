@@ -11,10 +11,10 @@ from itertools import count
 
 import numpy as np
 import pytest
+from support.lanes import Case, on_lanes
 
 from shardwise._lanes.llvm import disk, jit
 from shardwise._lanes.llvm.target import host
-from support.lanes import Case, on_lanes
 
 _unique = count(7_654_321)
 

@@ -11,12 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from support import fuzz, rule_cases
+from support.lanes import Case, plan_of
 
 from shardwise._lanes.llvm import jit, target
 from shardwise._lanes.llvm.module import modules
 from shardwise._lanes.llvm.target import Target
-from support import fuzz, rule_cases
-from support.lanes import Case, plan_of
 
 LINUX_ARM = Target("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon")
 APPLE_ARM = Target("arm64-apple-darwin", "apple-m1", "+neon")

@@ -4,9 +4,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from support.lanes import Case, assert_matches_vmap, plan_of, program_of
 
 from shardwise._lanes.ir import walk
-from support.lanes import Case, assert_matches_vmap, plan_of, program_of
 
 SIZE = 200
 ROWS = np.random.default_rng(0).integers(0, 99, (11, SIZE)).astype(np.int32)

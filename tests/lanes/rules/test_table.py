@@ -3,13 +3,13 @@
 import jax
 import numpy as np
 import pytest
+from support import rule_cases
+from support.lanes import Case, avx2, bits, on_lanes, under_vmap
 
 from shardwise import _lanes
 from shardwise._lanes.graph.flatten import flatten
 from shardwise._lanes.graph.nodes import graphs_in
 from shardwise._lanes.rules import RULES
-from support import rule_cases
-from support.lanes import Case, avx2, bits, on_lanes, under_vmap
 
 LAYOUTS = [{"width": 1}, {"width": 16}, {"width": 8, "target": avx2()}]
 

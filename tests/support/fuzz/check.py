@@ -4,8 +4,8 @@ import traceback
 
 import jax
 import numpy as np
-
-from support.lanes import assert_same_bits, on_lanes, under_vmap
+from jax.extend import core
+from support.lanes import assert_same_bits, on_lanes, plain, under_vmap
 
 from .programs import random_case
 
@@ -39,12 +39,28 @@ def _compare(layouts, expected, inexact):
             np.testing.assert_array_equal(x, y, f"result {k}", strict=True)
 
 
+def _one_at_a_time(case):
+    member, results = core.jaxpr_as_fun(case.jaxpr), []
+    for k in range(case.members):
+        args = [x[k] if mapped else x for x, mapped in zip(case.args, case.mapped)]
+        results.append(plain(member(*args)))
+    return [np.stack(column) for column in zip(*results)]
+
+
 def _check(seeds, layouts):
     cases, inexact = zip(*map(random_case, seeds))
     for case in cases:
         case.layouts += layouts
-    for row in zip(on_lanes(*cases), under_vmap(*cases), inexact):
-        _compare(*row)
+    rows = zip(seeds, cases, on_lanes(*cases), under_vmap(*cases), inexact)
+    for seed, case, found, expected, rounded in rows:
+        try:
+            _compare(found, expected, rounded)
+        except AssertionError:
+            # XLA miscompiles a few programs in ten thousand, so it has a second try.
+            _compare(found, _one_at_a_time(case), rounded)
+            print(
+                f"Seed {seed}: vmap differs from both lanes and eager JAX.", flush=True
+            )
 
 
 def disagreements(seeds, layouts=()):

@@ -6,7 +6,6 @@ from math import prod
 import jax
 import numpy as np
 from jax import lax
-
 from support.lanes import Case, avx2, is_key
 
 from . import steps
@@ -15,7 +14,7 @@ from .scope import BOOL, INT, MAX_SIZE, Scope, convert
 _MAX_DEPTH = 3
 # Arrays are unrolled up to 12 elements, and an axis of 128 is reduced in parts.
 _SIZES = [0, *[1, 2, 3, 3, 4, 5, 8, 12, 13, 13, 16, 17, 24, 40] * 2, 128, 131, 256, 300]
-_DTYPES = "? i1 u1 i2 u2 i4 i4 i4 u4 f4 f4".split()
+_DTYPES = ["?", "i1", "u1", "i2", "u2", "i4", "i4", "i4", "u4", "f4", "f4"]
 _WIDE_DTYPES = ["i8", "u8", "f8"]
 
 

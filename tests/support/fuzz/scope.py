@@ -8,7 +8,6 @@ from math import prod
 import jax
 import numpy as np
 from jax import lax
-
 from support.lanes import is_key
 
 BOOL, INT = np.dtype(bool), np.dtype(np.int32)

@@ -3,7 +3,6 @@
 import jax
 import numpy as np
 from jax import lax
-
 from support.lanes import is_key
 
 from .scope import BOOL, INT, convert, exact
@@ -41,9 +40,10 @@ def binary(s, x=None):
     operands = [x, _operand(s, x)]
     s.rng.shuffle(operands)
     how = s.rng.choice(_BINARY[x.dtype.kind])
-    # Where XLA sees an integer divided by itself, it makes 0 / 0 one, not minus one.
+    # XLA's optimiser is no reference for a zero divisor: it may make 0 / 0 one, or
+    # crash. The table of rules covers that case.
     if how is lax.div:
-        operands[0] = lax.bitwise_or(operands[0], x.dtype.type(1))
+        operands[1] = lax.bitwise_or(operands[1], x.dtype.type(1))
     return [exact(how(*operands))]
 
 
