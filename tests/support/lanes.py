@@ -12,7 +12,7 @@ from shardwise._lanes import kernel
 from shardwise._lanes.llvm.target import host
 from shardwise._lanes.plan import make_plan
 
-# References are small, and XLA would spend far longer optimising them than running them.
+# XLA would spend far longer optimising these programs than running them.
 QUICKLY = {
     "xla_backend_optimization_level": 0,
     "xla_llvm_disable_expensive_passes": True,
@@ -49,7 +49,7 @@ def plain(arrays):
 
 @dataclass
 class Case:
-    """A member with its arguments. Those that are `mapped` have a row for each member."""
+    """A member and its arguments. The `mapped` ones have a row for each member."""
 
     member: object
     args: tuple

@@ -148,9 +148,11 @@ def conversions(dtype):
 
 @cases(*FLOATS)
 def fused_products(dtype):
+    add_any = primitives()["add_any"]
+
     def member(x, y, z):
         results = {"add": x * y + z, "sub": x * z - y, "subtracted": x - y * z}
-        results["add_any"] = jax.grad(lambda a: a * y + a * z + a)(x)
+        results["add_any"] = jax.grad(lambda a: a * y + a * z)(x), add_any.bind(x, y)
         return results | applying("fma fmuladd", x, y, z)
 
     values = np.array([-0.0, 0, 1, -3, 0.5, 1024, np.inf, -np.inf, np.nan], dtype)

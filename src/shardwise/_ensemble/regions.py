@@ -13,7 +13,6 @@ from jax.extend.core import ClosedJaxpr
 
 from .. import _lanes
 from .faults import FaultLog
-from .guards import has_guard
 from .jaxprs import Mask, evaluate, has_effects, invert, merge, primitives_in, prune
 from .shard import Shard
 from .steps import Region
@@ -75,7 +74,7 @@ def _kernel(jaxpr: ClosedJaxpr, mapped: Mask, log: FaultLog) -> Compute:
             outs, faults = [jnp.zeros((0, *a.shape), a.dtype) for a in avals], None
         if faults is not None:
             return list(outs), log.entries(faults.codes, faults.message)
-        return list(outs), log.blank(count) if has_guard(jaxpr) else None
+        return list(outs), log.blank(count) if _lanes.may_fail(jaxpr) else None
 
     return compute
 

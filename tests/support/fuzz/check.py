@@ -1,4 +1,4 @@
-"""Compares random members on lanes with `jax.vmap`, and their layouts with each other."""
+"""Compares random members on lanes with `jax.vmap`, and across layouts."""
 
 import traceback
 
@@ -64,7 +64,7 @@ def _check(seeds, layouts):
 
 
 def disagreements(seeds, layouts=()):
-    """A report for each seed that fails, of one batch. `layouts` add to each one's own."""
+    """A report for each seed of a batch that fails. `layouts` add to their own."""
     with _precision(seeds[0]):
         try:
             _check(seeds, layouts)
