@@ -146,7 +146,9 @@ def numpyro_nuts(n: int) -> Problem:
         scale = numpyro.sample("scale", dist.HalfNormal(1.0))
         slope = numpyro.sample("slope", dist.Normal(0.0, 1.0).expand([3]))
         level = numpyro.sample("level", dist.Normal(0.0, 2.0))
-        numpyro.sample("y", dist.Poisson(jnp.exp(x @ slope * scale + level)), obs=counts)
+        numpyro.sample(
+            "y", dist.Poisson(jnp.exp(x @ slope * scale + level)), obs=counts
+        )
 
     info = initialize_model(jr.key(20), model)
     start = jax.tree.map(jnp.zeros_like, info.param_info.z) | {"level": jnp.array(1.0)}
@@ -169,7 +171,9 @@ def tall_data(n: int) -> Problem:
 
     def log_density(weights):
         logits = features @ weights
-        return jnp.sum(labels * logits - jax.nn.softplus(logits)) - weights @ weights / 2
+        return (
+            jnp.sum(labels * logits - jax.nn.softplus(logits)) - weights @ weights / 2
+        )
 
     kernel = blackjax.hmc(log_density, 0.001, jnp.ones(8), 8)
 

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -13,7 +14,7 @@ from jax.extend import core
 from shardwise import _compat
 
 from .graph.flatten import flatten
-from .ir import Program
+from .ir import Mode, Program
 from .llvm import jit
 from .llvm.module import modules
 from .lowering.program import lower
@@ -60,13 +61,13 @@ _programs: WeakKeyDictionary[Any, dict[Any, Program]] = WeakKeyDictionary()
 _targets: WeakKeyDictionary[Program, dict[Any, str]] = WeakKeyDictionary()
 
 
-def program_of(jaxpr: Any, mapped: Sequence[bool]) -> Program:
+def program_of(jaxpr: Any, mapped: Sequence[bool], mode: Mode = "across") -> Program:
     """The lane IR of a jaxpr whose constants are passed before its arguments."""
     config: Any = jax.config
-    key = (tuple(mapped), config.jax_threefry_partitionable)
+    key = (tuple(mapped), mode, config.jax_threefry_partitionable)
     known = _programs.setdefault(jaxpr, {})
     if key not in known:
-        program = lower(flatten(jaxpr), mapped)
+        program = lower(flatten(jaxpr), mapped, mode)
         optimise(program)
         known[key] = program
     return known[key]
@@ -74,7 +75,7 @@ def program_of(jaxpr: Any, mapped: Sequence[bool]) -> Program:
 
 def _target_name(plan: Plan) -> str:
     known = _targets.setdefault(plan.program, {})
-    key = (plan.target, plan.block, plan.width, plan.checked)
+    key = (plan.target, plan.block, plan.checked)
     if key not in known:
         known[key] = jit.register(modules(plan), plan.target)
     return known[key]
@@ -137,12 +138,13 @@ def run_kernel(
         operands, [t if m else t.update(shape=t.shape[1:]) for t, m in zip(due, mapped)]
     )
     with _lock:
-        program = program_of(jaxpr, mapped)
-        plan = make_plan(program, members, current_settings())
+        plan = make_plan(
+            partial(program_of, jaxpr, mapped), members, current_settings()
+        )
         name = _target_name(plan)
     if plan.faults:
         types.append(jax.ShapeDtypeStruct((members, 2), np.int32))
     numbers = np.array([members, plan.threads, plan.grain], np.int32)
     results = list(jax.ffi.ffi_call(name, types)(*operands, numbers))
-    faults = Faults(results.pop(), tuple(program.errors)) if plan.faults else None
+    faults = Faults(results.pop(), tuple(plan.program.errors)) if plan.faults else None
     return list(map(_result, results, outs)), faults

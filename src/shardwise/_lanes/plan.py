@@ -1,24 +1,30 @@
-"""Chooses how a program meets the CPU: its lanes, its memory and its threads.
+"""Chooses how a member meets the CPU: its lanes, its memory and its threads.
 
 These choices depend on the member count and the machine, and none changes a result.
 """
 
 import os
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 
-from .ir import BOOL, INDEX, Block, Op, Program, Value, walk
+from .ir import BOOL, INDEX, Mode, Op, Program, Value, walk
 from .llvm.target import Target, host
 from .passes import checking
-from .passes.lifetimes import ALIGNMENT, Lifetime, lifetimes, pack
+from .passes.cost import cost
+from .passes.lifetimes import ALIGNMENT, lifetimes, pack
+from .passes.refill import refillable
+from .passes.spreading import NARROWEST, spread_loops, strides
 from .passes.uniformity import Uniformity, analyse
 from .settings import Settings
 
 # A block shrinks until one thread's scratch memory is within this, or it is one member.
 _MAX_SCRATCH = 64 * 2**20
-_WHILE_TRIPS = 32  # a guess, for the cost of a loop whose length is unknown
+_CACHE_BYTES = 2**20
 # Waking a thread takes about as long as this many vector operations.
 _WAKE_COST = 50_000
+# Threefry and polynomials are bound by latency, which several vectors in flight hide.
+_IN_FLIGHT = 4
 
 
 @dataclass
@@ -26,41 +32,26 @@ class Plan:
     program: Program
     target: Target
     block: int  # members that run together
-    width: int  # lanes in a vector: members, or trips of one member's loops
+    spread: dict[Op, int]  # the loops whose trips are lanes, and their widths
     lane_bytes: int
     uniformity: Uniformity
-    strides: dict[Value, tuple[int, int]]
+    strides: dict[Op, tuple[int, int]]
     faults: Value | None
     offsets: dict[Value, int]
     scratch: int
     checked: bool
     threads: int = 1
-    grain: int = 1
+    grain: int = 1  # members that a thread claims at a time
 
-
-def _cost(block: Block) -> int:
-    """Roughly how many operations a block executes."""
-    total = 0
-    for op in block.ops:
-        if op.blocks:
-            trips = {"for": op.attr, "while": _WHILE_TRIPS}.get(op.name, 1)
-            total += trips * sum(map(_cost, op.blocks))
-        else:
-            moved = op.args[1].size if op.name in ("copy", "read", "write") else None
-            total += moved or 1
-    return total
+    @property
+    def native(self) -> int:
+        return self.target.vector_bytes // self.lane_bytes
 
 
 def _lane_bytes(ops: list[Op]) -> int:
-    sizes = Counter(
-        r.dtype.itemsize for op in ops for r in op.results if r.dtype != BOOL
-    )
+    results = (result for op in ops for result in op.results if result.dtype != BOOL)
+    sizes = Counter(result.dtype.itemsize for result in results)
     return 8 if sizes[8] > sizes[4] else 4
-
-
-def _vectors_in_flight(ops: list[Op], target: Target) -> int:
-    """Several hide the latency of long chains, but each adds to the compile time."""
-    return 4 if len(ops) < 1500 else 2
 
 
 def _cores() -> int:
@@ -69,54 +60,116 @@ def _cores() -> int:
     return os.cpu_count() or 1
 
 
-def _arrange(
-    program: Program,
-    lives: dict[Value, Lifetime],
-    target: Target,
-    lane_bytes: int,
-    block: int,
-) -> Plan:
-    width, strides = block, {}
-    spread = [program.body.ops[-1]] if block > 1 else []
+def _arrange(program: Program, target: Target, lane_bytes: int, block: int) -> Plan:
+    native, lives = target.vector_bytes // lane_bytes, lifetimes(program)
+    if block > 1:
+        spread = {program.body.ops[-1]: block}
+    else:
+        spread = spread_loops(program.body, native, native * _IN_FLIGHT)
     uniformity = analyse(program, lives, spread)
     faults = Value(INDEX, program.body, 2) if program.errors else None
     if faults and block > 1:
         uniformity.varying.add(faults)
+    widest = max(spread.values(), default=1)
 
     def size_of(buffer: Value) -> int:
         count = (buffer.size or 0) + 1
         if buffer not in uniformity.varying:
             return count * buffer.dtype.itemsize
         wide_bool = buffer.dtype == BOOL and not target.has_masks
-        return count * width * (lane_bytes if wide_bool else buffer.dtype.itemsize)
+        return count * widest * (lane_bytes if wide_bool else buffer.dtype.itemsize)
 
     reserved = -(-size_of(faults) // ALIGNMENT) * ALIGNMENT if faults else 0
     offsets, scratch = pack(lives, size_of, reserved)
     if faults:
         offsets[faults] = 0
+    regular = strides(spread, uniformity.varying) if block == 1 else {}
     return Plan(
-        *(program, target, block, width, lane_bytes, uniformity, strides),
+        *(program, target, block, spread, lane_bytes, uniformity, regular),
         *(faults, offsets, scratch, checking()),
     )
 
 
-def make_plan(program: Program, members: int, settings: Settings) -> Plan:
-    target, cores = settings.target or host(), settings.threads or _cores()
-    ops, lives = list(walk(program.body)), lifetimes(program)
-    lane_bytes, cost = _lane_bytes(ops), _cost(program.body.ops[-1].blocks[0])
-    native = target.vector_bytes // lane_bytes
+def _transposed(plan: Plan) -> int:
+    """The elements that each member reads and writes."""
+    ops = walk(plan.program.body)
+    return sum(op.args[1].size or 0 for op in ops if op.name in ("read", "write"))
 
-    block = settings.width or native * _vectors_in_flight(ops, target)
-    if not settings.width:
-        sharing = cores if cost > _WAKE_COST else 1
-        while block > 1 and block // 2 * sharing >= members:
-            block //= 2
-    plan = _arrange(program, lives, target, lane_bytes, block)
+
+def _block_cost(plan: Plan) -> float:
+    ops = plan.program.body.ops[-1].blocks[0].ops
+    if plan.block == 1:
+        return 1 + cost(ops, plan.spread, plan.native)
+    work = cost(ops) * max(0.75 * plan.block / plan.native, 1)
+    work *= 1 if plan.scratch < _CACHE_BYTES else 2
+    return 1 + work + _transposed(plan) * plan.block / 2
+
+
+def _time(plan: Plan, members: int, cores: int) -> float:
+    return -(-members // (plan.block * cores)) * _block_cost(plan)
+
+
+def _may_gain_within(plan: Plan) -> bool:
+    """Whether one member at a time might be quicker. Finding out costs a lowering."""
+    ops = walk(plan.program.body)
+    if not any(op.name == "for" and op.attr >= NARROWEST for op in ops):
+        return plan.block > 1 and _transposed(plan) > 64
+    moving = _transposed(plan) * plan.block / 2
+    return (
+        plan.block < plan.native
+        or plan.scratch > _CACHE_BYTES
+        or moving > _block_cost(plan) / 4
+    )
+
+
+def _scattered(plan: Plan) -> int:
+    ops, varying = walk(plan.program.body), plan.uniformity.varying
+    return sum(op.name in ("load", "store") and op.args[1] in varying for op in ops)
+
+
+def _choose(
+    program_in: Callable[[Mode], Program], members: int, settings: Settings, cores: int
+) -> Plan:
+    target, program = settings.target or host(), program_in("across")
+    ops = list(walk(program.body.ops[-1].blocks[0]))
+    lane_bytes = _lane_bytes(ops)
+
+    def arranged(mode: Mode, block: int) -> Plan:
+        return _arrange(program_in(mode), target, lane_bytes, block)
+
+    # Each vector in flight adds to the compile time, and competes for registers.
+    in_flight = _IN_FLIGHT if len(ops) < 4000 else _IN_FLIGHT // 2
+    block = settings.width or target.vector_bytes // lane_bytes * in_flight
+    sharing = cores if cost(program.body.ops[-1:]) > _WAKE_COST else 1
+    while not settings.width and block > 1 and block // 2 * sharing >= members:
+        block //= 2
+    plan = arranged("across", block)
     while plan.scratch > _MAX_SCRATCH and plan.block > 1:
-        plan = _arrange(program, lives, target, lane_bytes, plan.block // 2)
+        plan = arranged("across", plan.block // 2)
 
-    blocks = -(-members // plan.block)
-    block_cost = max(cost, 1) * max(plan.block // native, 1)
+    if settings.width == 1:
+        return arranged("within", 1)
+    if not settings.width and _may_gain_within(plan):
+        within = arranged("within", 1)
+        if _time(within, members, cores) < _time(plan, members, cores):
+            return within
+    if 1 < plan.block <= 64 and members >= 4 * plan.block * cores:
+        loop = refillable(program)
+        if loop and loop in plan.uniformity.divergent:
+            # Its lanes no longer keep step, so it may have to gather what was a load.
+            refilling = arranged("refill", plan.block)
+            if _scattered(refilling) <= _scattered(plan):
+                return refilling
+    return plan
+
+
+def make_plan(
+    program_in: Callable[[Mode], Program], members: int, settings: Settings
+) -> Plan:
+    """`program_in` gives the member's program, lowered for a mode."""
+    cores = settings.threads or _cores()
+    plan = _choose(program_in, members, settings, cores)
+    blocks, block_cost = -(-members // plan.block), int(_block_cost(plan))
     worth = settings.threads or 1 + blocks * block_cost // _WAKE_COST
     plan.threads = min(cores, blocks, worth)
     # Claims are small, so that threads finish together, but not so small as to contend.

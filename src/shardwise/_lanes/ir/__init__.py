@@ -1,7 +1,18 @@
 """The lane IR: one member's program, on scalars and flat arrays."""
 
 from .builder import Builder, Element, parts_of
-from .nodes import BOOL, INDEX, UNDEFINED, Block, Op, Program, Value, carries, walk
+from .nodes import (
+    BOOL,
+    INDEX,
+    UNDEFINED,
+    Block,
+    Mode,
+    Op,
+    Program,
+    Value,
+    carries,
+    walk,
+)
 
 __all__ = [
     "BOOL",
@@ -10,6 +21,7 @@ __all__ = [
     "Block",
     "Builder",
     "Element",
+    "Mode",
     "Op",
     "Program",
     "Value",

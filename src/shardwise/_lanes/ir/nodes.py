@@ -18,12 +18,16 @@ Beside scalar arithmetic there are these operations:
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 BOOL = np.dtype(bool)
 INDEX = np.dtype(np.int32)
+
+# What the lanes are: members in blocks, members that replace each other as they finish,
+# or the trips of one member's loops. The mode never changes a result's bits.
+Mode = Literal["across", "refill", "within"]
 
 
 class Block:
@@ -64,7 +68,7 @@ UNDEFINED = object()
 class Op:
     """One operation. `attr` is its static parameter: a trip count, a position."""
 
-    __slots__ = ("args", "attr", "blocks", "name", "period", "results")
+    __slots__ = ("args", "attr", "blocks", "name", "period", "results", "role")
 
     def __init__(
         self,
@@ -80,6 +84,8 @@ class Op:
         self.results: list[Value] = []
         # Any `period` consecutive trips of a `for` are independent of each other.
         self.period = 1
+        # The two loops of a lane that is refilled: see `passes.refill`.
+        self.role: Literal["feeds", "pauses"] | None = None
 
 
 @dataclass(eq=False)
@@ -90,6 +96,7 @@ class Program:
     arguments: int
     results: int
     errors: list[Any]
+    mode: Mode = "across"
     in_place: bool = False  # arrays have become buffers
 
 

@@ -10,9 +10,9 @@ from ..ir import BOOL, INDEX, Block, Op, Value, carries, walk
 from ..plan import Plan
 from . import structure
 from .arithmetic import OPERATIONS, convert
+from .feeding import Blocks, Lanes
 from .memory import Memory
-from .rows import move_rows
-from .text import I32, I64, Operand, Writer, constant, sequence, type_name
+from .text import I32, Operand, Writer, constant, sequence
 from .values import Values
 
 _COMPARISONS = ("eq", "ne", "lt", "le")
@@ -27,7 +27,8 @@ class _Emitter:
         self.values = Values(self.w, plan)
         self.memory = Memory(self.values, plan)
         self.mask: Operand | None = None  # None when every lane is active
-        self.start = self.valid = constant(0, I64)  # the block's first member, and size
+        in_blocks = self.program.body.ops[-1].blocks[0].params
+        self.feed = Blocks(self.memory) if in_blocks else Lanes(self.memory)
         self.used: set[Value] = set()
         for op in walk(self.program.body):
             self.used.update(op.args, *(block.results for block in op.blocks))
@@ -88,38 +89,36 @@ class _Emitter:
     def _hold(self, op: Op) -> None:
         pass
 
-    def _xla_buffer(self, position: int) -> str:
-        slot = self.w.address("%buffers", "ptr", constant(position, I64))
-        return self.w.let(f"load ptr, ptr {slot}")
-
     def _shared(self, op: Op) -> None:
-        self.memory.shared[op.results[0]] = self._xla_buffer(op.attr)
-
-    def _move(self, buffer: Value, position: int, reading: bool) -> None:
-        w, size = self.w, buffer.size or 0
-        row = f"[{size} x {type_name(buffer.dtype)}]"
-        rows = w.address(self._xla_buffer(position), row, self.start)
-        inside, lanes = self.memory.base(buffer), self.values.lanes(buffer)
-        if lanes:
-            move_rows(w, inside, rows, self.valid, buffer.dtype, (lanes, size), reading)
-        elif reading:
-            self.memory.copy_bytes(inside, rows, buffer)
-        else:
-
-            def repeat(lane: Operand, _: list[Operand]) -> None:
-                self.memory.copy_bytes(w.address(rows, row, lane), inside, buffer)
-
-            structure.count(w, constant(0, I64), self.valid, repeat)
+        self.memory.shared[op.results[0]] = self.feed.xla_buffer(op.attr)
 
     def _read(self, op: Op) -> None:
-        self._move(op.args[1], op.attr, reading=True)
+        member = self.values.get(op.args[0])
+        self.feed.move(op.args[1], op.attr, True, member, self.mask)
 
     def _write(self, op: Op) -> None:
-        self._move(op.args[1], self.program.arguments + op.attr, reading=False)
+        member, position = self.values.get(op.args[0]), self.program.arguments + op.attr
+        self.feed.move(op.args[1], position, False, member, self.mask)
 
     # Errors. Each lane keeps its first: a site counted from 1, and a detail.
 
-    def _healthy(self, lanes: int) -> Operand:
+    def _clear_faults(self) -> None:
+        if faults := self.plan.faults:
+            zero = constant(0, INDEX, self.values.lanes(faults))
+            for k in range(2):
+                self.memory.write(faults, constant(k, I32), zero, self.mask)
+
+    def _report_faults(self, member: Operand) -> None:
+        if faults := self.plan.faults:
+            position = self.program.arguments + self.program.results
+            self.feed.move(faults, position, False, member, self.mask)
+
+    def _healthy(self, op: Op) -> None:
+        width, true = self.values.width, constant(True, BOOL, self.values.width)
+        alive = self._alive(width) if self.plan.faults else self.values.held(true)
+        self.bind(op.results, [alive])
+
+    def _alive(self, lanes: int) -> Operand:
         assert self.plan.faults
         site = self.memory.read(self.plan.faults, constant(0, I32))
         return self.values.held(self.w.splat(self.w.compare("eq", site, 0), lanes))
@@ -131,7 +130,7 @@ class _Emitter:
         failing = values.both(self.mask, values.get(op.args[0], lanes))
 
         def record() -> None:
-            first = values.both(failing, self._healthy(lanes))
+            first = values.both(failing, self._alive(lanes))
             site, detail = (
                 constant(op.attr + 1, INDEX, lanes),
                 values.get(op.args[1], lanes),
@@ -144,36 +143,32 @@ class _Emitter:
     # Control flow
 
     def _members(self, op: Op) -> None:
-        w, (body,), faults = self.w, op.blocks, self.plan.faults
-        lanes, total = self.values.lanes(body.params[0]), Operand("%members", I64)
+        (body,), feed = op.blocks, self.feed
 
-        def block(start: Operand, _: list[Operand]) -> None:
-            self.start = start
-            left = w.binary("sub", total, start)
-            self.valid = w.intrinsic("smin", left, left.like(lanes or 1))
-            member = w.cast("trunc", start, INDEX)
-            if lanes:
-                last = w.splat(w.cast("trunc", w.binary("sub", left, 1), INDEX), lanes)
-                offsets = w.intrinsic("smin", sequence(range(lanes)), last)
-                member = w.binary("add", w.splat(member, lanes), offsets)
+        def block(member: Operand) -> None:
             self.bind(body.params, [member])
-            for k in range(2) if faults else ():
-                self.memory.write(faults, constant(k, I32), constant(0, INDEX, lanes))
+            self._clear_faults()
             self.block(body, None)
-            if faults:
-                self._move(faults, self.program.arguments + self.program.results, False)
+            self._report_faults(member)
 
-        def share(carried: list[Operand]) -> tuple[Operand, list[Operand]]:
-            (start,) = carried
-            stop = w.intrinsic(
-                "smin", w.binary("add", start, Operand("%grain", I64)), total
-            )
-            structure.count(w, start, stop, block, step=lanes or 1)
-            done = w.binary("sub", stop, start)
-            following = Operand(w.let(f"call i64 @claim(ptr %job, {done})"), I64)
-            return w.compare("slt", following, total), [following]
+        if isinstance(feed, Blocks):
+            feed.run(self.values.lanes(body.params[0]), block)
+        else:
+            feed.run(lambda: self.block(body, None))
 
-        structure.do_while(w, [Operand("%first", I64)], share)
+    def _next_member(self, op: Op) -> None:
+        assert isinstance(self.feed, Lanes)
+        assert self.mask
+        self._clear_faults()
+        self.bind(op.results, [self.feed.next_member(self.mask)])
+
+    def _retire(self, op: Op) -> None:
+        self._report_faults(self.values.get(op.args[0]))
+
+    def _busy(self, op: Op) -> None:
+        assert isinstance(self.feed, Lanes)
+        running = self.values.any(self.values.get(op.args[0]))
+        self.bind(op.results, [self.w.binary("or", running, self.feed.pending())])
 
     def _for(self, op: Op) -> None:
         w, values, (body,) = self.w, self.values, op.blocks
@@ -196,6 +191,7 @@ class _Emitter:
         if not values.lanes(index):
             self.bind(op.results, trips(0, op.attr, 1))
             return
+        values.width = self.plan.spread[op]
         whole = op.attr - op.attr % values.width
         trips(0, whole, values.width)
         if whole < op.attr:  # The rest run as scalar code, with the same roundings.
@@ -213,10 +209,10 @@ class _Emitter:
         w, values, (body,) = self.w, self.values, op.blocks
 
         def going(go: Value) -> Operand:
-            if not self.plan.faults:
+            if not self.plan.faults or op.role == "feeds":
                 return values.get(go)
             lanes = self.mask.lanes if self.mask else values.lanes(self.plan.faults)
-            alive = values.any(values.both(self.mask, self._healthy(lanes)))
+            alive = values.any(values.both(self.mask, self._alive(lanes)))
             return w.binary("and", values.get(go), alive)
 
         def trip(carried: list[Operand]) -> tuple[Operand, list[Operand]]:
@@ -241,7 +237,7 @@ class _Emitter:
 
         def active(mask: Operand | None, go: Value) -> Operand:
             mask = values.both(mask, values.get(go, width))
-            return values.both(mask, self._healthy(width)) if self.plan.faults else mask
+            return values.both(mask, self._alive(width)) if self.plan.faults else mask
 
         def trip(carried: list[Operand]) -> tuple[Operand, list[Operand]]:
             *state, mask = carried
@@ -254,6 +250,9 @@ class _Emitter:
                     mask, values.get(after, width), state[slot]
                 )
             mask = active(mask, body.results[0])
+            if op.role == "pauses":
+                assert isinstance(self.feed, Lanes)
+                return self.feed.worth_going_on(mask), [*following, mask]
             return values.any(mask), [*following, mask]
 
         initial = self.all_like(op.args[1:], body.params)

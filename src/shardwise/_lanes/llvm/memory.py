@@ -93,8 +93,8 @@ class Memory:
         assert buffer.size
         if not index.lanes:
             x = self.read(buffer, index)
-        elif not self.values.lanes(buffer) and position in self.plan.strides:
-            x = self._strided(buffer, index, *self.plan.strides[position])
+        elif op in self.plan.strides:
+            x = self._strided(buffer, index, *self.plan.strides[op])
         elif buffer.size <= _FEW:
             x = w.splat(self.read(buffer, constant(0, I32)), index.lanes)
             for k in range(1, buffer.size):
@@ -136,7 +136,7 @@ class Memory:
         assert buffer.size
         if not index.lanes:
             self.write(buffer, index, x, mask)
-        elif not values.lanes(buffer) and self.plan.strides.get(position) == (1, 0):
+        elif self.plan.strides.get(op) == (1, 0):
             self._put(x, self._element(buffer, w.first(index)), mask)
         elif values.lanes(buffer) and buffer.size <= _FEW:
             for k in range(buffer.size):

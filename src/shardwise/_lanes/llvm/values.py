@@ -12,7 +12,7 @@ class Values:
 
     def __init__(self, w: Writer, plan: Plan) -> None:
         self.w = w
-        self.width = plan.width
+        self.width = plan.block  # Within one member, each spread loop sets its own.
         self.varying = plan.uniformity.varying
         # Without mask registers LLVM packs and unpacks vectors of i1 at every block's
         # edge, so there a varying bool is an integer with all its bits alike.

@@ -27,6 +27,7 @@ class Rule:
         "compute": at other indices. "store": once, into memory.
     rereads: the operands whose elements it reads more than once.
     updates: the operands that it may overwrite.
+    sequential: whether its loop carries a scalar, and so cannot be vectorised.
     any_dtype: it handles complex numbers.
     """
 
@@ -34,6 +35,7 @@ class Rule:
     access: Literal["map", "view", "compute", "store"]
     rereads: Callable[[Node], Container[int]] = lambda node: ()
     updates: Callable[[Node], Sequence[Var]] = lambda node: ()
+    sequential: Callable[[Node], bool] = lambda node: False
     any_dtype: bool = False
 
 

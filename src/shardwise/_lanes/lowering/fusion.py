@@ -20,6 +20,8 @@ def _mark_rereads(graph: Graph, sites: dict[Var, set[Any]]) -> None:
     def read(var: Var, where: Any) -> None:
         if var.size > SMALL:
             sites[var].update(where if var in own else _MANY)
+            if var.reread:
+                sites[var].update(_MANY)
             var.reread = len(sites[var]) > 1
 
     for position, out in enumerate(graph.outs):
@@ -63,6 +65,16 @@ def _mark_pinned(graph: Graph) -> None:
                     out.pinned |= out.size < var.size and node.name != "guard"
 
 
-def plan_fusion(graph: Graph) -> None:
+def _mark_sequential(graph: Graph) -> None:
+    """Pins what a sequential loop reads, so that computing it can be vectorised."""
+    for node in (node for inner in graphs_in(graph) for node in inner.nodes):
+        if RULES[node.name].sequential(node):
+            for var in node.ins:
+                var.reread = True
+
+
+def plan_fusion(graph: Graph, within: bool) -> None:
     _mark_pinned(graph)
+    if within:
+        _mark_sequential(graph)
     _mark_rereads(graph, defaultdict(set))

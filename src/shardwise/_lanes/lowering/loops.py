@@ -10,7 +10,7 @@ from .indices import Index, Position, all_indices, as_value, known
 Step = Callable[[Index, list[Value]], Sequence[Value]]
 Combine = Callable[[list[Value], list[Value]], Sequence[Value]]
 
-_LONG = 128
+LONG = 128
 
 
 def each(
@@ -94,7 +94,7 @@ def fold(
             totals = list(step(here + index, totals))
         return totals
 
-    if shape[0] < _LONG:
+    if shape[0] < LONG:
         return b.loop(shape[0], totals, advance)
     return _interleaved(b, shape[0], totals, advance, combine)
 

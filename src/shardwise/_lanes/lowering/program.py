@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..graph.nodes import Graph, Var
-from ..ir import BOOL, Element, Program, Value, parts_of
+from ..ir import BOOL, Element, Mode, Program, Value, parts_of
 from . import indices
 from .arrays import SMALL, Array, Lazy, Stored, element_of, part_dtypes
 from .context import Context
@@ -55,8 +55,8 @@ def _result(array: Array) -> Value:
     return each(b, array.shape, [empty], step, unrolled=unrolled)[0]
 
 
-def lower(graph: Graph, mapped: Sequence[bool]) -> Program:
-    plan_fusion(graph)
+def lower(graph: Graph, mapped: Sequence[bool], mode: Mode = "across") -> Program:
+    plan_fusion(graph, mode == "within")
     cx = Context()
 
     def body(member: Value) -> None:
@@ -70,4 +70,4 @@ def lower(graph: Graph, mapped: Sequence[bool]) -> Program:
                 cx.b.effect("write", [member, _result(array)], position)
 
     cx.b.members(body)
-    return Program(cx.b.root, len(graph.ins), len(graph.outs), cx.errors)
+    return Program(cx.b.root, len(graph.ins), len(graph.outs), cx.errors, mode)

@@ -4,10 +4,20 @@ import os
 
 from ..ir import Program
 from .buffers import assign_buffers
+from .counters import align_counters
 from .dead_code import remove_dead_code
+from .loop_fusion import fuse_loops
+from .refill import refill_lanes
 from .verify import verify
 
-_PASSES = (remove_dead_code, assign_buffers)
+_PASSES = (
+    remove_dead_code,
+    fuse_loops,
+    remove_dead_code,
+    align_counters,
+    refill_lanes,
+    assign_buffers,
+)
 
 
 def checking() -> bool:

@@ -35,7 +35,9 @@ class _Analysis:
                 self.control(op)
             elif op.name in ("store", "copy", "read"):
                 self.write(op, op.args[op.name == "read"])
-            elif op.results and not varying.isdisjoint(op.args):
+            elif op.name in ("next_member", "healthy"):
+                varying.update(op.results)
+            elif op.results and op.name != "busy" and not varying.isdisjoint(op.args):
                 varying.add(op.results[0])
 
     def write(self, op: Op, buffer: Value) -> None:
@@ -58,7 +60,7 @@ class _Analysis:
             self.mark(param, first)
         self.around.append(op)
         if op in self.spread:
-            varying.add(op.blocks[0].params[0])
+            varying.update(op.blocks[0].params[:1])
             self.floor = len(self.around)
         for inner in op.blocks:
             self.block(inner)

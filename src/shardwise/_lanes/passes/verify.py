@@ -6,7 +6,7 @@ from ..ir import BOOL, INDEX, Block, Op, Program, Value, carries
 from ..ir.bounds import bounds_of
 
 _CHANGE_DTYPE = {"convert", "bitcast", "eq", "ne", "lt", "le"}
-_OPAQUE = {"shared", "read", "write", "hold", "members"}
+_OPAQUE = {"retire", "shared", "read", "write", "hold", "members"}
 
 
 class InvalidProgram(Exception):

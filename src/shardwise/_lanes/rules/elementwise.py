@@ -7,11 +7,14 @@ from typing import Any
 import numpy as np
 from jax import lax
 
-from ..graph.nodes import Node
+from ..graph.nodes import Node, graphs_in
 from ..ir import BOOL, Builder, Element, Value, parts_of
-from ..lowering.arrays import Array, Scalars, element_of, part_dtypes, remember
+from ..lowering.arrays import SMALL, Array, Scalars, element_of, part_dtypes, remember
 from ..lowering.context import Context, rule
 from ..lowering.indices import Index
+from ..lowering.loops import in_memory
+
+_MOST_UNROLLED = 300
 
 
 def mapped(
@@ -57,7 +60,13 @@ def spread(
     """A node's results, from a function that gives an element, or word, of each."""
     shared = remember(cx.b, compute)
     if len(node.outs) == 1:
-        return [cx.computed(node.outs[0], lambda i: element_of(shared(i)), *operands)]
+        array = cx.computed(node.outs[0], lambda i: element_of(shared(i)), *operands)
+        length = sum(len(graph.nodes) for graph in graphs_in(node.params["function"]))
+        if 4 < array.size <= SMALL and length * array.size > _MOST_UNROLLED:
+            array = in_memory(
+                array
+            )  # A long function gets a loop even when it is small.
+        return [array]
     return [
         cx.computed(out, lambda index, k=k: shared(index)[k], *operands)
         for k, out in enumerate(node.outs)

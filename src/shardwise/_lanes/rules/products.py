@@ -9,7 +9,7 @@ from ..lowering import indices
 from ..lowering.arrays import SMALL, Array, Scalars, Stored, part_dtypes
 from ..lowering.context import Context, rule
 from ..lowering.indices import Index, all_indices
-from ..lowering.loops import each, fold
+from ..lowering.loops import LONG, each, fold
 from .elementwise import binary
 
 # Results that are summed side by side, so that they share their operands' loads.
@@ -32,7 +32,12 @@ def _rereads(node: Node) -> list[int]:
     ]
 
 
-@rule("dot_general", access="compute", rereads=_rereads)
+def _is_short(node: Node) -> bool:
+    (contracted, _), _ = node.params["dimension_numbers"]
+    return all(node.ins[0].shape[axis] < LONG for axis in contracted)
+
+
+@rule("dot_general", access="compute", rereads=_rereads, sequential=_is_short)
 def _dot(cx: Context, node: Node, left: Array, right: Array) -> Array:
     b, (out,) = cx.b, node.outs
     (dtype,) = part_dtypes(out.dtype)

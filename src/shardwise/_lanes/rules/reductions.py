@@ -12,7 +12,7 @@ from ..lowering import indices
 from ..lowering.arrays import SMALL, Array, Stored, part_dtypes
 from ..lowering.context import Context, rule
 from ..lowering.indices import Index, Position
-from ..lowering.loops import each, fold
+from ..lowering.loops import LONG, each, fold
 from .elementwise import binary, compare
 
 _OPERATIONS = {"sum": "add", "prod": "mul"}
@@ -21,6 +21,10 @@ _OPERATIONS = {"sum": "add", "prod": "mul"}
 def _identity(b: Builder, name: str, dtype: np.dtype) -> Value:
     low, high = (-np.inf, np.inf) if dtype.kind == "f" else limits(dtype)
     return b.const({"mul": 1, "and": -1, "max": low, "min": high}.get(name, 0), dtype)
+
+
+def _is_short(node: Node) -> bool:
+    return all(node.ins[0].shape[axis] < LONG for axis in node.params["axes"])
 
 
 def _merge(kept: Index, reduced: Index, axes: Sequence[int]) -> Index:
@@ -32,6 +36,7 @@ def _merge(kept: Index, reduced: Index, axes: Sequence[int]) -> Index:
     *("reduce_sum", "reduce_prod", "reduce_max", "reduce_min"),
     *("reduce_and", "reduce_or", "reduce_xor"),
     access="compute",
+    sequential=_is_short,
 )
 def _reduce(cx: Context, node: Node, x: Array) -> Array:
     b, axes = cx.b, sorted(node.params["axes"])
@@ -56,7 +61,7 @@ def _reduce(cx: Context, node: Node, x: Array) -> Array:
     return cx.computed(node.outs[0], compute, x)
 
 
-@rule("argmax", "argmin", access="compute")
+@rule("argmax", "argmin", access="compute", sequential=lambda node: True)
 def _argument(cx: Context, node: Node, x: Array) -> Array:
     b, (out,), axes = cx.b, node.outs, node.params["axes"]
     size, largest = x.shape[axes[0]], node.name == "argmax"
@@ -82,7 +87,14 @@ def _argument(cx: Context, node: Node, x: Array) -> Array:
     return cx.computed(out, compute, x)
 
 
-@rule("cumsum", "cumprod", "cummax", "cummin", access="store")
+@rule(
+    "cumsum",
+    "cumprod",
+    "cummax",
+    "cummin",
+    access="store",
+    sequential=lambda node: True,
+)
 def _cumulative(cx: Context, node: Node, x: Array) -> Array:
     b, (out,), axis = cx.b, node.outs, node.params["axis"]
     name = node.name.removeprefix("cum")

@@ -1,0 +1,67 @@
+"""Small tools for passes that change a finished program."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from .nodes import BOOL, Block, Op, Value, walk
+
+
+def literal(block: Block, number: int, dtype: np.dtype) -> Value:
+    value = Value(dtype, block)
+    value.const, value.bounds = int(number), (int(number), int(number))
+    return value
+
+
+def append(
+    block: Block, name: str, *args: Value, dtype: Any = None, attr: Any = None
+) -> Value:
+    """Adds a scalar operation to the end of a block."""
+    if dtype is None:
+        dtype = BOOL if name in ("eq", "ne", "lt", "le") else args[-1].dtype
+    result = Value(dtype, block)
+    result.op = Op(name, args, attr)
+    result.op.results.append(result)
+    block.ops.append(result.op)
+    return result
+
+
+def nested(ops: Iterable[Op]) -> list[Op]:
+    """Some operations, and all those inside them."""
+    return [o for op in ops for o in (op, *(i for b in op.blocks for i in walk(b)))]
+
+
+def operands(ops: Iterable[Op]) -> list[Value]:
+    """Every use of a value by some operations or inside them, in order."""
+    found: list[Value] = []
+    for op in nested(ops):
+        found += op.args
+        for block in op.blocks:
+            found += block.results
+    return found
+
+
+def substitute(ops: Iterable[Op], replacements: dict[Value, Value]) -> None:
+    for op in nested(ops):
+        op.args = [replacements.get(value, value) for value in op.args]
+        for block in op.blocks:
+            block.results = [replacements.get(value, value) for value in block.results]
+
+
+def affine(value: Value, index: Value) -> tuple[int, int] | None:
+    """The integers (a, b) for which `value` is `a * index + b`, if there are any."""
+    if value is index:
+        return 1, 0
+    if value.const is not None:
+        return 0, value.const
+    # Bounds are known only where the operation cannot wrap round.
+    if not (value.bounds and value.op and value.op.name in ("add", "sub", "mul")):
+        return None
+    left, right = (affine(arg, index) for arg in value.op.args)
+    if not (left and right):
+        return None
+    if value.op.name == "mul":
+        return None if right[0] else (left[0] * right[1], left[1] * right[1])
+    sign = 1 if value.op.name == "add" else -1
+    return left[0] + sign * right[0], left[1] + sign * right[1]

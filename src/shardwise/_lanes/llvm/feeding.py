@@ -1,0 +1,193 @@
+"""How a thread gets its members: a block at a time, or a lane at a time."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from ..ir import BOOL, INDEX, Value
+from . import structure
+from .memory import Memory
+from .rows import move_rows
+from .text import I32, I64, Operand, constant, sequence, type_name
+
+_TOTAL, _GRAIN, _FIRST = (Operand(n, I64) for n in ("%members", "%grain", "%first"))
+
+
+class Feed:
+    def __init__(self, memory: Memory) -> None:
+        self.memory, self.values, self.w = memory, memory.values, memory.w
+
+    def xla_buffer(self, position: int) -> str:
+        slot = self.w.address("%buffers", "ptr", constant(position, I64))
+        return self.w.let(f"load ptr, ptr {slot}")
+
+    def claim(self, finished: Operand) -> Operand:
+        return Operand(self.w.let(f"call i64 @claim(ptr %job, {finished})"), I64)
+
+    def claim_end(self, start: Operand) -> Operand:
+        return self.w.intrinsic("smin", self.w.binary("add", start, _GRAIN), _TOTAL)
+
+    def move(
+        self,
+        buffer: Value,
+        position: int,
+        reading: bool,
+        member: Operand,
+        mask: Operand | None,
+    ) -> None:
+        """Copies the members' rows of an XLA buffer into `buffer`, or out of it."""
+        raise NotImplementedError
+
+
+class Blocks(Feed):
+    """Runs consecutive members together. In a ragged block the last one repeats."""
+
+    def run(self, lanes: int, body: Callable[[Operand], None]) -> None:
+        w = self.w
+
+        def block(start: Operand, _: list[Operand]) -> None:
+            left = w.binary("sub", _TOTAL, start)
+            self.start, self.valid = (
+                start,
+                w.intrinsic("smin", left, left.like(lanes or 1)),
+            )
+            member = w.cast("trunc", start, INDEX)
+            if lanes:
+                last = w.splat(w.cast("trunc", w.binary("sub", left, 1), INDEX), lanes)
+                offsets = w.intrinsic("smin", sequence(range(lanes)), last)
+                member = w.binary("add", w.splat(member, lanes), offsets)
+            body(member)
+
+        def share(carried: list[Operand]) -> tuple[Operand, list[Operand]]:
+            start, stop = carried[0], self.claim_end(carried[0])
+            structure.count(w, start, stop, block, step=lanes or 1)
+            following = self.claim(w.binary("sub", stop, start))
+            return w.compare("slt", following, _TOTAL), [following]
+
+        structure.do_while(w, [_FIRST], share)
+
+    def move(
+        self,
+        buffer: Value,
+        position: int,
+        reading: bool,
+        member: Operand,
+        mask: Operand | None,
+    ) -> None:
+        w, memory, size = self.w, self.memory, buffer.size or 0
+        row = f"[{size} x {type_name(buffer.dtype)}]"
+        rows = w.address(self.xla_buffer(position), row, self.start)
+        inside, lanes = memory.base(buffer), self.values.lanes(buffer)
+        if lanes:
+            move_rows(w, inside, rows, self.valid, buffer.dtype, (lanes, size), reading)
+        elif reading:
+            memory.copy_bytes(inside, rows, buffer)
+        else:
+
+            def repeat(lane: Operand, _: list[Operand]) -> None:
+                memory.copy_bytes(w.address(rows, row, lane), inside, buffer)
+
+            structure.count(w, constant(0, I64), self.valid, repeat)
+
+
+class Lanes(Feed):
+    """Hands members to idle lanes, from the range that the thread last claimed."""
+
+    def __init__(self, memory: Memory) -> None:
+        super().__init__(memory)
+        self.cursor, self.stop, self.taken = (
+            self.w.let("alloca i64") for _ in range(3)
+        )
+        self.members = self.w.let("alloca [64 x i32], align 64")
+
+    def run(self, body: Callable[[], None]) -> None:
+        self.w.store(constant(0, I64), self.taken)
+        self._begin(_FIRST)
+        body()
+        self.claim(self.w.load(self.taken, I64))
+
+    def _begin(self, start: Operand) -> None:
+        self.w.store(start, self.cursor)
+        self.w.store(self.claim_end(start), self.stop)
+
+    def pending(self) -> Operand:
+        """Whether members are left to hand out."""
+        return self.w.compare("slt", self.w.load(self.cursor, I64), _TOTAL)
+
+    def population(self, mask: Operand) -> Operand:
+        w, bits = self.w, self.values.bits(mask)
+        word = w.let(f"bitcast {bits} to i{bits.lanes}")
+        ones = w.call(
+            f"llvm.ctpop.i{bits.lanes}", f"i{bits.lanes}", f"i{bits.lanes} {word}"
+        )
+        resize = (
+            "zext" if bits.lanes < 64 else "bitcast" if bits.lanes == 64 else "trunc"
+        )
+        return Operand(w.let(f"{resize} i{bits.lanes} {ones} to i64"), I64)
+
+    def worth_going_on(self, active: Operand) -> Operand:
+        """False once an eighth of the lanes could be refilled, or all have finished."""
+        least = constant(active.lanes - max(active.lanes // 8, 1), I64)
+        least = self.w.select(self.pending(), least, least.like(0))
+        return self.w.compare("sgt", self.population(active), least)
+
+    def next_member(self, idle: Operand) -> Operand:
+        """A member for each idle lane, or -1 once the claimed range is used up."""
+        w, lanes = self.w, idle.lanes
+        rank = own = w.cast("zext", self.values.bits(idle), I32)
+        for shift in (1 << k for k in range(lanes.bit_length() - 1)):
+            order = range(lanes - shift, 2 * lanes - shift)
+            rank = w.binary("add", rank, w.shuffle(rank.like(0), rank, order))
+        rank = w.binary("sub", rank, own)
+        cursor, stop = w.load(self.cursor, I64), w.load(self.stop, I64)
+        left = w.intrinsic("smax", w.binary("sub", stop, cursor), stop.like(0))
+        given = w.intrinsic("smin", self.population(idle), left)
+        real = w.compare("slt", rank, w.splat(w.cast("trunc", given, I32), lanes))
+        member = w.binary("add", w.splat(w.cast("trunc", cursor, I32), lanes), rank)
+        w.store(w.binary("add", w.load(self.taken, I64), given), self.taken)
+        w.store(w.binary("add", cursor, given), self.cursor)
+        used_up = w.binary("and", w.compare("eq", given, left), self.pending())
+        structure.either(w, used_up, lambda: self._begin(self.claim(stop.like(0))))
+        return w.select(real, member, member.like(-1))
+
+    def move(
+        self,
+        buffer: Value,
+        position: int,
+        reading: bool,
+        member: Operand,
+        mask: Operand | None,
+    ) -> None:
+        assert mask
+        w, size, lanes = self.w, buffer.size or 0, member.lanes
+        element, step = type_name(buffer.dtype), self.values.lanes(buffer)
+        outside, inside = self.xla_buffer(position), self.memory.base(buffer)
+        members = self.members
+        w.store(member, members)
+        word = w.let(f"bitcast {self.values.bits(mask)} to i{lanes}")
+
+        # Few lanes are set, so visiting them one by one beats a gather.
+        def visit(carried: list[Operand]) -> tuple[Operand, list[Operand]]:
+            (remaining,) = carried
+            lane = w.intrinsic("cttz", remaining, constant(True, BOOL))
+            index = w.load(w.address(members, "i32", lane), I32)
+            row = w.address(outside, f"[{size} x {element}]", index)
+            column = w.address(inside, element, lane) if step else inside
+
+            def copy(k: Operand, _: list[Operand]) -> None:
+                ends = [w.address(row, element, k)]
+                ends.append(w.address(column, element, w.binary("mul", k, step or 1)))
+                source, target = ends if reading else ends[::-1]
+                w.store(w.load(source, buffer.dtype), target)
+
+            structure.count(w, constant(0, I64), constant(size, I64), copy)
+            remaining = w.binary("and", remaining, w.binary("sub", remaining, 1))
+            return w.compare("ne", remaining, 0), [remaining]
+
+        wide = w.let(f"{'zext' if lanes < 64 else 'bitcast'} i{lanes} {word} to i64")
+        bits = Operand(wide, np.dtype(np.int64))
+        structure.either(
+            w,
+            w.compare("ne", bits, 0),
+            lambda: structure.do_while(w, [bits], visit) and (),
+        )

@@ -1,0 +1,50 @@
+"""Keeps a loop's counter the same in all lanes, although they start it differently.
+
+A Runge-Kutta step begins at stage 0 or 1, by whether it can reuse the last evaluation.
+Left so, every access by stage would be a gather. Instead all lanes count from the
+lowest start, and each sits out the trips before its own.
+"""
+
+from ..ir import BOOL, Block, Op, Program, Value, carries, walk
+from ..ir.editing import append, literal
+
+_MAX_WAIT = 2
+
+
+def _counts(param: Value, following: Value) -> bool:
+    op = following.op
+    return bool(
+        op and op.name == "add" and op.args[0] is param and op.args[1].const == 1
+    )
+
+
+def _align(outer: Block, loop: Op, position: int) -> None:
+    (body,), (first, counter, _, result) = loop.blocks, carries(loop)[position]
+    assert first.bounds
+    working, waiting = Block("if", body.depth + 1), Block("if", body.depth + 1)
+    working.ops, working.results = body.ops, body.results
+    waiting.results = [literal(body, True, BOOL), *body.params]
+    body.ops = []
+    branch = Op("if", [append(body, "le", first, counter)], None, [working, waiting])
+    branch.results = [Value(v.dtype, body, v.size) for v in working.results]
+    body.ops.append(branch)
+    body.results = list(branch.results)
+    one = literal(body, 1, counter.dtype)
+    body.results[1 + position] = append(body, "add", counter, one)
+    loop.args[1 + position] = literal(body, first.bounds[0], counter.dtype)
+    # A loop that never runs must still return the lane's own start.
+    loop.results[position] = Value(result.dtype, outer)
+    result.op = Op("max", [loop.results[position], first])
+    result.op.results.append(result)
+    outer.ops.insert(outer.ops.index(loop) + 1, result.op)
+
+
+def align_counters(program: Program) -> None:
+    blocks = [inner for op in walk(program.body) for inner in op.blocks]
+    for block, loop in [(b, op) for b in blocks for op in b.ops if op.name == "while"]:
+        for position, (first, param, following, _) in enumerate(carries(loop)):
+            low, high = first.bounds or (0, 0)
+            wide = first.dtype.itemsize >= 4 and low >= 0
+            if wide and 0 < high - low <= _MAX_WAIT and _counts(param, following):
+                _align(block, loop, position)
+                break

@@ -1,0 +1,115 @@
+"""Merges loops of equal length, so that what one stores the next need not load.
+
+Lowering already fuses an array into its only reader. This catches arrays with several
+readers, such as the logits that both a likelihood and its gradient use.
+"""
+
+from ..ir import Block, Op, Program, Value, carries
+from ..ir.editing import affine, nested, operands, substitute
+
+# Beyond these a merged loop would spill more registers than it saves loads.
+_MAX_OPS = 400
+_MAX_SCALAR_CARRIES = 12
+
+Written = dict[tuple[int, int], Value]
+
+
+def _written(loop: Op, param: Value, array: Value) -> Written | None:
+    """What one trip stores in a carried array, if no other trip writes there too."""
+    index, found = loop.blocks[0].params[0], {}
+    while array is not param:
+        if not (array.op and array.op.name == "store"):
+            return None
+        array, position, value = array.op.args
+        if not (place := affine(position, index)):
+            return None
+        found.setdefault(place, value)
+    steps, offsets = {a for a, _ in found}, [b for _, b in found]
+    return (
+        found if len(steps) == 1 and max(offsets) - min(offsets) < abs(*steps) else None
+    )
+
+
+def _forwarded(first: Op, second: Op) -> dict[Value, Value] | None:
+    """What `second` loads from `first`, if it needs nothing but the same trip's stores."""
+    made = {result: (param, after) for _, param, after, result in carries(first)}
+    index, found = second.blocks[0].params[0], {}
+    for op in nested([second]):
+        if any(value in made for block in op.blocks for value in block.results):
+            return None
+        if made.keys().isdisjoint(op.args):
+            continue
+        if op.name != "load" or op.args[1] in made:
+            return None
+        written = _written(first, *made[op.args[0]]) or {}
+        if (place := affine(op.args[1], index)) not in written:
+            return None
+        found[op.results[0]] = written[place]
+    return found
+
+
+def _worthwhile(first: Op, second: Op, keep_parallel: bool) -> bool:
+    pair = (first, second)
+    if keep_parallel and (first.period > 1) != (second.period > 1):
+        return False
+    scalars = sum(result.size is None for op in pair for result in op.results)
+    inside = nested(pair)
+    # Two loops' errors must keep their order, and one's might end the other.
+    ordered = any(op.name in ("fail", "while") for op in inside)
+    return not ordered and scalars <= _MAX_SCALAR_CARRIES and len(inside) <= _MAX_OPS
+
+
+def _merge(first: Op, second: Op, forwarded: dict[Value, Value]) -> None:
+    (body,), (other,) = first.blocks, second.blocks
+    substitute([second], forwarded | {other.params[0]: body.params[0]})
+    for block in (block for op in nested([second]) for block in op.blocks):
+        block.ops = [op for op in block.ops if forwarded.keys().isdisjoint(op.results)]
+    first.args += second.args
+    first.results += second.results
+    first.period = min(first.period, second.period)
+    body.params += other.params[1:]
+    body.results += other.results
+    body.ops += other.ops
+    for result in second.results:
+        result.op = first
+
+
+def _fuse_earlier(block: Block, position: int, keep_parallel: bool) -> int | None:
+    """Merges a loop into one of its producers. Returns where the merged loop stands."""
+    second = block.ops[position]
+    needed = set(operands([second]))
+    for earlier in reversed(range(position)):
+        first = block.ops[earlier]
+        if first.name != "for" or first.attr != second.attr:
+            continue
+        if needed.isdisjoint(first.results):
+            continue
+        forwarded = _forwarded(first, second)
+        if not forwarded or not _worthwhile(first, second, keep_parallel):
+            continue
+        # What stands between them goes before the merged loop, or after if it must.
+        tainted, before, after = set(first.results), [], []
+        for op in block.ops[earlier + 1 : position]:
+            depends = not tainted.isdisjoint(operands([op]))
+            effect = after and any(o.name in ("fail", "while") for o in nested([op]))
+            (after if depends or effect else before).append(op)
+            if depends or effect:
+                tainted.update(op.results)
+        if needed.isdisjoint(tainted.difference(first.results)):
+            _merge(first, second, forwarded)
+            block.ops[earlier : position + 1] = [*before, first, *after]
+            return earlier + len(before)
+    return None
+
+
+def _fuse(block: Block, keep_parallel: bool) -> None:
+    for op in list(block.ops):
+        for inner in op.blocks:
+            _fuse(inner, keep_parallel)
+        position = block.ops.index(op) if op.name == "for" else None
+        while position is not None:
+            position = _fuse_earlier(block, position, keep_parallel)
+
+
+def fuse_loops(program: Program) -> None:
+    _fuse(program.body, program.mode == "within")

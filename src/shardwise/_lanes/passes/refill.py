@@ -1,0 +1,108 @@
+"""Gives a lane the next member as soon as it has finished its last.
+
+A member of the form `before; while go: step; after` becomes a worker that stays in its
+lane, and the loop pauses whenever enough lanes are idle to be worth refilling:
+
+    while any member is left or in progress:
+        if not go: member = next_member(); before
+        while go, and few lanes are idle: step
+        if member is real and not go: after
+
+That is still a program for one lane, so masks and buffers are found as for any other.
+"""
+
+from ..ir import BOOL, INDEX, UNDEFINED, Block, Op, Program, Value
+from ..ir.editing import append, literal, operands, substitute
+from .cost import cost
+
+_LEAST_STEP = 100  # A shorter step is not worth the bookkeeping.
+_MOST_AROUND = 6  # The code around the loop may cost as much as this many steps.
+
+
+def refillable(program: Program) -> Op | None:
+    """The `while` that is nearly all of a member's work, if there is one."""
+    ops = program.body.ops[-1].blocks[0].ops
+    loops = [op for op in ops if op.name == "while"]
+    loop = max(loops, key=lambda op: cost([op]), default=None)
+    if loop is None or any(op.name == "write" for op in ops[: ops.index(loop)]):
+        return None
+    step, around = cost(loop.blocks[0].ops), cost(op for op in ops if op is not loop)
+    return loop if step >= _LEAST_STEP and around <= _MOST_AROUND * step else None
+
+
+def _like(values: list[Value], block: Block) -> list[Value]:
+    made = [Value(value.dtype, block, value.size) for value in values]
+    for new, old in zip(made, values):
+        new.bounds = old.bounds
+    return made
+
+
+def _blank(value: Value, block: Block) -> Value:
+    if value.size is None:
+        return literal(block, value.bounds[0] if value.bounds else 0, value.dtype)
+    blank = Value(value.dtype, block, value.size)
+    blank.const = UNDEFINED
+    return blank
+
+
+def _branch(
+    block: Block, test: Value, ops: list[Op], yes: list[Value], no: list[Value]
+) -> list[Value]:
+    sides = Block("if", block.depth + 1), Block("if", block.depth + 1)
+    sides[0].ops, sides[0].results, sides[1].results = ops, list(yes), list(no)
+    block.ops.append(branch := Op("if", [test], None, sides))
+    branch.results = _like(no, block)
+    return list(branch.results)
+
+
+def refill_lanes(program: Program) -> None:
+    loop = refillable(program) if program.mode == "refill" else None
+    if loop is None:
+        return
+    members = program.body.ops[-1]
+    (old,), (step,) = members.blocks, loop.blocks
+    at, member = old.ops.index(loop), old.params[0]
+    before, after = old.ops[:at], old.ops[at + 1 :]
+    made = {member, *(result for op in before for result in op.results)}
+    uses = [*operands(step.ops), *step.results, *operands(after)]
+    start = Block("if", old.depth + 2)
+    given = append(start, "next_member", dtype=INDEX)  # -1 if there is none for now
+    real = append(start, "le", literal(start, 0, INDEX), given)
+    # Such a lane starts a copy of member 0, as stale values could loop for ever.
+    member.op = Op("max", [given, literal(start, 0, INDEX)])
+    member.op.results.append(member)
+    start.ops += [member.op, *before]
+    kept = list(dict.fromkeys([real, member, *(v for v in uses if v in made)]))
+
+    # A lane's state is `go`, the loop's carries, and what else is needed from `before`.
+    worker, body = Block("members", old.depth), Block("while", old.depth + 1)
+    started = [*loop.args, *kept]
+    body.params = _like([loop.args[0], *loop.results, *kept], body)
+    go, true = body.params[0], literal(body, True, BOOL)
+    go.bounds = None
+
+    started[0] = append(start, "and", real, started[0])
+    state = _branch(
+        body, append(body, "xor", go, true), start.ops, started, body.params
+    )
+
+    count = len(loop.args)
+    substitute([loop, *after], dict(zip(kept, state[count:])))
+    paused = Value(BOOL, body)
+    loop.args, loop.role = [*state[:count], state[0]], "pauses"
+    step.params.append(Value(BOOL, step))
+    step.results.append(step.results[0])
+    finished = list(loop.results)
+    loop.results.append(paused)
+    body.ops.append(loop)
+
+    go = append(body, "and", paused, append(body, "healthy", dtype=BOOL))
+    real, member = state[count : count + 2]
+    done = append(body, "and", real, append(body, "xor", go, true))
+    _branch(body, done, [*after, Op("retire", [member])], [], [])
+    body.results = [append(body, "busy", go), go, *finished, *state[count:]]
+
+    outer = Op("while", [true, *(_blank(p, worker) for p in body.params)], None, [body])
+    outer.results, outer.role = _like(body.params, worker), "feeds"
+    worker.ops.append(outer)
+    members.blocks = [worker]
