@@ -29,14 +29,16 @@ def avx2():
     return replace(host(), cpu="haswell", features="+avx2,+fma")
 
 
-def program_of(case):
+def program_of(case, mode="across"):
     """A case's lane IR, after every pass."""
     jaxpr, consts = _compat.open_jaxpr(case.jaxpr)
-    return kernel.program_of(jaxpr, [False] * len(consts) + list(case.mapped))
+    return kernel.program_of(jaxpr, [False] * len(consts) + list(case.mapped), mode)
 
 
 def plan_of(case, **layout):
-    return make_plan(program_of(case), case.members, _lanes.Settings(**layout))
+    return make_plan(
+        lambda mode: program_of(case, mode), case.members, _lanes.Settings(**layout)
+    )
 
 
 def is_key(x):

@@ -17,6 +17,7 @@ from .graph.flatten import flatten
 from .ir import Mode, Program
 from .llvm import jit
 from .llvm.module import modules
+from .lowering.arrays import SMALL
 from .lowering.program import lower
 from .passes import optimise
 from .plan import Plan, make_plan
@@ -61,16 +62,35 @@ _programs: WeakKeyDictionary[Any, dict[Any, Program]] = WeakKeyDictionary()
 _targets: WeakKeyDictionary[Program, dict[Any, str]] = WeakKeyDictionary()
 
 
-def program_of(jaxpr: Any, mapped: Sequence[bool], mode: Mode = "across") -> Program:
+def program_of(
+    jaxpr: Any,
+    mapped: Sequence[bool],
+    mode: Mode = "across",
+    known: tuple[tuple[int, bytes], ...] = (),
+) -> Program:
     """The lane IR of a jaxpr whose constants are passed before its arguments."""
     config: Any = jax.config
-    key = (tuple(mapped), mode, config.jax_threefry_partitionable)
-    known = _programs.setdefault(jaxpr, {})
-    if key not in known:
-        program = lower(flatten(jaxpr), mapped, mode)
+    key = (tuple(mapped), mode, known, config.jax_threefry_partitionable)
+    programs = _programs.setdefault(jaxpr, {})
+    if key not in programs:
+        program = lower(flatten(jaxpr, known), mapped, mode)
         optimise(program)
-        known[key] = program
-    return known[key]
+        programs[key] = program
+    return programs[key]
+
+
+def _known(
+    consts: Sequence[Any], avals: Sequence[Any]
+) -> tuple[tuple[int, bytes], ...]:
+    """The constants worth compiling in: libraries keep flags and indices in them."""
+    return tuple(
+        (position, np.asarray(value, aval.dtype).tobytes())
+        for position, (value, aval) in enumerate(zip(consts, avals))
+        if getattr(aval.dtype, "kind", "") in ("b", "i", "u")
+        and aval.size <= SMALL
+        and not isinstance(value, jax.core.Tracer)
+        and getattr(value, "is_fully_addressable", True)
+    )
 
 
 def _target_name(plan: Plan) -> str:
@@ -139,7 +159,9 @@ def run_kernel(
     )
     with _lock:
         plan = make_plan(
-            partial(program_of, jaxpr, mapped), members, current_settings()
+            partial(program_of, jaxpr, mapped, known=_known(consts, ins)),
+            members,
+            current_settings(),
         )
         name = _target_name(plan)
     if plan.faults:

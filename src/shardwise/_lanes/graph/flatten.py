@@ -12,7 +12,7 @@ from shardwise import _compat
 
 from .definitions import Definition, define, error_callback
 from .nodes import Graph, Node, Var
-from .simplify import fuse_multiply_adds, remove_dead_code
+from .simplify import fuse_multiply_adds, keep_divisions, remove_dead_code
 
 _COMMUTATIVE = {"add", "mul"}
 
@@ -158,8 +158,15 @@ def _function(closed: Any) -> Graph:
     return _flatten(closed, _compat.open_jaxpr(closed)[0].invars, exact=True)
 
 
-def flatten(jaxpr: core.Jaxpr) -> Graph:
-    """A member's graph. Its first inputs stand for the jaxpr's constants."""
+def flatten(jaxpr: core.Jaxpr, known: Sequence[tuple[int, bytes]] = ()) -> Graph:
+    """A member's graph. Its first inputs stand for the jaxpr's constants.
+
+    `known` gives the positions and data of inputs to compile in.
+    """
     graph = _flatten(jaxpr, [*jaxpr.constvars, *jaxpr.invars], exact=False)
+    keep_divisions(graph)
+    for position, data in known:
+        var = graph.ins[position]
+        var.const = np.frombuffer(data, var.dtype).reshape(var.shape)
     fuse_multiply_adds(graph)
     return graph

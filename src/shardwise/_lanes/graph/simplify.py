@@ -35,6 +35,16 @@ def _dependencies(graph: Graph) -> dict[Var, list[Var]]:
     return needs
 
 
+def _reachable(roots: list[Var], edges: dict[Var, list[Var]]) -> set[Var]:
+    found, pending = set(), list(roots)
+    while pending:
+        var = pending.pop()
+        if var not in found:
+            found.add(var)
+            pending += edges.get(var, ())
+    return found
+
+
 def _trim(node: Node, live: set[Var]) -> None:
     kept = [out in live for out in node.outs]
     if node.name in ("scan", "while"):
@@ -58,16 +68,26 @@ def _trim(node: Node, live: set[Var]) -> None:
 
 def remove_dead_code(graph: Graph) -> None:
     """Drops what no result needs. As in JAX, that includes an unused `error_if`."""
-    needs, live, pending = _dependencies(graph), set(), list(graph.outs)
-    while pending:
-        var = pending.pop()
-        if var not in live:
-            live.add(var)
-            pending += needs.get(var, ())
+    live = _reachable(graph.outs, _dependencies(graph))
     for inner in graphs_in(graph):
         inner.nodes = [n for n in inner.nodes if not live.isdisjoint(n.outs)]
         for node in inner.nodes:
             _trim(node, live)
+
+
+def keep_divisions(graph: Graph) -> None:
+    """Marks as exact each division by something that depends on the graph's inputs.
+
+    Only the others may become products, so it never matters whether an input is known.
+    """
+    users: dict[Var, list[Var]] = defaultdict(list)
+    for var, sources in _dependencies(graph).items():
+        for source in sources:
+            users[source].append(var)
+    dependent = _reachable(graph.ins, users)
+    for node in (node for inner in graphs_in(graph) for node in inner.nodes):
+        if node.name == "div" and node.ins[1] in dependent:
+            node.exact = True
 
 
 def fuse_multiply_adds(graph: Graph) -> None:

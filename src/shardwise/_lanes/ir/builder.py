@@ -23,6 +23,21 @@ def parts_of(element: Element) -> tuple[Value, ...]:
     return element if isinstance(element, tuple) else (element,)
 
 
+def _conjuncts(value: Value) -> set[Value]:
+    found, pending = set(), [value]
+    while pending:
+        value = pending.pop()
+        if value.op and value.op.name == "and":
+            pending += value.op.args
+        elif value.const != 1:
+            found.add(value)
+    return found
+
+
+def _implies(premise: Value, conclusion: Value) -> bool:
+    return _conjuncts(conclusion) <= _conjuncts(premise)
+
+
 class Builder:
     def __init__(self) -> None:
         self.root = Block("root", 0)
@@ -167,17 +182,28 @@ class Builder:
         go: Value,
         initial: Sequence[Value],
         body: Callable[[list[Value]], tuple[Value, Sequence[Value]]],
+        flags: Sequence[int] = (),
     ) -> list[Value]:
-        """Runs `body`, which returns the next `go` and carries, while `go` holds."""
+        """Runs `body`, which returns the next `go` and carries, while `go` holds.
+
+        `flags` are carries that may hold whenever the loop goes on. That is assumed,
+        and the loop is built again without those for which induction fails.
+        """
         go = self.known(go)
         if go.const == 0:
             return list(initial)
+        flags = [k for k in flags if _implies(go, self.known(initial[k]))]
         facts = dict(self._facts)
         block = self._enter("while", initial)
         block.effects.add("loops")
+        for k in flags:
+            self.assume(block.params[k])
         again, carried = body(list(block.params))
+        proved = [k for k in flags if _implies(again, self.known(carried[k]))]
         self._leave([again, *carried])
         self._facts = facts
+        if proved != flags:
+            return self.repeat(go, initial, body, proved)
         op = Op("while", [go, *initial], None, [block])
         return self._finish_loop(op, initial, block.params, carried)
 

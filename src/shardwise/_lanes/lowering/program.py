@@ -21,6 +21,8 @@ _BYTE = np.dtype(np.uint8)
 def _argument(cx: Context, var: Var, position: int, member: Value | None) -> Array:
     if var.size == 0:
         return cx.zeros(var)
+    if var.const is not None:
+        return cx.constant(var.const, var.shape, var.dtype)
     dtypes = part_dtypes(var.dtype)
     name, args = ("read", [member]) if member else ("shared", [])
     held = _BYTE if var.dtype == BOOL else dtypes[0]

@@ -41,7 +41,8 @@ def _align(outer: Block, loop: Op, position: int) -> None:
 
 def align_counters(program: Program) -> None:
     blocks = [inner for op in walk(program.body) for inner in op.blocks]
-    for block, loop in [(b, op) for b in blocks for op in b.ops if op.name == "while"]:
+    loops = [(block, op) for block in blocks for op in block.ops if op.name == "while"]
+    for block, loop in reversed(loops):  # Inner loops first, as their blocks will move.
         for position, (first, param, following, _) in enumerate(carries(loop)):
             low, high = first.bounds or (0, 0)
             wide = first.dtype.itemsize >= 4 and low >= 0

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 from itertools import islice
 
-from ..graph.nodes import Graph, Node, Var
+from ..graph.nodes import Graph, Node, Var, graphs_in
 from ..ir import BOOL, INDEX, Value, parts_of
 from ..lowering import indices
 from ..lowering.arrays import SMALL, Array, Scalars, Stored, element_of, part_dtypes
@@ -51,6 +51,15 @@ class _Carries:
             if step.ins[k] is step.outs[k]
         }
         self.vars = step.ins[: len(initial)]
+
+    def owners(self) -> list[Var]:
+        """The variable that each packed value belongs to."""
+        moving = [var for k, var in enumerate(self.vars) if k not in self.fixed]
+        counts = [
+            (v.size if v.size <= SMALL else 1) * len(part_dtypes(v.dtype))
+            for v in moving
+        ]
+        return [var for var, count in zip(moving, counts) for _ in range(count)]
 
     def pack(self, arrays: Sequence[Array]) -> list[Value]:
         return _values(
@@ -127,13 +136,16 @@ def _while(cx: Context, node: Node, *initial: Array) -> list[Array]:
         return cx.run(test, carries.unpack(values))[0].get(())
 
     def body(values: list[Value]) -> tuple[Value, list[Value]]:
-        # Equinox guards every carry by the loop's own condition. Here that is true.
         cx.b.assume(holds(values))
         following = carries.pack(cx.run(step, carries.unpack(values)))
         return holds(following), following
 
+    # Equinox guards each carry by a flag, which for one member is true in every trip.
+    nodes = (node for graph in graphs_in(step) for node in graph.nodes)
+    guards = {node.ins[0] for node in nodes if node.name == "select_if_vmap"}
     start = carries.pack(initial)
-    return carries.unpack(cx.b.repeat(holds(start), start, body))
+    flags = [k for k, var in enumerate(carries.owners()) if var in guards]
+    return carries.unpack(cx.b.repeat(holds(start), start, body, flags))
 
 
 @control("cond")
