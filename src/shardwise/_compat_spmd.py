@@ -8,12 +8,14 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
-from jax._src import config, core, sharding_impls, source_info_util
+from jax._src import config, core, sharding_impls, source_info_util, util
 from jax._src import linear_util as lu
 from jax._src import mesh as mesh_lib
 from jax._src import shard_map as shard_map_lib
+from jax._src.dtypes import canonicalize_value
 from jax._src.interpreters import ad, batching
 from jax._src.interpreters import partial_eval as pe
+from jax._src.lax import parallel
 from jax._src.tree_util import prefix_errors
 from jax.ad_checkpoint import checkpoint_name
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
@@ -21,10 +23,16 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
 __all__ = ["ad", "batching", "pe", "prefix_errors"]
 
 Infer: Any = shard_map_lib.Infer
+JaxprEqnContext = core.JaxprEqnContext
 bind_axes = core.extend_axis_env_nd
+cached_per_config = util.cache()
 concrete_mesh = mesh_lib.get_concrete_mesh
 manual_part_of_spec = shard_map_lib._manual_spec
 mesh_of_arguments = shard_map_lib.get_mesh_from_args
+no_source = source_info_util.new_source_info
+psum_invariant_p = parallel.psum_invariant_p
+pvary_p = core.pvary_p
+type_checks = core.custom_typechecks
 
 # `checkpoint_name(x, CAST + axis)` records a `lax.pcast(x, axis, to="varying")`.
 CAST = "varying along "
@@ -80,6 +88,16 @@ def mesh_is_hidden() -> bool:
     return isinstance(jax.sharding.get_abstract_mesh(), _HiddenMesh)
 
 
+def types_track_variance() -> bool:
+    """Whether this is running inside a `jax.shard_map` whose checks are on."""
+    return config._check_vma.value
+
+
+def casts_are_automatic() -> bool:
+    """False if the user has asked JAX to insert no `pcast` of its own."""
+    return config.auto_pcast.value
+
+
 def resolve_mesh(mesh: Any, axis_names: Any, infer: bool) -> tuple[Any, frozenset]:
     """The mesh and newly manual axes that `jax.shard_map` would use, or its error."""
     specs = Infer if infer else ()
@@ -103,6 +121,37 @@ def stage(fn: Callable, avals: Sequence, origin: Any) -> ClosedJaxpr:
 def lift_consts(closed: ClosedJaxpr) -> tuple[Jaxpr, list]:
     """A jaxpr that takes its constants as leading arguments, and those constants."""
     return pe.convert_constvars_jaxpr(closed.jaxpr), list(closed.consts)
+
+
+def inline(jaxpr: Jaxpr, args: Sequence) -> list:
+    """Evaluate a jaxpr. While staging, copy its equations, which is much quicker."""
+    trace: Any = core.trace_ctx.trace
+    has_refs = any(isinstance(var.aval, jax.ref.AbstractRef) for var in jaxpr.invars)
+    is_staging = type(trace) is pe.DynamicJaxprTrace and not trace.requires_low
+    if has_refs or jaxpr.is_high or not is_staging:
+        return core.eval_jaxpr(jaxpr, (), *args)
+    here = source_info_util.current()
+    tracers = [trace.to_jaxpr_tracer(canonicalize_value(x), here) for x in args]
+    values = dict(zip(jaxpr.invars, tracers, strict=True))
+
+    def read(atom):
+        if isinstance(atom, core.Literal):
+            return pe.DynamicJaxprTracer(trace, atom.aval, atom, here)
+        return values[atom]
+
+    for eqn in jaxpr.eqns:
+        names = here.name_stack + eqn.source_info.name_stack
+        results = trace.emit_eqn(
+            [read(atom) for atom in eqn.invars],
+            [var.aval for var in eqn.outvars],
+            eqn.primitive,
+            eqn.params,
+            eqn.effects,
+            eqn.source_info.replace(name_stack=names),
+            eqn.ctx,
+        )
+        values.update(zip(eqn.outvars, results))
+    return [read(atom) for atom in jaxpr.outvars]
 
 
 def scan_counts(eqn: JaxprEqn) -> tuple[int, int]:

@@ -145,6 +145,26 @@ def test_nested_calls_may_each_start_a_loop_from_a_constant(make_mesh):
     assert_close(jax.jit(jax.value_and_grad(fn))(ramp(4, 4)), expected)
 
 
+def test_gradient_through_nested_calls_that_name_both_axes():
+    def inner(x):
+        weight = 1 + lax.axis_index("i") + 2 * lax.axis_index("j")
+        return lax.psum(jax.nn.softplus(x * weight), ("i", "j"))
+
+    def plain(x):
+        return jax.nn.softplus(x * jnp.array([[1, 3], [2, 4]])).sum()
+
+    outer = sw.shard_map(inner, in_specs=P(None, "j"), out_specs=P(), axis_names={"j"})
+    fn = mapped(outer, out_specs=P(), mesh=auto_mesh(i=2, j=2), axis_names={"i"})
+    gradient = jax.jit(jax.grad(lambda x: fn(x).sum()))(ramp(2, 2))
+    assert_close(gradient, jax.grad(plain)(ramp(2, 2)))
+
+
+def test_axis_index_in_a_loop_on_a_partly_manual_mesh():
+    body = lambda x: lax.fori_loop(0, 2, lambda _, y: y + lax.axis_index("i"), x)
+    fn = mapped(body, mesh=auto_mesh(i=2, j=2), axis_names={"i"})
+    assert_close(jax.jit(fn)(np.zeros(2)), np.float32([0, 2]))
+
+
 def test_constrained_body_may_start_a_loop_from_a_constant():
     body = lambda x: running_total(lax.with_sharding_constraint(x, P(None, "j")))
     fn = mapped(body, mesh=auto_mesh(i=2, j=2), axis_names={"i"})

@@ -224,6 +224,19 @@ def test_trace_is_one_ordinary_shard_map_equation():
     assert eqn.params["in_specs"] == (P("i"),)
 
 
+def test_traces_pass_the_internal_checks_of_jax():
+    fn, args = mapped(BODIES["groups"], (P(), P("i"))), (ramp(4, 4), ramp(8, 4))
+    with jax.enable_checks(True):
+        assert jax.eval_shape(jax.grad(lambda *a: fn(*a).sum()), *args).shape == (4, 4)
+    with jax.checking_leaks():
+        assert jax.eval_shape(fn, *args).shape == (8, 2, 4)
+
+
+def test_body_may_sum_over_whatever_axes_its_argument_varies_along():
+    total = lambda x: lax.psum(x, tuple(jax.typeof(x).mat.varying))
+    assert_close(mapped(total, out_specs=P())(ramp(4)), np.float32([5]))
+
+
 def test_check_rep_is_the_older_name_of_check_vma():
     assert_close(
         mapped(jnp.sin, out_specs=P(), check_rep=False)(np.ones(4)), np.sin([1])

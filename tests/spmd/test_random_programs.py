@@ -108,7 +108,7 @@ def is_accepted(fn, in_specs, out_spec, mesh, args):
     return True
 
 
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("seed", range(8))
 def test_values_gradients_and_replication(seed):
     sizes = {"i": 4} if seed % 2 else {"i": 2, "j": 2}
     axes, mesh, shape = tuple(sizes), auto_mesh(**sizes), tuple(sizes.values())

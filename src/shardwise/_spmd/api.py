@@ -85,7 +85,9 @@ def _layout(mesh: Any, axis_names: Set, infer: bool) -> Layout:
 
 
 def _is_for_jax_alone(specs: Any, args: tuple) -> bool:
-    """Whether a call has pending reductions or custom types, which only JAX types."""
+    """Whether a call depends on pending reductions, custom types or manual casts."""
+    if not compat.casts_are_automatic():
+        return True
     avals = [x.aval for x in jax.tree.leaves(args) if hasattr(x, "aval")]
     if not all(isinstance(aval, ShapedArray | AbstractRef) for aval in avals):
         return True

@@ -41,6 +41,11 @@ class Leaves:
     def specs(self) -> tuple[PartitionSpec, ...]:
         return tuple(port.spec for port in self.ports.values())
 
+    def emptied(self) -> "Leaves":
+        """The same tree without its arrays, which may be tracers that must not leak."""
+        leaves = [None if k in self.ports else x for k, x in enumerate(self.leaves)]
+        return dataclasses.replace(self, leaves=leaves)
+
     def rebuild(self, arrays: Sequence) -> Any:
         """The pytree with other arrays in place of its own."""
         leaves = list(self.leaves)

@@ -2,26 +2,25 @@
 
 from jax.extend.core import Jaxpr, JaxprEqn
 
-from shardwise._trace.jaxprs import equations
+from shardwise._trace.jaxprs import find
 
-SUMS = frozenset({"psum", "psum_invariant"})
-REDUCTIONS = SUMS | {"pmax", "pmin", "pxor", "all_gather_invariant"}
+SUMS = frozenset({"psum", "psum_invariant", "psum_invariant_start"})
+REDUCTIONS = SUMS | {
+    *("pmax", "pmin", "pxor", "unreduced_pmax", "unreduced_pmin", "unreduced_psum"),
+    *("all_gather_invariant", "all_gather_reduced", "all_gather_reduced_start"),
+}
 # These also give every shard the same value, but JAX types that value as varying.
-BROADCASTS = frozenset({"all_gather", "pbroadcast"})
+BROADCASTS = frozenset({"all_gather", "all_gather_start", "pbroadcast"})
 EXCHANGES = frozenset(
     {
-        "all_to_all",
-        "pbroadcast_dynamic",
-        "pmax_scatter",
-        "pmin_scatter",
-        "ppermute",
-        "precv",
-        "psend",
-        "ragged_all_to_all",
-        "reduce_scatter",
+        *("all_to_all", "all_to_all_start", "ragged_all_to_all"),
+        *("ppermute", "ppermute_start", "psend", "precv", "pbroadcast_dynamic"),
+        *("reduce_scatter", "reduce_scatter_start", "unreduced_reduce_scatter"),
+        *("pmax_scatter", "pmin_scatter"),
     }
 )
 COLLECTIVES = REDUCTIONS | BROADCASTS | EXCHANGES
+ASYNCHRONOUS = frozenset(name for name in COLLECTIVES if name.endswith("_start"))
 NAMED = COLLECTIVES | {"axis_index"}
 
 
@@ -45,4 +44,4 @@ def is_collective(eqn: JaxprEqn, axes: frozenset) -> bool:
 
 def communicates(jaxpr: Jaxpr, axes: frozenset) -> bool:
     """Whether a jaxpr holds, at any depth, a collective over a name in `axes`."""
-    return any(is_collective(eqn, axes) for eqn in equations(jaxpr))
+    return any(is_collective(eqn, axes) for eqn in find(jaxpr, COLLECTIVES))

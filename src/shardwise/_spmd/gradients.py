@@ -21,7 +21,7 @@ from shardwise._spmd.flow import NONE, Tags, join
 from shardwise._spmd.replication import quoted, source_line, user_frame
 from shardwise._spmd.variance import Variance
 from shardwise._trace import varying_axes
-from shardwise._trace.jaxprs import children, opened
+from shardwise._trace.jaxprs import children, find, opened
 
 _AUTODIFF = frozenset({"jvp", "transpose"})
 
@@ -32,6 +32,11 @@ def cast_axis(eqn: JaxprEqn) -> str | None:
     if isinstance(label, str) and label.startswith(compat.CAST):
         return label.removeprefix(compat.CAST)
     return None
+
+
+def has_casts(jaxpr: Jaxpr) -> bool:
+    """Whether `lax.pcast` was called while a jaxpr was traced without a mesh."""
+    return any(cast_axis(eqn) is not None for eqn in find(jaxpr, {"name"}))
 
 
 def _marks(eqn: JaxprEqn) -> frozenset:

@@ -9,29 +9,24 @@ from jax.extend.core import Jaxpr
 from jax.ref import AbstractRef
 from jax.sharding import PartitionSpec
 
+from shardwise import _compat_spmd as compat
 from shardwise._spmd.call import Call, Leaves
+from shardwise._spmd.collectives import ASYNCHRONOUS
 from shardwise._spmd.per_shard import Site
 from shardwise._spmd.placement import conform, run_compiled
-from shardwise._spmd.replay import Replay
+from shardwise._spmd.retyping import retype
 from shardwise._spmd.specs import block_type, spec_axes
-from shardwise._trace import plain_type, trace
+from shardwise._spmd.variance import Typing
+from shardwise._trace import plain_type, trace, varying_axes
 from shardwise._trace.closures import substitute
-from shardwise._trace.jaxprs import equations
+from shardwise._trace.jaxprs import primitives
 
 # Primitives that speak of the mesh, or that JAX transforms only in its own shard_map.
-_NEED_MESH = frozenset(
-    {
-        "check",
-        "custom_partitioning",
-        "layout_constraint",
-        "pallas_call",
-        "preduced",
-        "reshard",
-        "shard_map",
-        "sharding_constraint",
-        "vary_unreduced_cast",
-    }
-)
+_NEED_MESH = ASYNCHRONOUS | {
+    *("check", "empty_ref", "new_ref", "pallas_call", "shard_map"),
+    *("custom_partitioning", "layout_constraint", "reshard", "sharding_constraint"),
+    *("preduced", "vary_unreduced_cast"),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,8 +49,9 @@ class MeshFree:
             if captured:
                 parts = substitute(parts, captured, blocks[:count])
             function, (args, kwargs) = parts
-            results.append(call.outputs(function(*args, **kwargs)))
-            return results[0].arrays
+            outputs = call.outputs(function(*args, **kwargs))
+            results.append(outputs.emptied())
+            return outputs.arrays
 
         layout = call.layout
         avals = [plain_type(jax.typeof(array)) for array in captured]
@@ -68,12 +64,10 @@ class MeshFree:
     @property
     def needs_mesh(self) -> bool:
         """Whether the trace does something that means nothing without the mesh."""
-        jaxpr = self.jaxpr
-        variables = [*jaxpr.invars, *(v for eqn in jaxpr.eqns for v in eqn.outvars)]
         return (
-            jaxpr.is_high
-            or any(isinstance(var.aval, AbstractRef) for var in variables)
-            or any(eqn.primitive.name in _NEED_MESH for eqn in equations(jaxpr))
+            self.jaxpr.is_high
+            or any(isinstance(var.aval, AbstractRef) for var in self.jaxpr.invars)
+            or not primitives(self.jaxpr).isdisjoint(_NEED_MESH)
         )
 
     def run(self) -> Any:
@@ -83,8 +77,11 @@ class MeshFree:
 
     def _mapped(self, *args: Any) -> list:
         layout = self.call.layout
+        tracked = layout.axes if self.call.check else frozenset()
+        if self.call.check and compat.types_track_variance():
+            tracked |= set(layout.mesh.manual_axes)
         return jax.shard_map(
-            self._body,
+            lambda *blocks: self._body(blocks, tracked),
             mesh=layout.mesh,
             in_specs=self.in_specs,
             out_specs=list(self.outputs.specs),
@@ -92,15 +89,13 @@ class MeshFree:
             check_vma=self.call.check,
         )(*(conform(x, s, layout, True) for x, s in zip(args, self.in_specs)))
 
-    def _body(self, *blocks: Any) -> list:
+    def _body(self, blocks: Sequence, tracked: frozenset) -> list:
         mesh = jax.sharding.get_abstract_mesh()
-        site = Site(mesh, frozenset(mesh.manual_axes if self.call.check else ()))
-        replay = Replay(site, self.call.origin)
-        results = replay.run(self.jaxpr, blocks)
-        if not self.call.check:
-            return results
-        outer = site.axes - self.call.layout.axes
-        return [
-            replay.narrow(result, spec_axes(spec) | outer)
-            for result, spec in zip(results, self.outputs.specs)
-        ]
+        site = Site.on(mesh, tracked)
+        ins = tuple(varying_axes(jax.typeof(block)) for block in blocks)
+        outs = tuple(spec_axes(spec) & site.axes for spec in self.outputs.specs)
+        if outer := site.axes - self.call.layout.axes:
+            # Along an enclosing call's axes, each result varies as it happens to.
+            found = Typing(site.axes).run(self.jaxpr, ins)
+            outs = tuple(axes | (tags & outer) for axes, tags in zip(outs, found))
+        return compat.inline(retype(self.jaxpr, site, ins, outs), blocks)

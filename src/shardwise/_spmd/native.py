@@ -44,8 +44,9 @@ class Native:
         results = []
 
         def mapped(*arrays):
-            results.append(call.outputs(jax_shard_map(call, typed)(*arrays)))
-            return results[0].arrays
+            outputs = call.outputs(jax_shard_map(call, typed)(*arrays))
+            results.append(outputs.emptied())
+            return outputs.arrays
 
         avals = [port.aval for port in call.inputs.ports.values()]
         # Otherwise arrays that a library computes at once would span the devices.
@@ -71,7 +72,7 @@ class Native:
 
     def run(self) -> Any:
         def evaluate(*args):
-            return jax.core.eval_jaxpr(self.outer, (), *args)
+            return compat.inline(self.outer, args)
 
         consts = len(self.args) - len(self.call.inputs.specs)
         specs = (PartitionSpec(),) * consts + self.call.inputs.specs, self.outputs.specs

@@ -17,6 +17,7 @@ from jax.extend.core import (
     JaxprEqn,
     Primitive,
     Var,
+    check_jaxpr,
     jaxpr_as_fun,
     unmapped_aval,
 )
@@ -26,11 +27,11 @@ from jax.sharding import AbstractMesh
 from shardwise import _compat_spmd as compat
 from shardwise._compat_spmd import ad, batching, pe
 from shardwise._spmd.collectives import NAMED, named_axes
-from shardwise._spmd.flow import NONE, join
+from shardwise._spmd.flow import join
 from shardwise._spmd.variance import is_impure
 from shardwise._trace import plain_type, varying_axes, with_mesh
 from shardwise._trace.cleaning import cleaned
-from shardwise._trace.jaxprs import equations
+from shardwise._trace.jaxprs import equations, like, map_children, opened, primitives
 
 per_shard_p = Primitive("per_shard")
 per_shard_p.multiple_results = True
@@ -40,15 +41,26 @@ class Site(NamedTuple):
     """Where a `per_shard` equation stands."""
 
     mesh: AbstractMesh
-    # The axes that types track: the manual ones, or none with `check_vma=False`.
+    # The manual axes that types track: none with `check_vma=False`.
     axes: frozenset
     # Whether the jaxpr is one call of a function with a hand-written backward rule.
     is_custom_vjp: bool = False
     # Whether the jaxpr held a collective or a cast before it was differentiated.
     spans_shards: bool = False
 
+    @classmethod
+    def on(cls, mesh: AbstractMesh, axes: frozenset) -> "Site":
+        # JAX can be set to leave axes of one device out of types.
+        scalar = with_mesh(jax.typeof(True), mesh, axes)
+        return cls(mesh, varying_axes(scalar))
+
     def hide(self):
         return compat.without_mesh(self.mesh.manual_axes)
+
+    def reveal(self, context: Any) -> Any:
+        """The settings of a mesh-free equation, with the mesh back in view."""
+        with context.manager, jax.sharding.use_abstract_mesh(self.mesh):
+            return compat.JaxprEqnContext()
 
     def typed(self, aval: Any, varying: frozenset) -> Any:
         return with_mesh(aval, self.mesh, varying & self.axes)
@@ -82,7 +94,31 @@ def _abstract_eval(*_, jaxpr, types, site):
     return list(types), jaxpr.effects
 
 
+def _type_check(_, *atoms, jaxpr, types, site):
+    with site.hide():
+        check_jaxpr(jaxpr.jaxpr)
+    return list(types), jaxpr.effects
+
+
+def _reveal_to_axis_index(jaxpr: Any, site: Site) -> Any:
+    """On a partly manual mesh, `axis_index` is lowered by way of the ambient mesh."""
+
+    def visit(eqn):
+        if eqn.primitive.name == "axis_index" and named_axes(eqn) <= manual:
+            return eqn.replace(ctx=site.reveal(eqn.ctx))
+        return eqn.replace(
+            params=map_children(eqn, lambda child: _reveal_to_axis_index(child, site))
+        )
+
+    body, manual = opened(jaxpr), set(site.mesh.manual_axes)
+    if "axis_index" not in primitives(body):
+        return jaxpr
+    return like(jaxpr, body.replace(eqns=list(map(visit, body.eqns))))
+
+
 def _lower(ctx, *args, jaxpr, types, site):
+    if not site.mesh.are_all_axes_manual:
+        jaxpr = _reveal_to_axis_index(jaxpr, site)
     plain = ctx.replace(
         avals_in=[plain_type(aval) for aval in ctx.avals_in],
         avals_out=[plain_type(aval) for aval in types],
@@ -210,15 +246,7 @@ def _drop_dead_code(used, *context):
     return needed, _rewired(eqn, jaxpr, invars, outvars)
 
 
-def identity(value: Any, varying: frozenset, site: Site, origin: Any) -> Any:
-    """Retype a value that is known to vary along no axes but `varying`."""
-    aval = jax.typeof(value)
-    var = Var(plain_type(aval))
-    jaxpr = Jaxpr((), [var], [var], [], NONE, origin.with_unknown_names())
-    types = [site.typed(aval, varying)]
-    return per_shard(ClosedJaxpr(jaxpr, ()), [value], types, site)[0]
-
-
+compat.type_checks[per_shard_p] = _type_check
 mlir.register_lowering(per_shard_p, _lower)
 ad.primitive_jvps[per_shard_p] = _jvp
 batching.fancy_primitive_batchers[per_shard_p] = _batch

@@ -9,23 +9,24 @@ from jax.errors import (
     TracerArrayConversionError,
     TracerIntegerConversionError,
 )
+from jax.extend.core import Jaxpr
 
 from shardwise import _compat_spmd as compat
 from shardwise._spmd.call import Call
 from shardwise._spmd.gradients import (
-    cast_axis,
     check_per_shard_gradients,
     differentiated,
+    has_casts,
     mistyped_branch,
     transposes_across_shards,
 )
 from shardwise._spmd.mesh_free import MeshFree
 from shardwise._spmd.native import Native, jax_shard_map
 from shardwise._spmd.placement import is_split_elsewhere
-from shardwise._spmd.replication import check_replication
+from shardwise._spmd.replication import ReplicationError, check_replication
 from shardwise._spmd.specs import spec_axes
 from shardwise._trace.closures import captured_arrays
-from shardwise._trace.jaxprs import equations
+from shardwise._trace.jaxprs import find, primitives
 
 _NEEDS_VALUES = (
     ConcretizationTypeError,
@@ -77,7 +78,7 @@ def _settle(traced: MeshFree) -> MeshFree | Native:
     """Check a mesh-free trace, or give way to JAX's if that means something else."""
     call, layout = traced.call, traced.call.layout
     has_autodiff = call.check and any(differentiated(traced.jaxpr))
-    keeps_types = (call.check and _casts_meet_rules(traced)) or any(
+    keeps_types = (call.check and _casts_meet_rules(traced.jaxpr)) or any(
         is_split_elsewhere(jax.typeof(arg), layout) for arg in traced.args
     )
     typed = _jax_answer(call) if has_autodiff or keeps_types else None
@@ -87,17 +88,21 @@ def _settle(traced: MeshFree) -> MeshFree | Native:
         or transposes_across_shards(traced.jaxpr, layout.axes)
     ):
         return typed
-    if call.check:
+    if not call.check:
+        return traced
+    try:
         _check(traced, has_autodiff and typed is None)
+    except ReplicationError:
+        # The function may choose its collectives by looking at the mesh.
+        if typed := typed or _jax_answer(call):
+            return typed
+        raise
     return traced
 
 
-def _casts_meet_rules(traced: MeshFree) -> bool:
+def _casts_meet_rules(jaxpr: Jaxpr) -> bool:
     """Whether a `pcast` may decide which cotangent a backward rule is given."""
-    eqns = list(equations(traced.jaxpr))
-    return any(eqn.primitive.name == "custom_vjp_call" for eqn in eqns) and any(
-        cast_axis(eqn) is not None for eqn in eqns
-    )
+    return "custom_vjp_call" in primitives(jaxpr) and has_casts(jaxpr)
 
 
 def _jax_answer(call: Call) -> Native | None:
@@ -117,7 +122,15 @@ def _jax_answer(call: Call) -> Native | None:
 
 def _check(traced: MeshFree | Native, has_gradients: bool) -> None:
     layout, outputs = traced.call.layout, list(traced.outputs.ports.values())
-    check_replication(traced.jaxpr, traced.in_specs, outputs, layout)
+    try:
+        check_replication(traced.jaxpr, traced.in_specs, outputs, layout)
+    except ReplicationError as error:
+        if has_gradients:
+            error.add_note(
+                "jax.shard_map cannot type this function, so each shard has its own "
+                "gradient, even of a replicated input."
+            )
+        raise
     if has_gradients:
         axes = frozenset(axis for axis in layout.axes if layout.mesh.shape[axis] > 1)
         ins = [spec_axes(spec) for spec in traced.in_specs]
@@ -127,14 +140,13 @@ def _check(traced: MeshFree | Native, has_gradients: bool) -> None:
 def _trace_with_mesh(call: Call, failure: Exception | None) -> Native:
     """Use JAX's types if they work, and otherwise our own check alone."""
     typed = _jax_answer(call) if call.check else None
-    if typed is not None and (
-        any(differentiated(typed.jaxpr))
-        or not any(mistyped_branch(e, e.invars) for e in equations(typed.jaxpr))
-    ):
+    if typed is not None and not _is_safer_untyped(typed.jaxpr, failure):
         return typed
     try:
         untyped = Native.trace(call, False)
     except Exception:
+        if typed is not None:
+            return typed
         if failure is None or _is_about_mesh(failure):
             raise
     else:
@@ -142,6 +154,16 @@ def _trace_with_mesh(call: Call, failure: Exception | None) -> Native:
             _check(untyped, any(differentiated(untyped.jaxpr)))
         return untyped
     raise failure
+
+
+def _is_safer_untyped(jaxpr: Jaxpr, failure: Exception | None) -> bool:
+    """Whether JAX's types would spoil a gradient taken outside, and add nothing."""
+    if any(differentiated(jaxpr)):
+        return False
+    # JAX cannot lower the residuals of one checked shard_map inside another.
+    if isinstance(failure, NestedCall) and "custom_vjp_call" not in primitives(jaxpr):
+        return True
+    return any(mistyped_branch(eqn, eqn.invars) for eqn in find(jaxpr, {"cond"}))
 
 
 def _is_about_mesh(error: Exception) -> bool:

@@ -20,7 +20,7 @@ from shardwise._spmd.per_shard import Site, per_shard, per_shard_p
 from shardwise._spmd.variance import Typing
 from shardwise._trace import plain_type, varying_axes
 from shardwise._trace.cleaning import cleaned
-from shardwise._trace.jaxprs import equations
+from shardwise._trace.jaxprs import primitives
 
 _UNCLEAR_RULE = (
     "Cannot differentiate this shard_map: a custom_vjp rule meets a collective, and "
@@ -76,7 +76,7 @@ def _operands(args, cotangents) -> list:
 
 def _rule_sums_for_itself(forward: Jaxpr, backward: Jaxpr, site: Site) -> bool:
     """Whether a backward rule was written with JAX's whole cotangents in mind."""
-    if not any(eqn.primitive.name == "custom_lin" for eqn in equations(forward)):
+    if "custom_lin" not in primitives(forward):
         return False
     if not (site.spans_shards or communicates(backward, site.axes)):
         return False

@@ -1,4 +1,8 @@
-"""Remove the meshes that find their way into a trace: a pmap's and a closure's."""
+"""Rewrite what would not run on a shard as it was traced.
+
+A pmap and a sharded closure each bring a mesh into the trace, and JAX cannot lower
+a collective on typed keys.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,18 +10,21 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 
 from shardwise import _compat_spmd as compat
 from shardwise._trace.jaxprs import (
+    cached_per_jaxpr,
     children,
     equations,
     interpret,
-    is_jaxpr,
+    map_children,
     opened,
     rebind,
 )
 from shardwise._trace.types import constrains_layout, has_mesh, is_key, plain_type
+
+_MOVES = frozenset({"all_gather", "all_to_all", "pbroadcast", "ppermute"})
 
 
 def is_pmap(eqn: JaxprEqn) -> bool:
@@ -27,11 +34,24 @@ def is_pmap(eqn: JaxprEqn) -> bool:
     return len(eqn.params["mesh"].axis_names) == 1
 
 
+def _moves_keys(eqn: JaxprEqn) -> bool:
+    return eqn.primitive.name in _MOVES and is_key(eqn.invars[0].aval)
+
+
+def _is_rewritten(eqn: JaxprEqn) -> bool:
+    return is_pmap(eqn) or _moves_keys(eqn)
+
+
+@cached_per_jaxpr
 def needs_cleaning(jaxpr: Jaxpr) -> bool:
-    """Whether a jaxpr has a pmap, or types that would constrain a layout."""
+    """Whether a jaxpr has anything to rewrite, or types that constrain a layout."""
+    constants = [a for eqn in jaxpr.eqns for a in eqn.invars if type(a) is Literal]
     return any(
-        is_pmap(eqn) or any(constrains_layout(atom.aval) for atom in eqn.invars)
-        for eqn in equations(jaxpr)
+        constrains_layout(atom.aval)
+        for atom in (*jaxpr.constvars, *jaxpr.invars, *constants)
+    ) or any(
+        _is_rewritten(eqn) or any(map(needs_cleaning, children(eqn)))
+        for eqn in jaxpr.eqns
     )
 
 
@@ -41,7 +61,7 @@ def cleaned(jaxpr: ClosedJaxpr) -> ClosedJaxpr:
 
 
 def clean(jaxpr: Jaxpr | ClosedJaxpr) -> ClosedJaxpr:
-    """Trace a jaxpr again with plain types, and with each pmap as a vmap."""
+    """Trace a jaxpr again with plain types, pmaps as vmaps, and keys moved as words."""
     body = opened(jaxpr)
     avals = [plain_type(var.aval) for var in body.invars]
     return compat.stage(lambda *args: _evaluate(jaxpr, args), avals, body.debug_info)
@@ -67,26 +87,23 @@ def _clean_equation(eqn: JaxprEqn, args: list) -> Sequence:
     args = [_off_mesh(arg) for arg in args]
     if is_pmap(eqn):
         return _pmap_as_vmap(eqn, args)
-    if not any(map(_mentions_mesh, children(eqn))):
+    if _moves_keys(eqn):
+        (words,) = rebind(eqn, [jax.random.key_data(args[0])])
+        return [jax.random.wrap_key_data(words, impl=jax.random.key_impl(args[0]))]
+    if not any(map(_is_affected, children(eqn))):
         return rebind(eqn, args)
-    return rebind(eqn, args, **{k: _clean_param(v) for k, v in eqn.params.items()})
+    return rebind(eqn, args, **map_children(eqn, _clean_child))
 
 
-def _mentions_mesh(jaxpr: Jaxpr) -> bool:
+def _is_affected(jaxpr: Jaxpr) -> bool:
     return any(has_mesh(var.aval) for var in jaxpr.invars + jaxpr.outvars) or any(
-        is_pmap(eqn) or any(has_mesh(atom.aval) for atom in eqn.invars)
+        _is_rewritten(eqn) or any(has_mesh(atom.aval) for atom in eqn.invars)
         for eqn in equations(jaxpr)
     )
 
 
-def _clean_param(param: Any) -> Any:
-    if isinstance(param, ClosedJaxpr):
-        return clean(param)
-    if isinstance(param, Jaxpr):
-        return clean(param).jaxpr
-    if isinstance(param, tuple) and any(map(is_jaxpr, param)):
-        return getattr(param, "_make", tuple)(map(_clean_param, param))
-    return param
+def _clean_child(jaxpr: Jaxpr | ClosedJaxpr) -> Jaxpr | ClosedJaxpr:
+    return clean(jaxpr) if isinstance(jaxpr, ClosedJaxpr) else clean(jaxpr).jaxpr
 
 
 def _pmap_as_vmap(eqn: JaxprEqn, args: list) -> list:

@@ -1,11 +1,12 @@
 """Add a mesh to the type of a value, or take it away."""
 
-import functools
 from typing import Any
 
 import jax
 from jax.core import ShapedArray
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
+
+from shardwise import _compat_spmd as compat
 
 
 def is_key(aval: Any) -> bool:
@@ -42,7 +43,7 @@ def plain_type(aval: Any, shape: tuple | None = None) -> Any:
     )
 
 
-@functools.lru_cache(maxsize=4096)
+@compat.cached_per_config
 def with_mesh(aval: Any, mesh: AbstractMesh, varying: frozenset) -> Any:
     """`aval` as it would be inside `jax.shard_map`, varying along `varying`."""
     if not isinstance(aval, ShapedArray):
