@@ -42,6 +42,24 @@ def user_frames(eqn: core.JaxprEqn) -> list[Any]:
     return list(source_info_util.user_frames(eqn.source_info.traceback))
 
 
+def _unsharded_gamma(key: Any, a: Any, *, log_space: bool, **_: Any) -> Any:
+    samplers: Any = importlib.import_module("jax._src.random.core")
+    return samplers._gamma_impl_local(key, a, log_space=log_space, use_vmap=True)
+
+
+def _unsharded_poisson(key: Any, rate: Any, *, dtype: Any, **_: Any) -> Any:
+    samplers: Any = importlib.import_module("jax._src.random.core")
+    return samplers._poisson_impl_local(key, rate, dtype=dtype)
+
+
+# JAX 0.12 wraps these functions in lowerings that first deal with sharding.
+_UNSHARDED = {
+    "_random_gamma_lowering": _unsharded_gamma,
+    "_random_poisson_lowering": _unsharded_poisson,
+    "_gamma_grad_lowering": jax.lax.random_gamma_grad,
+}
+
+
 def lowering_function(primitive: core.Primitive) -> Callable[..., Any] | None:
     """The JAX function by which a primitive is lowered for the CPU, if there is one."""
     if primitive.name == "call_hi_primitive":  # JAX 0.12 expands these before lowering.
@@ -50,7 +68,7 @@ def lowering_function(primitive: core.Primitive) -> Callable[..., Any] | None:
     entry = on_cpu or mlir._lowerings.get(primitive)
     rule: Any = getattr(entry, "rule", entry)
     if not getattr(rule, "__qualname__", "").startswith("lower_fun."):
-        return None
+        return _UNSHARDED.get(getattr(getattr(rule, "func", rule), "__name__", ""))
     cells = dict(zip(rule.__code__.co_freevars, rule.__closure__))
     return cells["fun"].cell_contents
 

@@ -21,7 +21,7 @@ def test_pooling_matches_vmap(layout):
             lax.reduce_window(x, 0.0, lax.add, *layout),
             lax.reduce_window(x, -np.inf, lax.max, *layout),
             lax.reduce_window(counts, np.iinfo(np.int32).max, lax.min, *layout),
-            lax.reduce_window(x, 1.0, lambda a, b: a * b, *layout),
+            lax.reduce_window(x, 2.0, lambda a, b: a * b, *layout),
         )
 
     assert_agrees(member, normals(6, 7))

@@ -14,6 +14,7 @@ from .. import math
 from ..math import Unsupported
 from ..rules import RULES
 from . import keys, tracing
+from .batched_loops import while_any
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -173,6 +174,8 @@ def define(eqn: core.JaxprEqn) -> Definition:
         return _cond(eqn)
     if name == "scan":
         return Definition("scan", (params["jaxpr"],))
+    if name == "while" and params["cond_jaxpr"].out_avals[0].shape:
+        return _traced("call", while_any, eqn)
     if name == "while":
         return Definition("while", (params["cond_jaxpr"], params["body_jaxpr"]))
     if name in keys.ARRAY_DEFINITIONS:

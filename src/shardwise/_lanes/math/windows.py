@@ -141,8 +141,13 @@ def reduce_window(*operands: Array, jaxpr: Any, consts: Any, **layout: Any) -> l
     for _ in windows.shape:
         combine = jax.vmap(combine)
 
+    present = windows.pad(jnp.ones(arrays[0].shape, bool), False)
+
     def step(totals: list[Array], offset: Index) -> list[Array]:
-        return list(combine(*totals, *(windows.elements(x, offset) for x in padded)))
+        combined = combine(*totals, *(windows.elements(x, offset) for x in padded))
+        # XLA skips the padding, which shows when the start is not an identity.
+        inside = windows.elements(present, offset)
+        return [where(inside, new, old) for new, old in zip(combined, totals)]
 
     return windows.fold(step, [lax.broadcast(x, windows.shape) for x in starts])
 
