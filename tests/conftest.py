@@ -2,7 +2,7 @@ import os
 
 import jax
 
-# Verify the IR after each pass, check each memory access, and leave the user's cache be.
+# Verify the IR after each pass, check each memory access, and spare the user's cache.
 os.environ.setdefault("SHARDWISE_CHECKS", "1")
 os.environ.setdefault("SHARDWISE_CACHE_DIR", "")
 

@@ -36,14 +36,14 @@ def member_index() -> jax.Array:
 
 @dataclass(frozen=True)
 class Faults:
-    """The members that reached an `equinox.error_if`: where `codes[:, 0]` is not zero."""
+    """The members that reached `equinox.error_if`: where `codes[:, 0]` is not zero."""
 
     codes: jax.Array
     callbacks: tuple[Callable[..., Any], ...]
 
     @property
     def message(self) -> Callable[[np.ndarray], str]:
-        """Gives the text for one row of `codes`. It holds no tracer, so it may be kept."""
+        """Gives the text for one row of `codes`. It holds no tracer, so can be kept."""
         callbacks = self.callbacks
 
         def message(row: np.ndarray) -> str:

@@ -149,7 +149,7 @@ def dynamic_update(s, x=None):
 
 
 def _windows(s, x):
-    """Random windows of `x`: their starts and sizes, and the axes that describe them."""
+    """Random windows of `x`: their starts and sizes, and the axes describing them."""
     sizes, indexed = _window(s, x), list(s.axes(x))
     s.rng.shuffle(indexed)
     count = s.rng.choice([(), (1,), (3,), (5,), (14,), (2, 3)])

@@ -159,7 +159,7 @@ def _first_order(eqn: core.JaxprEqn, is_complex: bool) -> Definition:
 
 
 def define(eqn: core.JaxprEqn) -> Definition:
-    """How to compile an equation. Raises `Unsupported`, with the reason, if it cannot be."""
+    """How to compile an equation. Raises `Unsupported`, with a reason, if it can't."""
     name, params = eqn.primitive.name, eqn.params
     avals: list[Any] = [v.aval for v in (*eqn.invars, *eqn.outvars)]
     for aval in avals:

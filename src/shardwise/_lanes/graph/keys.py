@@ -45,7 +45,7 @@ def generator_of(eqn: Any) -> Any:
 
 
 def scalar_definition(eqn: Any) -> tuple[str, Any] | None:
-    """For a counter-based generator: a node's name, and its function of single words."""
+    """For a counter-based generator: a node's name, and its function of words."""
     generator, name, params = generator_of(eqn), eqn.primitive.name, eqn.params
     if generator.name not in COUNTER_BASED:
         return None

@@ -1,13 +1,13 @@
 """The data types of the graph.
 
-Unlike a jaxpr, a nested graph may use any variable of the graphs around it. Beside JAX's
-first-order primitives there are these nodes:
+Unlike a jaxpr, a nested graph may use any variable of the graphs around it. Beside
+JAX's first-order primitives there are these nodes:
 
     scan(*carries, *xs)              body: (*carries, *x) -> (*carries, *y)
     while(*carries)                  bodies: the condition and the step, on the same ins
     cond(index)                      bodies: () -> results
     guard(predicate, detail, *xs)    returns xs, and fails if the predicate holds
-    scalar(*arrays)                  applies the graph params["function"] to each element
+    scalar(*arrays)                  applies graph params["function"] to each element
 """
 
 import math

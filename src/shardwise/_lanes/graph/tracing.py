@@ -47,7 +47,7 @@ def trace(
     params: dict[str, Any],
     results: Sequence[Any] = (),
 ) -> Any:
-    """The closed jaxpr of `function(*operands, **params)`, whose avals are `results`."""
+    """The closed jaxpr of `function(*operands, **params)`, with avals `results`."""
     config: Any = jax.config
     dtypes = [dtype for _, dtype, _ in operands] + [aval.dtype for aval in results]
     x64 = config.jax_enable_x64 or any(map(_is_wide, dtypes))

@@ -1,7 +1,8 @@
 """Builds lane IR, and optimises it on the way.
 
-Each operation is folded if it can be, shared with an equal one, and put in the outermost
-block where its operands exist. So rules can be naive, and invariants leave their loops.
+Each operation is folded if it can be, shared with an equal one, and put in the
+outermost block where its operands exist. So rules can be naive, and invariants leave
+their loops.
 """
 
 from collections.abc import Callable, Sequence

@@ -1,8 +1,8 @@
 """The data types of the lane IR.
 
 A program describes one member and knows nothing of lanes. It is in SSA form, arrays
-included: `store` returns a new array, and a later pass decides what is updated in place.
-Beside scalar arithmetic there are these operations:
+included: `store` returns a new array, and a later pass decides what is updated in
+place. Beside scalar arithmetic there are these operations:
 
     load(array, index) -> scalar
     store(array, index, scalar) -> array

@@ -12,8 +12,8 @@ from ..passes.lifetimes import ALIGNMENT
 from ..plan import Plan
 from .emit import emit_kernel
 
-# XLA flushes subnormals to zero, but only on threads that it has prepared. For each kind
-# of CPU: declarations, how to set the flag, and how to restore it.
+# XLA flushes subnormals to zero, but only on threads that it has prepared. For each
+# kind of CPU: declarations, how to set the flag, and how to restore it.
 _X86 = (
     "declare void @llvm.x86.sse.stmxcsr(ptr)\ndeclare void @llvm.x86.sse.ldmxcsr(ptr)",
     """%mode.p = alloca i32

@@ -1,7 +1,7 @@
 """Decides which arrays stay lazy, and so fuse into the loop that reads them.
 
-A *site* is one loop's way of reading an array. An array with one site is computed there.
-One with more is computed once, into memory.
+A *site* is one loop's way of reading an array. An array with one site is computed
+there. One with more is computed once, into memory.
 """
 
 from collections import defaultdict

@@ -25,7 +25,7 @@ def _arrays(values: Iterable[Value]) -> list[Value]:
 
 
 def _overwrites_in_step(op: Op, old: Value, new: Value, names: "_Assigner") -> bool:
-    """Whether a loop fills `new`, and reads `old` only at the element it then writes."""
+    """Whether a loop fills `new`, and reads `old` only where it then writes."""
     ops = [op, *(inner for block in op.blocks for inner in walk(block))]
     if any(inner.name == "for" and inner.period < inner.attr for inner in ops):
         return False
@@ -165,7 +165,7 @@ class _Assigner:
                 block.ops.append(Op("copy", [target, moves.pop(target)]))
 
     def build_in_place(self, block: Block, moves: dict[Value, Value]) -> None:
-        """Saves a move where the block can make its source in the target to begin with."""
+        """Saves a move where the block can make its source in the target at once."""
         touches: dict[Value, list[int]] = defaultdict(list)
         for position, op in enumerate(block.ops):
             for inner in (op, *(o for b in op.blocks for o in walk(b))):

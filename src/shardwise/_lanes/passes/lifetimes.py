@@ -49,7 +49,7 @@ def lifetimes(program: Program) -> dict[Value, Lifetime]:
 def pack(
     lives: dict[Value, Lifetime], size_of: Callable[[Value], int], reserved: int
 ) -> tuple[dict[Value, int], int]:
-    """Each buffer's offset after the `reserved` bytes, and the size of the whole area."""
+    """Each buffer's offset after the `reserved` bytes, and the whole area's size."""
     offsets: dict[Value, int] = {}
     taken: list[tuple[int, int, int]] = []  # start, stop, and when it falls free
     total = reserved

@@ -31,7 +31,7 @@ def _written(loop: Op, param: Value, array: Value) -> Written | None:
 
 
 def _forwarded(first: Op, second: Op) -> dict[Value, Value] | None:
-    """What `second` loads from `first`, if it needs nothing but the same trip's stores."""
+    """What `second` loads from `first`, if it needs only the same trip's stores."""
     made = {result: (param, after) for _, param, after, result in carries(first)}
     index, found = second.blocks[0].params[0], {}
     for op in nested([second]):

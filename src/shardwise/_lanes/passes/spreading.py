@@ -9,7 +9,7 @@ _MAX_STRIDE = 8
 
 
 def _width(op: Op, widest: int) -> int:
-    """The lanes for a loop, or 0. Trips that do not fill a vector run as scalar code."""
+    """The lanes for a loop, or 0. Trips that fill no vector run as scalar code."""
     if op.name != "for" or op.results or op.period < NARROWEST:
         return 0
     if any(inner.name == "fail" for inner in walk(op.blocks[0])):
@@ -21,7 +21,7 @@ def _width(op: Op, widest: int) -> int:
 
 
 def spread_loops(block: Block, native: int, widest: int) -> dict[Op, int]:
-    """Loops and their widths. Inner ones are preferred, as they walk memory in order."""
+    """Loops and their widths. Inner ones are preferred: they walk memory in order."""
     found: dict[Op, int] = {}
     for op in block.ops:
         inner: dict[Op, int] = {}

@@ -41,7 +41,7 @@ def _arrays(cx: Context, like: Sequence[Var], values: Sequence[Value]) -> list[A
 
 
 class _Carries:
-    """A loop's carries. Those that the step passes on unchanged stay outside the loop."""
+    """A loop's carries. Those that the step passes on unchanged stay outside it."""
 
     def __init__(self, cx: Context, step: Graph, initial: Sequence[Array]) -> None:
         self.cx = cx

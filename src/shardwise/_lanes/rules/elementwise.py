@@ -197,7 +197,7 @@ def _unsigned(dtype: np.dtype) -> np.dtype:
 
 @elementwise("shift_left", "shift_right_logical", "shift_right_arithmetic")
 def _shift(b: Builder, node: Node, x: Value, count: Value) -> Value:
-    # In LLVM a shift by the width or more is undefined. In XLA it shifts everything out.
+    # In LLVM a shift by the width or more is undefined. In XLA it shifts all bits out.
     last, unsigned = 8 * x.dtype.itemsize - 1, b.convert(count, _unsigned(x.dtype))
     limited = b.convert(b.op("min", unsigned, last), x.dtype)
     if node.name == "shift_right_arithmetic":

@@ -78,7 +78,7 @@ def _locate(
     indexed: Sequence[int],
     batching: Sequence[tuple[int, int]],
 ) -> tuple[list[Position], Value]:
-    """Where one window of a gather or scatter starts, and whether it fitted unclamped."""
+    """Where one window of a gather or scatter starts, and if it fitted unclamped."""
     start: list[Position] = [0] * len(shape)
     inside = b.const(True, BOOL)
     for k, axis in enumerate(indexed):

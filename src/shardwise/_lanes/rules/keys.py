@@ -21,7 +21,7 @@ def _unless_single(node: Node) -> tuple[int, ...]:
 
 @rule("draw", access="compute", rereads=_unless_single)
 def _draw(cx: Context, node: Node, keys: Array) -> list[Array]:
-    """A split or a draw of bits. Each element needs only the key and its own position."""
+    """A split or a draw of bits. Each element needs only the key and its position."""
     b, rank = cx.b, len(keys.shape)
 
     def compute(index: Index) -> list[Element]:
