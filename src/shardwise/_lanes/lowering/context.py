@@ -9,7 +9,7 @@ import numpy as np
 from shardwise import _compat
 
 from ..graph.nodes import Graph, Node, Var
-from ..ir import Builder, Element, Value, parts_of
+from ..ir import Builder, Element, Mode, Value, parts_of
 from .arrays import SMALL, Array, Lazy, Scalars, Stored, element_of, part_dtypes
 from .indices import Index
 from .loops import in_memory, in_registers
@@ -53,7 +53,8 @@ def rule(*names: str, **traits: Any) -> Callable[[Any], Any]:
 
 
 class Context:
-    def __init__(self) -> None:
+    def __init__(self, mode: Mode = "across") -> None:
+        self.mode = mode
         self.b = Builder()
         self.member: Value | None = None
         self.errors: list[Any] = []

@@ -8,9 +8,11 @@ from .arrays import SMALL, Array, Scalars, Stored
 from .indices import Index, Position, all_indices, as_value, known
 
 Step = Callable[[Index, list[Value]], Sequence[Value]]
+Advance = Callable[[Position, list[Value]], Sequence[Value]]
 Combine = Callable[[list[Value], list[Value]], Sequence[Value]]
 
 LONG = 128
+_CACHED = 1024  # So many terms stay in the cache, in whatever order they are read.
 
 
 def each(
@@ -73,12 +75,15 @@ def fold(
     identity: Sequence[Value],
     step: Step,
     combine: Combine,
+    by_ways: bool = False,
     prefix: Index = (),
 ) -> list[Value]:
     """Reduces over `shape`, in an order that depends on the shape alone.
 
     Each axis is reduced by itself, and a long one into interleaved partial results.
     That bounds the rounding error, and lets the axis be vectorised with the same bits.
+    `by_ways` finishes one partial result at a time, in registers, at the price of
+    reading the terms out of order.
     """
     totals = list(identity)
     if prod(shape) <= SMALL:
@@ -89,25 +94,43 @@ def fold(
     def advance(i: Position, totals: list[Value]) -> Sequence[Value]:
         here = (*prefix, known(i))
         if prod(shape[1:]) > SMALL:
-            return combine(totals, fold(b, shape[1:], identity, step, combine, here))
+            inner = fold(b, shape[1:], identity, step, combine, by_ways, here)
+            return combine(totals, inner)
         for index in all_indices(shape[1:]):
             totals = list(step(here + index, totals))
         return totals
 
     if shape[0] < LONG:
         return b.loop(shape[0], totals, advance)
-    return _interleaved(b, shape[0], totals, advance, combine)
+    ways = max(16, 1 << (shape[0].bit_length() // 2 - 2))  # a quarter of its root
+    if by_ways and shape[0] <= _CACHED:
+        return _by_ways(b, shape[0], ways, totals, advance, combine)
+    return _interleaved(b, shape[0], ways, totals, advance, combine)
+
+
+def _by_ways(
+    b: Builder, count: int, ways: int, identity: list[Value], advance: Advance, combine: Combine
+) -> list[Value]:
+    rounds, longer = divmod(count, ways)
+
+    def way(k: Value, totals: list[Value], first: int, terms: int) -> Sequence[Value]:
+        def term(i: Value, partial: list[Value]) -> Sequence[Value]:
+            return advance(b.op("add", b.op("mul", i, ways), b.op("add", k, first)), partial)
+
+        return combine(totals, b.loop(terms, identity, term))
+
+    totals = b.loop(longer, identity, lambda k, totals: way(k, totals, 0, rounds + 1))
+    return b.loop(ways - longer, totals, lambda k, totals: way(k, totals, longer, rounds))
 
 
 def _interleaved(
     b: Builder,
     count: int,
+    ways: int,
     identity: list[Value],
-    advance: Callable[[Position, list[Value]], Sequence[Value]],
+    advance: Advance,
     combine: Combine,
 ) -> list[Value]:
-    ways = max(16, 1 << (count.bit_length() // 2 - 2))  # about a quarter of its root
-
     def put(arrays: list[Value], i: Value, values: Sequence[Value]) -> list[Value]:
         return [b.store(array, i, value) for array, value in zip(arrays, values)]
 

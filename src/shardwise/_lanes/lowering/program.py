@@ -59,7 +59,7 @@ def _result(array: Array) -> Value:
 
 def lower(graph: Graph, mapped: Sequence[bool], mode: Mode = "across") -> Program:
     plan_fusion(graph, mode == "within")
-    cx = Context()
+    cx = Context(mode)
 
     def body(member: Value) -> None:
         cx.member = member

@@ -64,7 +64,8 @@ def _dot(cx: Context, node: Node, left: Array, right: Array) -> Array:
                 return [b.op("fma", *pair, total) for pair, total in zip(pairs, totals)]
             return add(totals, [binary(b, "mul", *pair) for pair in pairs])
 
-        return fold(b, inner, [b.const(0, dtype)] * len(results), step, add)
+        zeros = [b.const(0, dtype)] * len(results)
+        return fold(b, inner, zeros, step, add, out.size > SMALL and cx.mode != "within")
 
     if out.size <= SMALL:
         return Scalars(b, out.shape, out.dtype, sums(all_indices(out.shape)))
