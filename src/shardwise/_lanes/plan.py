@@ -12,7 +12,7 @@ from .ir import BOOL, INDEX, Mode, Op, Program, Value, walk
 from .llvm.target import Target, host
 from .passes import checking
 from .passes.cost import cost
-from .passes.lifetimes import ALIGNMENT, lifetimes, pack
+from .passes.lifetimes import ALIGNMENT, Lifetime, lifetimes, pack
 from .passes.refill import refillable
 from .passes.spreading import NARROWEST, spread_loops, strides
 from .passes.uniformity import Uniformity, analyse
@@ -20,11 +20,12 @@ from .settings import Settings
 
 # A block shrinks until one thread's scratch memory is within this, or it is one member.
 _MAX_SCRATCH = 64 * 2**20
-_CACHE_BYTES = 2**20
+_CACHE_BYTES = 2**18
 # Waking a thread takes about as long as this many vector operations.
 _WAKE_COST = 50_000
 # Threefry and polynomials are bound by latency, which several vectors in flight hide.
 _IN_FLIGHT = 4
+_WRITES = ("store", "copy", "read")
 
 
 @dataclass
@@ -37,7 +38,10 @@ class Plan:
     uniformity: Uniformity
     strides: dict[Op, tuple[int, int]]
     faults: Value | None
-    offsets: dict[Value, int]
+    offsets: dict[Value, int]  # in the scratch area
+    direct: dict[
+        Value, int
+    ]  # buffers that are rows of XLA's, and the position of those
     scratch: int
     checked: bool
     threads: int = 1
@@ -60,6 +64,24 @@ def _cores() -> int:
     return os.cpu_count() or 1
 
 
+def _direct(
+    program: Program, lives: dict[Value, Lifetime], uniformity: Uniformity
+) -> dict[Value, int]:
+    """For a lone member: the arguments and results that need no copy in scratch."""
+    ops = list(walk(program.body))
+    changed = Counter(op.args[op.name == "read"] for op in ops if op.name in _WRITES)
+    # A masked scatter needs a spare element, which XLA's buffers lack.
+    masked = {op.args[0] for op in uniformity.masked}
+    found = {}
+    for op in ops:
+        if op.name == "read" and changed[op.args[1]] == 1:
+            found[op.args[1]] = op.attr
+        elif op.name == "write" and op.args[1] in lives and op.args[1] not in masked:
+            if lives[op.args[1]].depth > 0:
+                found.setdefault(op.args[1], program.arguments + op.attr)
+    return found
+
+
 def _arrange(program: Program, target: Target, lane_bytes: int, block: int) -> Plan:
     native, lives = target.vector_bytes // lane_bytes, lifetimes(program)
     if block > 1:
@@ -80,13 +102,15 @@ def _arrange(program: Program, target: Target, lane_bytes: int, block: int) -> P
         return count * widest * (lane_bytes if wide_bool else buffer.dtype.itemsize)
 
     reserved = -(-size_of(faults) // ALIGNMENT) * ALIGNMENT if faults else 0
-    offsets, scratch = pack(lives, size_of, reserved)
+    direct = _direct(program, lives, uniformity) if block == 1 else {}
+    packed = {buffer: life for buffer, life in lives.items() if buffer not in direct}
+    offsets, scratch = pack(packed, size_of, reserved)
     if faults:
         offsets[faults] = 0
     regular = strides(spread, uniformity.varying) if block == 1 else {}
     return Plan(
         *(program, target, block, spread, lane_bytes, uniformity, regular),
-        *(faults, offsets, scratch, checking()),
+        *(faults, offsets, direct, scratch, checking()),
     )
 
 
@@ -101,7 +125,7 @@ def _block_cost(plan: Plan) -> float:
     if plan.block == 1:
         return 1 + cost(ops, plan.spread, plan.native)
     work = cost(ops) * max(0.75 * plan.block / plan.native, 1)
-    work *= 1 if plan.scratch < _CACHE_BYTES else 2
+    work *= 1 + 0.5 * (plan.scratch > _CACHE_BYTES) + (plan.scratch > 4 * _CACHE_BYTES)
     return 1 + work + _transposed(plan) * plan.block / 2
 
 
@@ -138,7 +162,7 @@ def _choose(
         return _arrange(program_in(mode), target, lane_bytes, block)
 
     # Each vector in flight adds to the compile time, and competes for registers.
-    in_flight = _IN_FLIGHT if len(ops) < 4000 else _IN_FLIGHT // 2
+    in_flight = _IN_FLIGHT if len(ops) < 60 * target.registers else _IN_FLIGHT // 2
     block = settings.width or target.vector_bytes // lane_bytes * in_flight
     sharing = cores if cost(program.body.ops[-1:]) > _WAKE_COST else 1
     while not settings.width and block > 1 and block // 2 * sharing >= members:

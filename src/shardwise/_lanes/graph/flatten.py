@@ -13,6 +13,7 @@ from shardwise import _compat
 from .definitions import Definition, define, error_callback
 from .nodes import Graph, Node, Var
 from .simplify import fuse_multiply_adds, keep_divisions, remove_dead_code
+from .updates import branch_on_updates
 
 _COMMUTATIVE = {"add", "mul"}
 
@@ -168,5 +169,6 @@ def flatten(jaxpr: core.Jaxpr, known: Sequence[tuple[int, bytes]] = ()) -> Graph
     for position, data in known:
         var = graph.ins[position]
         var.const = np.frombuffer(data, var.dtype).reshape(var.shape)
+    branch_on_updates(graph)
     fuse_multiply_adds(graph)
     return graph

@@ -11,6 +11,7 @@ JAX's first-order primitives there are these nodes:
 """
 
 import math
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -51,3 +52,12 @@ def graphs_in(graph: Graph) -> Iterator[Graph]:
     for node in graph.nodes:
         for body in node.bodies:
             yield from graphs_in(body)
+
+
+def use_counts(graph: Graph) -> Counter[Var]:
+    uses: Counter[Var] = Counter()
+    for inner in graphs_in(graph):
+        uses.update(inner.outs)
+        for node in inner.nodes:
+            uses.update(node.ins)
+    return uses

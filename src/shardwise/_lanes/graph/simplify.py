@@ -1,11 +1,11 @@
 """Passes over the graph: dead code removal and multiply-add fusion."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from itertools import compress
 
 import numpy as np
 
-from .nodes import Graph, Node, Var, graphs_in
+from .nodes import Graph, Node, Var, graphs_in, use_counts
 
 
 def _carry_count(node: Node) -> int:
@@ -95,11 +95,7 @@ def fuse_multiply_adds(graph: Graph) -> None:
 
     The rule sees the member's program alone, so every layout rounds the same way.
     """
-    uses: Counter[Var] = Counter()
-    for inner in graphs_in(graph):
-        uses.update(inner.outs)
-        for node in inner.nodes:
-            uses.update(node.ins)
+    uses = use_counts(graph)
     for inner in graphs_in(graph):
         products: dict[Var, Node] = {}
         for node in inner.nodes:

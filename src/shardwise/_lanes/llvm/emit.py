@@ -90,7 +90,7 @@ class _Emitter:
         pass
 
     def _shared(self, op: Op) -> None:
-        self.memory.shared[op.results[0]] = self.feed.xla_buffer(op.attr)
+        self.memory.pointers[op.results[0]] = self.feed.xla_buffer(op.attr)
 
     def _read(self, op: Op) -> None:
         member = self.values.get(op.args[0])

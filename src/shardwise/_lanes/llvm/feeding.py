@@ -13,6 +13,10 @@ from .text import I32, I64, Operand, constant, sequence, type_name
 _TOTAL, _GRAIN, _FIRST = (Operand(n, I64) for n in ("%members", "%grain", "%first"))
 
 
+def _row_type(buffer: Value) -> str:
+    return f"[{buffer.size} x {type_name(buffer.dtype)}]"
+
+
 class Feed:
     def __init__(self, memory: Memory) -> None:
         self.memory, self.values, self.w = memory, memory.values, memory.w
@@ -56,6 +60,8 @@ class Blocks(Feed):
                 last = w.splat(w.cast("trunc", w.binary("sub", left, 1), INDEX), lanes)
                 offsets = w.intrinsic("smin", sequence(range(lanes)), last)
                 member = w.binary("add", w.splat(member, lanes), offsets)
+            for buffer, position in self.memory.plan.direct.items():
+                self.memory.pointers[buffer] = self._rows(buffer, position)
             body(member)
 
         def share(carried: list[Operand]) -> tuple[Operand, list[Operand]]:
@@ -66,6 +72,9 @@ class Blocks(Feed):
 
         structure.do_while(w, [_FIRST], share)
 
+    def _rows(self, buffer: Value, position: int) -> str:
+        return self.w.address(self.xla_buffer(position), _row_type(buffer), self.start)
+
     def move(
         self,
         buffer: Value,
@@ -75,8 +84,9 @@ class Blocks(Feed):
         mask: Operand | None,
     ) -> None:
         w, memory, size = self.w, self.memory, buffer.size or 0
-        row = f"[{size} x {type_name(buffer.dtype)}]"
-        rows = w.address(self.xla_buffer(position), row, self.start)
+        if memory.plan.direct.get(buffer) == position:
+            return
+        row, rows = _row_type(buffer), self._rows(buffer, position)
         inside, lanes = memory.base(buffer), self.values.lanes(buffer)
         if lanes:
             move_rows(w, inside, rows, self.valid, buffer.dtype, (lanes, size), reading)
@@ -171,7 +181,7 @@ class Lanes(Feed):
             (remaining,) = carried
             lane = w.intrinsic("cttz", remaining, constant(True, BOOL))
             index = w.load(w.address(members, "i32", lane), I32)
-            row = w.address(outside, f"[{size} x {element}]", index)
+            row = w.address(outside, _row_type(buffer), index)
             column = w.address(inside, element, lane) if step else inside
 
             def copy(k: Operand, _: list[Operand]) -> None:

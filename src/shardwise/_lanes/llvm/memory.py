@@ -20,7 +20,7 @@ _FEW = 8
 class Memory:
     def __init__(self, values: Values, plan: Plan) -> None:
         self.values, self.w, self.plan = values, values.w, plan
-        self.shared: dict[Value, str] = {}
+        self.pointers: dict[Value, str] = {}  # of the buffers outside the scratch area
 
     def dtype(self, buffer: Value) -> np.dtype:
         if buffer.dtype != BOOL:
@@ -32,14 +32,14 @@ class Memory:
         if buffer in self.plan.offsets:
             offset = constant(self.plan.offsets[buffer], I64)
             return self.w.address("%scratch", "i8", offset)
-        if buffer not in self.shared:
-            name = self.shared[buffer] = f"@table{len(self.shared)}"
+        if buffer not in self.pointers:
+            name = self.pointers[buffer] = f"@table{len(self.pointers)}"
             data = buffer.const.tobytes()
             text = "\\" + data.hex("\\")
             self.w.globals[name] = (
                 f'{name} = private constant [{len(data)} x i8] c"{text}", align 64'
             )
-        return self.shared[buffer]
+        return self.pointers[buffer]
 
     def _element(self, buffer: Value, index: Operand) -> str:
         element = type_name(self.dtype(buffer), self.values.lanes(buffer))

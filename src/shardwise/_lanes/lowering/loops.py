@@ -109,18 +109,27 @@ def fold(
 
 
 def _by_ways(
-    b: Builder, count: int, ways: int, identity: list[Value], advance: Advance, combine: Combine
+    b: Builder,
+    count: int,
+    ways: int,
+    identity: list[Value],
+    advance: Advance,
+    combine: Combine,
 ) -> list[Value]:
     rounds, longer = divmod(count, ways)
 
     def way(k: Value, totals: list[Value], first: int, terms: int) -> Sequence[Value]:
         def term(i: Value, partial: list[Value]) -> Sequence[Value]:
-            return advance(b.op("add", b.op("mul", i, ways), b.op("add", k, first)), partial)
+            return advance(
+                b.op("add", b.op("mul", i, ways), b.op("add", k, first)), partial
+            )
 
         return combine(totals, b.loop(terms, identity, term))
 
     totals = b.loop(longer, identity, lambda k, totals: way(k, totals, 0, rounds + 1))
-    return b.loop(ways - longer, totals, lambda k, totals: way(k, totals, longer, rounds))
+    return b.loop(
+        ways - longer, totals, lambda k, totals: way(k, totals, longer, rounds)
+    )
 
 
 def _interleaved(

@@ -6,6 +6,7 @@ from itertools import islice
 
 from ..graph.nodes import Graph, Node, Var, graphs_in
 from ..ir import BOOL, INDEX, Value, parts_of
+from ..ir.bounds import bounds_of
 from ..lowering import indices
 from ..lowering.arrays import SMALL, Array, Scalars, Stored, element_of, part_dtypes
 from ..lowering.context import Context, rule
@@ -156,7 +157,7 @@ def _cond(cx: Context, node: Node, index: Array) -> list[Array]:
         if first == last:
             return _values(cx.run(node.bodies[first], []))
         middle = (first + last) // 2
-        if len(node.bodies) == 2 and which.bounds == (0, 1):
+        if len(node.bodies) == 2 and bounds_of(which) == (0, 1):
             upper = b.convert(which, BOOL)
         else:
             upper = b.op("lt", middle, which)

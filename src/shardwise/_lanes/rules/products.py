@@ -65,14 +65,19 @@ def _dot(cx: Context, node: Node, left: Array, right: Array) -> Array:
             return add(totals, [binary(b, "mul", *pair) for pair in pairs])
 
         zeros = [b.const(0, dtype)] * len(results)
-        return fold(b, inner, zeros, step, add, out.size > SMALL and cx.mode != "within")
+        return fold(
+            b, inner, zeros, step, add, out.size > SMALL and cx.mode != "within"
+        )
 
     if out.size <= SMALL:
         return Scalars(b, out.shape, out.dtype, sums(all_indices(out.shape)))
     if prod(inner) <= SMALL:
         return cx.computed(out, lambda index: sums([index])[0], left, right)
 
-    axis = max(a for a, n in enumerate(out.shape) if n > 1)
+    # Rows are tiled where there are any, which leaves the columns to be vectorised.
+    axes = [a for a, n in enumerate(out.shape) if n > 1]
+    rows = [a for a in axes[:-1] if a >= len(batch[0]) and out.shape[a] >= _TILE]
+    axis = (rows or axes)[-1]
     tiles, rest = divmod(out.shape[axis], _TILE)
     result = Stored.empty(b, out.shape, out.dtype)
     for count, width, start in ((tiles, _TILE, 0), (min(rest, 1), rest, tiles * _TILE)):
