@@ -102,6 +102,19 @@ def generator_bits(
     )
 
 
+def gamma_draws(key: Any, a: Any, *, log_space: bool, **_: Any) -> Any:
+    """What `random_gamma` returns, by a loop over the elements."""
+    module: Any = importlib.import_module("jax._src.random.core")
+    draw = getattr(module, "_gamma_impl_local", None) or module._gamma_impl
+    return draw(key, a, log_space=log_space, use_vmap=False)
+
+
+def poisson_draws(key: Any, rate: Any, *, dtype: Any, **_: Any) -> Any:
+    """What `random_poisson` returns. Only JAX 0.12 has it as a primitive."""
+    module: Any = importlib.import_module("jax._src.random.core")
+    return module._poisson_impl_local(key, rate, dtype=dtype)
+
+
 def key_words(keys: Any) -> np.ndarray:
     """The words of concrete keys, even while a trace is in progress."""
     return np.asarray(keys._base_array)

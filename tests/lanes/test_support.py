@@ -75,6 +75,12 @@ def test_a_definition_of_the_wrong_type_is_an_obstacle():
     assert "its definition returns" in first_obstacle(summed.bind, X).reason
 
 
+def test_a_definition_that_cannot_be_traced_is_an_obstacle():
+    branching = _primitive("branching_in_a_test")
+    _lanes.expand(branching.name)(lambda x: x if x[0] > 0 else -x)
+    assert "TracerBoolConversionError" in first_obstacle(branching.bind, X).reason
+
+
 def _doubled(times):
     """A member of over `2**times` equations, which takes no time to trace."""
     member = jnp.sin

@@ -13,7 +13,6 @@ from .. import _lanes
 from . import collectives, control
 from .control import State
 from .faults import FaultLog, Sites
-from .guards import has_guard
 from .jaxprs import Mask, constants_of
 from .layout import Layout
 from .regions import run_region, vmapped
@@ -41,7 +40,7 @@ def execute(plan: Plan, layout: Layout, shard: Shard, args: Sequence[Any]) -> li
 
 def _may_fault(step: Step) -> bool:
     kernel = isinstance(step, Region) and step.reason is None
-    return isinstance(step, Check) or (kernel and has_guard(step.jaxpr))
+    return isinstance(step, Check) or (kernel and _lanes.may_fail(step.jaxpr))
 
 
 @dataclasses.dataclass(frozen=True)

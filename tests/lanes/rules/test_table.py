@@ -52,7 +52,8 @@ def test_the_table_covers_every_rule():
     for name in rule_cases.CASES:
         covered.update(_node_names(flatten(rule_cases.build(name, []).jaxpr.jaxpr)))
     possible = {*rule_cases.primitives(), "scalar", "draw", "guard", "multiply_add"}
-    assert not (RULES.keys() & possible) - covered
+    missing = (RULES.keys() & possible) - covered
+    assert not missing
 
 
 def test_member_index_counts_the_members():

@@ -68,8 +68,8 @@ def _scan(s):
     return [*state, *ys]
 
 
-def _trips(s):
-    return lax.bitwise_and(s.get((), INT), np.int32(s.rng.choice([3, 7])))
+def _trips(s, most=None):
+    return lax.bitwise_and(s.get((), INT), np.int32(most or s.rng.choice([3, 7])))
 
 
 def _fori(s):
@@ -78,8 +78,9 @@ def _fori(s):
     return lax.fori_loop(np.int32(s.rng.randint(-1, 1)), stop, body, _state(s))
 
 
-def _while(s):
-    stop = _trips(s) if s.chance(0.7) else np.int32(4)
+def _while(s, extra_steps=0):
+    stop = _trips(s) if extra_steps or s.chance(0.7) else np.int32(4)
+    start = _trips(s, 1) if s.chance(0.2) else np.int32(0)
 
     def test(carry):
         count, state = carry
@@ -94,9 +95,10 @@ def _while(s):
         inner = s.inner(count, *state)
         if s.chance(0.2):  # As Equinox does, a body may look at its own condition.
             inner.values.append(lax.lt(count, stop))
+        _advance(inner, extra_steps)
         return lax.add(count, np.int32(1)), _next_state(inner, state)
 
-    count, state = lax.while_loop(test, body, (np.int32(0), _state(s)))
+    count, state = lax.while_loop(test, body, (start, _state(s)))
     return [count] * s.chance(0.3) + state
 
 
@@ -136,7 +138,7 @@ def _rounded(s):
 
 def _layout(rng):
     return {
-        "width": rng.choice([None, None, None, 1, 2, 2, 8, 8, 8, 64]),
+        "width": rng.choice([*[None, 1] * 4, *[2, 8] * 3, 64]),
         "threads": rng.choice([None, 1, 2, 3]),
         "target": rng.choice([None, avx2()]),
     }
@@ -150,7 +152,9 @@ def random_case(seed):
         dtypes[0] = rng.choice(_WIDE_DTYPES)
     sizes = rng.choices(_SIZES, k=2)
     s = Scope(rng, sizes, [np.dtype(code) for code in dtypes])
-    members = rng.choice([1, 2, 3, 4, 5, 8, 11, 19, 33, 70])
+    # Lanes are refilled where one loop is most of the work, and members are many.
+    one_loop = s.chance(0.2)
+    members = rng.choice([*[1, 2, 3, 4, 5, 8, 11] * (not one_loop), 19, 33, 70])
 
     types = [((), INT), ((), INT)]
     types += [(s.shape(), s.dtype()) for _ in range(rng.randint(1, 3))]
@@ -160,11 +164,16 @@ def random_case(seed):
 
     def member(*values):
         s.values += values
-        _advance(s, rng.randint(2, 5))
+        if one_loop:
+            _advance(s, rng.randint(0, 1))
+            s.add(*_while(s, extra_steps=1))
+        _advance(s, rng.randint(0, 1) if one_loop else rng.randint(2, 4))
         results = s.unused + [s.pick(keys=True)] * (s.chance(0.4) or not s.unused)
         return results + ([_rounded(s)] if inexact else [])
 
     layouts = [_layout(rng) for _ in range(1 + inexact)]
+    if one_loop:
+        layouts[0] |= {"width": rng.choice([2, 4]), "threads": rng.choice([1, 2])}
     case = Case(member, tuple(args), tuple(mapped), members, layouts)
     assert (
         case.jaxpr.out_avals

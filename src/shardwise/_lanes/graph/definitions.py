@@ -116,7 +116,12 @@ def _cond(eqn: core.JaxprEqn) -> Definition:
 def _traced(kind: str, function: Callable[..., Any], eqn: core.JaxprEqn) -> Definition:
     results: list[Any] = [v.aval for v in eqn.outvars]
     operands = tracing.signature([v.aval for v in eqn.invars], kind == "scalar")
-    jaxpr = tracing.trace(function, operands, eqn.params, results)
+    try:
+        jaxpr = tracing.trace(function, operands, eqn.params, results)
+    except Unsupported:
+        raise
+    except Exception as error:  # XLA may still be able to run it.
+        raise Unsupported(f"tracing its definition raised {error!r}") from error
     expected = [(() if kind == "scalar" else a.shape, a.dtype) for a in results]
     found = [(a.shape, a.dtype) for a in jaxpr.out_avals]
     if found != expected:

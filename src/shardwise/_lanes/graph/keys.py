@@ -14,6 +14,10 @@ from shardwise._generators import COUNTER_BASED
 from . import tracing
 
 _WORD = ((), np.dtype(np.uint32), False)
+_SAMPLERS = {
+    "random_gamma": _compat.gamma_draws,
+    "random_poisson": _compat.poisson_draws,
+}
 
 
 def _split_at(*words: Any, generator: str, size: int) -> Any:
@@ -47,7 +51,7 @@ def generator_of(eqn: Any) -> Any:
 def scalar_definition(eqn: Any) -> tuple[str, Any] | None:
     """For a counter-based generator: a node's name, and its function of words."""
     generator, name, params = generator_of(eqn), eqn.primitive.name, eqn.params
-    if generator.name not in COUNTER_BASED:
+    if generator.name not in COUNTER_BASED or name in _SAMPLERS:
         return None
     words = (_WORD,) * (prod(generator.key_shape) + 1)
     known: dict[str, Any] = {"generator": generator.name}
@@ -109,4 +113,5 @@ ARRAY_DEFINITIONS: dict[str, Callable[..., Any] | None] = {
     "random_fold_in": _any_fold_in,
     "random_bits": _any_bits,
     "raw_bits": None,
+    **_SAMPLERS,
 }

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+import numpy as np
 from jax import Array, lax
 
 from .floats import (
@@ -39,6 +40,8 @@ def neg(z: Array) -> Array:
 
 
 def conj(z: Array, **_: object) -> Array:
+    if not np.issubdtype(z.dtype, np.complexfloating):
+        return lax.complex(z, lax.full_like(z, -0.0))
     return lax.complex(lax.real(z), -lax.imag(z))
 
 
