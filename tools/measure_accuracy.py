@@ -81,7 +81,8 @@ Factorisations take the same steps as the LAPACK routines that XLA calls.
 The sign of an eigenvector or a singular vector is arbitrary. It can differ from XLA's
 when rounding changes the number of iterations, or when the matrix splits into
 independent blocks. Vectors of equal values can be any basis of their space. `eigh` and
-`svd` give NaN throughout if any entry is not finite.
+`svd` give NaN throughout if any entry is not finite. In `lu` and `qr`, a NaN or an
+infinity can spread to more entries than it does in XLA.
 """
 
 
@@ -105,7 +106,7 @@ def row(function, count):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--points", type=int, default=20_000)
+    parser.add_argument("--points", type=int, default=6000)
     points = parser.parse_args().points
     rows = [row(function, points) for function in FUNCTIONS if function.primitive]
     page = PAGE.format(

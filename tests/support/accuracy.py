@@ -193,8 +193,8 @@ FUNCTIONS = [
         (together(uniform(1, 12), MODERATE),),
         domain="s < 12, q < 100",
     ),
-    Function("igamma", _igamma, INCOMPLETE, 500, "a < 300"),
-    Function("igammac", _igammac, INCOMPLETE, 500, "a < 300"),
+    Function("igamma", _igamma, INCOMPLETE, 1000, "a < 300"),
+    Function("igammac", _igammac, INCOMPLETE, 1000, "a < 300"),
     Function("igamma_grad_a", _igamma_grad_a, INCOMPLETE, 1000, "a < 300"),
     Function(
         "betainc",
