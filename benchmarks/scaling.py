@@ -1,8 +1,8 @@
 """How an ensemble's costs change with its size.
 
-    python benchmarks/scaling.py few       1 and 4 members, beside jit(vmap)
-    python benchmarks/scaling.py many      time and memory at ten times the members
-    python benchmarks/scaling.py compile   first calls, by program length and array size
+python benchmarks/scaling.py few       1 and 4 members, beside jit(vmap)
+python benchmarks/scaling.py many      time and memory at ten times the members
+python benchmarks/scaling.py compile   first calls, by program length and array size
 """
 
 import argparse

@@ -91,7 +91,7 @@ def _doubled(times):
 
 def test_the_size_limit_counts_each_call_of_a_function():
     assert _lanes.too_large(_doubled(5)) is None
-    assert f"limit is {support.MAX_EQUATIONS:,}" in _lanes.too_large(_doubled(40))
+    assert f"limit is {support.MAX_OPERATIONS:,}" in _lanes.too_large(_doubled(40))
 
 
 def test_a_long_loop_is_not_a_large_program():

@@ -162,7 +162,7 @@ def _choose(
         return _arrange(program_in(mode), target, lane_bytes, block)
 
     # Each vector in flight adds to the compile time, and competes for registers.
-    in_flight = _IN_FLIGHT if len(ops) < 60 * target.registers else _IN_FLIGHT // 2
+    in_flight = _IN_FLIGHT >> (len(ops) > 60 * target.registers) + (len(ops) > 12_000)
     block = settings.width or target.vector_bytes // lane_bytes * in_flight
     sharing = cores if cost(program.body.ops[-1:]) > _WAKE_COST else 1
     while not settings.width and block > 1 and block // 2 * sharing >= members:

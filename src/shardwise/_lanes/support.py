@@ -11,9 +11,10 @@ from jax.extend import core
 from shardwise import _compat
 
 from .graph.definitions import define
+from .lowering.arrays import is_unrolled
 from .math import ADVICE, Unsupported
 
-MAX_EQUATIONS = 100_000
+MAX_OPERATIONS = 200_000
 _MAX_NESTING = 100
 _LIBRARIES = (sysconfig.get_path("purelib"), __file__.rpartition("_lanes")[0])
 
@@ -115,20 +116,35 @@ def may_fail(closed: Any) -> bool:
     return _fallible[jaxpr]
 
 
-def _count(jaxpr: Any, counts: dict[Any, int]) -> int:
-    jaxpr = _compat.open_jaxpr(jaxpr)[0]
-    if jaxpr not in counts:
-        inner = (j for eqn in jaxpr.eqns for j in core.jaxprs_in_params(eqn.params))
-        counts[jaxpr] = len(jaxpr.eqns) + sum(_count(j, counts) for j in inner)
-    return counts[jaxpr]
+def _length(closed: Any, lengths: dict[Any, int]) -> int:
+    """About how many scalar operations a jaxpr becomes. Counting stops at the limit."""
+    jaxpr = _compat.open_jaxpr(closed)[0]
+    if jaxpr not in lengths:
+        total = 0
+        for eqn in jaxpr.eqns:
+            if total <= MAX_OPERATIONS:
+                total += _equation_length(eqn, lengths)
+        lengths[jaxpr] = total
+    return lengths[jaxpr]
+
+
+def _equation_length(eqn: core.JaxprEqn, lengths: dict[Any, int]) -> int:
+    try:
+        kind, jaxprs, _ = define(eqn)
+    except Unsupported:
+        kind, jaxprs = "call", tuple(core.jaxprs_in_params(eqn.params))
+    inner = sum(_length(jaxpr, lengths) for jaxpr in jaxprs)
+    if kind not in ("rule", "scalar", "draw"):
+        return inner
+    size = max((getattr(v.aval, "size", 1) for v in eqn.outvars), default=1)
+    return max(inner, 1) * (size if is_unrolled(size, inner) else 2)
 
 
 def too_large(jaxpr: Any) -> str | None:
     """Why a member would take too long to compile, if it would."""
-    count = _count(jaxpr, {})
-    if count <= MAX_EQUATIONS:
+    if _length(jaxpr, {}) <= MAX_OPERATIONS:
         return None
     return (
-        f"it has {count:,} equations and the limit is {MAX_EQUATIONS:,};"
-        " write its Python loops with lax.scan"
+        f"its code is too long for lanes, where the limit is {MAX_OPERATIONS:,}"
+        " operations; write its Python loops with lax.scan"
     )

@@ -12,12 +12,14 @@ from . import structure
 from .arithmetic import OPERATIONS, convert
 from .feeding import Blocks, Lanes
 from .memory import Memory
-from .text import I32, Operand, Writer, constant, sequence
+from .text import I32, I64, Operand, Writer, constant, sequence
 from .values import Values
 
 _COMPARISONS = ("eq", "ne", "lt", "le")
 # A branch of so few operations costs less to run than to test for.
 _CHEAP = 8
+# LLVM's time grows faster than a basic block's length. A rotation is never cut in two.
+_LONGEST_BLOCK = 500
 
 
 class _Emitter:
@@ -36,11 +38,19 @@ class _Emitter:
     def block(self, block: Block, mask: Operand | None) -> None:
         outer, self.mask = self.mask, mask
         for op in block.ops:
+            if self.w.since_label > _LONGEST_BLOCK and op.name not in ("or", "lshr"):
+                self._break_block()
             if op.name in OPERATIONS:
                 self.arithmetic(op)
             else:
                 getattr(self, f"_{op.name}")(op)
         self.mask = outer
+
+    def _break_block(self) -> None:
+        """Starts a new basic block, by a test that LLVM cannot see is always true."""
+        w = self.w
+        never = w.compare("eq", Operand("%members", I64), -len(w.lines))
+        structure.either(w, never, lambda: w.call("llvm.trap", "void") and ())
 
     def bind(self, targets: Sequence[Value], operands: Sequence[Operand]) -> None:
         self.values.operands.update(zip(targets, operands, strict=True))

@@ -77,12 +77,16 @@ class Writer:
         self.globals: dict[str, str] = {}
         self.helpers: list[str] = []  # functions for modules of their own
         self.label = "entry"
-        self._count = 0
+        self._count = self._label_line = 0
         self._splats: dict[tuple[Operand, int], Operand] = {}
 
     def function(self, head: str) -> str:
         body = [head, "entry:", *self.lines, "ret void", "}"]
         return "\n".join([*self.globals.values(), *body])
+
+    @property
+    def since_label(self) -> int:
+        return len(self.lines) - self._label_line
 
     def name(self, prefix: str = "%v") -> str:
         self._count += 1
@@ -98,7 +102,7 @@ class Writer:
 
     def start(self, label: str) -> None:
         self.lines.append(f"{label}:")
-        self.label = label
+        self.label, self._label_line = label, len(self.lines)
         self._splats.clear()
 
     def jump(self, label: str) -> None:

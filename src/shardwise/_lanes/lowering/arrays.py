@@ -21,6 +21,11 @@ from .indices import Index, all_indices
 SMALL = 12
 
 
+def is_unrolled(size: int, length: int) -> bool:
+    """Whether a function of `length` operations is repeated for each of `size` elements."""
+    return size <= 4 or (size <= SMALL and size * length <= 300)
+
+
 @cache
 def part_dtypes(dtype: Any) -> tuple[np.dtype, ...]:
     """The scalars that one element is made of."""

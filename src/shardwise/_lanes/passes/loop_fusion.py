@@ -10,6 +10,7 @@ from ..ir.editing import affine, nested, operands, substitute
 # Beyond these a merged loop would spill more registers than it saves loads.
 _MAX_OPS = 400
 _MAX_SCALAR_CARRIES = 12
+_MAX_DISTANCE = 300  # keeps the search linear in the length of the program
 
 Written = dict[tuple[int, int], Value]
 
@@ -78,7 +79,7 @@ def _fuse_earlier(block: Block, position: int, keep_parallel: bool) -> int | Non
     """Merges a loop into one of its producers. Returns where the merged loop stands."""
     second = block.ops[position]
     needed = set(operands([second]))
-    for earlier in reversed(range(position)):
+    for earlier in reversed(range(max(position - _MAX_DISTANCE, 0), position)):
         first = block.ops[earlier]
         if first.name != "for" or first.attr != second.attr:
             continue

@@ -9,12 +9,18 @@ from jax import lax
 
 from ..graph.nodes import Node, graphs_in
 from ..ir import BOOL, Builder, Element, Value, parts_of
-from ..lowering.arrays import SMALL, Array, Scalars, element_of, part_dtypes, remember
+from ..lowering.arrays import (
+    SMALL,
+    Array,
+    Scalars,
+    element_of,
+    is_unrolled,
+    part_dtypes,
+    remember,
+)
 from ..lowering.context import Context, rule
 from ..lowering.indices import Index
 from ..lowering.loops import in_memory
-
-_MOST_UNROLLED = 300
 
 
 def mapped(
@@ -62,7 +68,7 @@ def spread(
     if len(node.outs) == 1:
         array = cx.computed(node.outs[0], lambda i: element_of(shared(i)), *operands)
         length = sum(len(graph.nodes) for graph in graphs_in(node.params["function"]))
-        if 4 < array.size <= SMALL and length * array.size > _MOST_UNROLLED:
+        if array.size <= SMALL and not is_unrolled(array.size, length):
             array = in_memory(
                 array
             )  # A long function gets a loop even when it is small.
