@@ -8,13 +8,17 @@ A kernel is never unloaded and a bad one may crash, so child processes do the wo
 
 import argparse
 import faulthandler
+import gc
 import multiprocessing
 import os
 import sys
 from pathlib import Path
 
+import jax
+
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-os.environ.update(SHARDWISE_CHECKS="1", SHARDWISE_CACHE_DIR="", JAX_PLATFORMS="cpu")
+os.environ.update(SHARDWISE_CACHE_DIR="")
+jax.config.update("jax_platforms", "cpu")
 
 from support import fuzz
 
@@ -24,7 +28,12 @@ SECONDS_PER_BATCH = 600
 
 def work(seeds, following, failures):
     faulthandler.enable()
-    for batch in fuzz.batches(seeds):
+    # Collecting garbage and noting source lines would take a tenth of the time.
+    gc.set_threshold(200_000)
+    jax.config.update("jax_traceback_in_locations_limit", 0)
+    for number, batch in enumerate(fuzz.batches(seeds)):
+        # Checks change the machine code, so the code that users get has its turn too.
+        os.environ["SHARDWISE_CHECKS"] = str(1 - number % 2)
         faulthandler.dump_traceback_later(SECONDS_PER_BATCH, exit=True)
         for seed, report in fuzz.disagreements(batch).items():
             print(f"Seed {seed} failed:\n{report}", flush=True)
