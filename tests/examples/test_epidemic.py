@@ -1,14 +1,10 @@
-import runpy
-from pathlib import Path
-
 import numpy as np
 from numpy.testing import assert_allclose
-
-EXAMPLE = Path(__file__).parents[2] / "examples" / "epidemic.py"
+from support.examples import is_png, load
 
 
 def test_an_extended_study_agrees_with_the_branching_and_final_size_laws(tmp_path):
-    main = runpy.run_path(str(EXAMPLE))["main"]
+    main = load("epidemic").main
     main(1000, tmp_path)
     takes_off, attack_rate = main(22_000, tmp_path)
 
@@ -19,4 +15,4 @@ def test_an_extended_study_agrees_with_the_branching_and_final_size_laws(tmp_pat
     for _ in range(200):
         final_size = 1 - np.exp(-r0 * final_size)
     assert_allclose(attack_rate, final_size, atol=0.01)
-    assert (tmp_path / "epidemic.png").read_bytes().startswith(b"\x89PNG")
+    assert is_png(tmp_path / "epidemic.png")

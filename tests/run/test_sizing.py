@@ -40,6 +40,12 @@ def test_a_short_run_does_not_pay_for_a_second_compilation():
     assert set(simulate(5000, lambda _: 1e-5, compile_seconds=2)) == {64}
 
 
+def test_a_compiled_size_near_the_ideal_is_preferred():
+    sizer = Sizer(1, 64, 4, 10**6)
+    sizer.update(0.03, 10**6, {64, 4096}, 0.1)
+    assert sizer.size == 4096
+
+
 def test_a_size_that_did_not_fit_is_not_tried_again():
     sizer = Sizer(8, 64, 4, 10**6)
     assert [sizer.shrink() for _ in range(4)] == [True, True, True, False]

@@ -1,5 +1,6 @@
 """How many members go in a chunk. Each new size costs a compilation, so use few."""
 
+import math
 from collections.abc import Collection
 
 # Chunks aim at this long: short enough for Ctrl-C, long enough to hide their overhead.
@@ -10,6 +11,8 @@ MOST_BYTES = 2**26
 _MOST_GROWTH = 128
 # The last members may take up to this many chunks of a size that is already compiled.
 _MOST_TAIL_CHUNKS = 16
+# About what a commit to a store takes. The first chunk's time does not include one.
+_RECORDING_SECONDS = 0.005
 
 
 class Sizer:
@@ -20,6 +23,7 @@ class Sizer:
         self._most = self._round(min(MOST_MEMBERS, MOST_BYTES // max(row_bytes, 1)))
         # Enough members to fill every lane; fewer would take just as long.
         self._least = min(self._round(first), self._most)
+        self._quickest = math.inf
         self.size = self._least if n > self._least else -(-n // unit) * unit
 
     def shrink(self) -> bool:
@@ -37,6 +41,7 @@ class Sizer:
         compile_seconds: float,
     ) -> None:
         """Choose the next size, given how long the last chunk took."""
+        self._quickest = min(self._quickest, seconds)
         scale = min(SECONDS / max(seconds, 1e-9), _MOST_GROWTH)
         ideal = self._round(min(self.size * scale, self._most, remaining))
         ideal = max(ideal, self._least)
@@ -47,10 +52,11 @@ class Sizer:
         elif scale < 1 / 3:
             self.size = min(ideal, self.size)
         elif ideal >= 4 * self.size:
-            time_left = seconds * remaining / self.size
-            at_hand = max([self.size, *(s for s in ready if s <= ideal)])
-            worth_it = ideal >= 4 * at_hand and time_left > 2 * compile_seconds
-            self.size = ideal if worth_it and at_hand == self.size else at_hand
+            near = (s for s in ready if self.size < s <= min(2 * ideal, remaining))
+            # The quickest chunk bounds what each costs whatever its size.
+            overhead = min(self._quickest + _RECORDING_SECONDS, seconds)
+            pays = overhead * remaining / self.size > 2 * compile_seconds
+            self.size = max(near, default=ideal if pays else self.size)
 
     def _round(self, members: float) -> int:
         return self._unit << (max(int(members) // self._unit, 1).bit_length() - 1)

@@ -69,8 +69,7 @@ def test_a_crash_between_any_two_moves_loses_no_finished_chunk(store, monkeypatc
         if (crashed / "zarr.json").exists():
             progress.append(sw.open_run(crashed).done)
         assert result_bits(resume(crashed, 24, chunk=7)) == unbroken(24)
-        assert xarray.open_zarr(crashed, consolidated=False).sizes["member"] == 24
-        assert not list(crashed.rglob("*.partial"))
+        assert snapshot(crashed) == snapshot(store)
     assert [done for done, _ in itertools.groupby(progress)] == [0, 12]
 
 

@@ -1,5 +1,6 @@
 """What identifies a run, and the checks that a call continues the same one."""
 
+import functools
 import importlib.metadata
 import platform
 from pathlib import Path
@@ -66,6 +67,7 @@ def history_entry(program: Program, reproducible: bool) -> dict[str, Any]:
     }
 
 
+@functools.cache
 def _version(library: str) -> str | None:
     try:
         return importlib.metadata.version(library)
