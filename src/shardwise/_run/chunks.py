@@ -2,8 +2,8 @@
 
 import os
 import time
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -12,7 +12,7 @@ from shardwise._run.engine import Batch, Engine, is_members_error
 from shardwise._run.leaves import blank
 from shardwise._run.machine import available_memory
 from shardwise._run.program import Program
-from shardwise._run.sizing import Sizer
+from shardwise._run.sizing import QUICK_SECONDS, Sizer
 
 # The most members that one core runs side by side.
 _LANES = 32
@@ -26,6 +26,17 @@ class Chunk(NamedTuple):
     inputs: list[np.ndarray]
     outputs: list[np.ndarray]
     failed: np.ndarray
+
+
+def join(chunks: Sequence[Chunk]) -> Chunk:
+    """One chunk from several that follow each other."""
+    if len(chunks) == 1:
+        return chunks[0]
+    return Chunk(chunks[0].start, *_concatenate([chunk[1:] for chunk in chunks]))
+
+
+def _concatenate(trees: Sequence[Any]) -> Any:
+    return jax.tree.map(lambda *rows: np.concatenate(rows), *trees)
 
 
 class Chunker:
@@ -57,17 +68,26 @@ class Chunker:
         row_bytes = sum(leaf.nbytes for leaf in leaves)
         sizer = Sizer(engine.devices, self._agreed(first), row_bytes, len(members))
         budget = available_memory() // 4
+        held: list[Chunk] = []
+        held_seconds = 0.0
         while members:
             too_big = engine.working_memory(sizer.size) > budget
             if self._agreed(too_big) and sizer.shrink():
                 continue
-            # The time includes the wait for the previous chunk's writing.
             start = time.perf_counter()
-            yield self._compute(members[: sizer.size], sizer.size)
+            held.append(self._compute(members[: sizer.size], sizer.size))
             seconds = time.perf_counter() - start
             members = members[sizer.size :]
             sizer.update(seconds, len(members), code.by_size, code.compile_seconds)
             sizer.size = self._agreed(sizer.size)
+
+            held_seconds += seconds
+            has_room = members.start - held[0].start + sizer.size <= sizer.most
+            if not (
+                members and self._agreed(has_room and held_seconds < QUICK_SECONDS)
+            ):
+                yield join(held)
+                held, held_seconds = [], 0.0
 
     def _agreed(self, value: int) -> int:
         """The leader's value: processes differ in their clocks and their memory."""
@@ -110,7 +130,7 @@ class Chunker:
             self._attempt(members[span], [x[span] for x in inputs], self._padded(step))
             for span in spans
         ]
-        return jax.tree.map(lambda *rows: np.concatenate(rows), *parts)
+        return _concatenate(parts)
 
     def _padded(self, members: int) -> int:
         return -(-members // self._engine.devices) * self._engine.devices

@@ -4,10 +4,12 @@ import contextlib
 import os
 import uuid
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import IO, Any
 
 STAGED_SUFFIX = ".partial"
+_SYNCS_AT_ONCE = 8
 
 
 def as_path(value: Any, argument: str) -> Path:
@@ -44,16 +46,14 @@ class Transaction:
 
     def commit(self) -> None:
         """Move the files. The last arrives only once all the others are durable."""
-        for staged, _ in self._moves:
-            _sync(staged, os.O_RDWR)
-        for moves in self._moves[:-1], self._moves[-1:]:
-            for staged, target in moves:
-                target.parent.mkdir(parents=True, exist_ok=True)
-                os.replace(staged, target)
-            for folder in {target.parent for _, target in moves}:
-                # Windows and some network file systems cannot sync a folder.
-                with contextlib.suppress(OSError):
-                    _sync(folder, os.O_RDONLY)
+        # A file system serves syncs that wait together with one write to its journal.
+        with ThreadPoolExecutor(_SYNCS_AT_ONCE) as pool:
+            list(pool.map(_sync, [staged for staged, _ in self._moves]))
+            for moves in self._moves[:-1], self._moves[-1:]:
+                for staged, target in moves:
+                    target.parent.mkdir(parents=True, exist_ok=True)
+                    os.replace(staged, target)
+                list(pool.map(_sync_folder, {target.parent for _, target in moves}))
         self._moves.clear()
 
     def discard(self) -> None:
@@ -63,7 +63,13 @@ class Transaction:
                 staged.unlink()
 
 
-def _sync(path: Path, flags: int) -> None:
+def _sync_folder(path: Path) -> None:
+    # Windows and some network file systems cannot do this.
+    with contextlib.suppress(OSError):
+        _sync(path, os.O_RDONLY)
+
+
+def _sync(path: Path, flags: int = os.O_RDWR) -> None:
     descriptor = os.open(path, flags)
     try:
         os.fsync(descriptor)

@@ -11,8 +11,10 @@ MOST_BYTES = 2**26
 _MOST_GROWTH = 128
 # The last members may take up to this many chunks of a size that is already compiled.
 _MOST_TAIL_CHUNKS = 16
-# About what a commit to a store takes. The first chunk's time does not include one.
-_RECORDING_SECONDS = 0.005
+# Chunks that are quicker than this are recorded together with the next.
+QUICK_SECONDS = 0.1
+# About what it costs to wake the threads for a chunk, and to record it.
+_HANDOVER_SECONDS = 0.005
 
 
 class Sizer:
@@ -20,16 +22,16 @@ class Sizer:
 
     def __init__(self, unit: int, first: int, row_bytes: int, n: int):
         self._unit = unit
-        self._most = self._round(min(MOST_MEMBERS, MOST_BYTES // max(row_bytes, 1)))
+        self.most = self._round(min(MOST_MEMBERS, MOST_BYTES // max(row_bytes, 1)))
         # Enough members to fill every lane; fewer would take just as long.
-        self._least = min(self._round(first), self._most)
+        self._least = min(self._round(first), self.most)
         self._quickest = math.inf
         self.size = self._least if n > self._least else -(-n // unit) * unit
 
     def shrink(self) -> bool:
         """Halve a size that does not fit in memory. False if it is the least."""
         before = self.size
-        self.size = self._most = self._round(self.size // 2)
+        self.size = self.most = self._round(self.size // 2)
         self._least = min(self._least, self.size)
         return self.size < before
 
@@ -43,9 +45,9 @@ class Sizer:
         """Choose the next size, given how long the last chunk took."""
         self._quickest = min(self._quickest, seconds)
         scale = min(SECONDS / max(seconds, 1e-9), _MOST_GROWTH)
-        ideal = self._round(min(self.size * scale, self._most, remaining))
+        ideal = self._round(min(self.size * scale, self.most, remaining))
         ideal = max(ideal, self._least)
-        ready = [size for size in compiled if size <= self._most]
+        ready = [size for size in compiled if size <= self.most]
         if remaining < self.size:
             enough = (s for s in ready if s * _MOST_TAIL_CHUNKS >= remaining)
             self.size = min(enough, default=self.size)
@@ -54,8 +56,8 @@ class Sizer:
         elif ideal >= 4 * self.size:
             near = (s for s in ready if self.size < s <= min(2 * ideal, remaining))
             # The quickest chunk bounds what each costs whatever its size.
-            overhead = min(self._quickest + _RECORDING_SECONDS, seconds)
-            pays = overhead * remaining / self.size > 2 * compile_seconds
+            overhead = min(self._quickest + _HANDOVER_SECONDS, seconds)
+            pays = overhead * remaining / self.size > compile_seconds
             self.size = max(near, default=ideal if pays else self.size)
 
     def _round(self, members: float) -> int:

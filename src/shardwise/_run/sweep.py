@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
-from shardwise._run.chunks import Chunk, Chunker
+from shardwise._run.chunks import Chunk, Chunker, join
 from shardwise._run.engine import Engine
 from shardwise._run.program import Program
 from shardwise._run.progress import deferred_interrupt, progress_bar
@@ -80,10 +80,10 @@ class Sweep:
     def _repair(self, writer: "Writer | None", damaged: list[range]) -> None:
         bounds = self._team.broadcast([x for r in damaged for x in (r.start, r.stop)])
         for start, stop in zip(bounds[::2], bounds[1::2]):
-            chunks = list(self._chunker.chunks(range(start, stop)))
+            block = join(list(self._chunker.chunks(range(start, stop))))
             with self._team.together():
                 if writer:
-                    writer.repair(chunks)
+                    writer.repair(block)
 
 
 def _overlap(

@@ -15,7 +15,7 @@ from shardwise._run.program import Program
 Manifest = dict[str, Any]
 
 # A block of the widest leaf has at most this many rows and, but for one row, bytes.
-BLOCK_ROWS = 2**14
+BLOCK_ROWS = 2**16
 BLOCK_BYTES = 2**20
 _LIBRARIES = ("shardwise", "jax", "jaxlib", "llvmlite", "numpy", "zarr")
 _ELSEWHERE = "To start afresh, choose another `store` or delete this one."

@@ -3,7 +3,7 @@
 import contextlib
 import json
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -100,14 +100,13 @@ class Writer:
                 found.append(members)
         return found
 
-    def repair(self, chunks: Sequence[Chunk]) -> None:
-        """Rewrite one block from the chunks that make it up."""
-        store = self._store
-        index = chunks[0].start // store.block
-        columns = zip(*map(self._columns_of, chunks))
+    def repair(self, block: Chunk) -> None:
+        """Rewrite one of the blocks that were `damaged`."""
+        store, columns = self._store, self._columns_of(block)
+        index = block.start // store.block
         with self._transaction() as staged:
-            for column, known, parts in zip(store.columns, store.checksums, columns):
-                checksum = column.stage(staged, index, np.concatenate(parts))
+            for column, known, rows in zip(store.columns, store.checksums, columns):
+                checksum = column.stage(staged, index, rows)
                 # Until `begin` commits the new checksum, the block counts as damaged.
                 self._rows_changed |= checksum != known[index]
                 known[index] = checksum
