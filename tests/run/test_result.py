@@ -1,10 +1,11 @@
+import pickle
 import warnings
 
 import jax.random as jr
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from support.runs import walk
+from support.runs import bits, result_bits, walk
 
 import shardwise as sw
 
@@ -21,6 +22,14 @@ def test_a_result_prints_as_a_short_table():
         "wide[3]     1       0    1    1",
         "and 496 more",
     ]
+
+
+@pytest.mark.parametrize("stored", [False, True])
+def test_a_result_survives_pickling(tmp_path, stored):
+    result = sw.run(walk, 10, key=jr.key(0), store=tmp_path if stored else None)
+    copy = pickle.loads(pickle.dumps(result))
+    assert result_bits(copy) == result_bits(result)
+    assert bits(copy.replay(3)) == bits(result.replay(3))
 
 
 def test_the_dataset_names_variables_by_their_paths():

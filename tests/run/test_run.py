@@ -179,6 +179,7 @@ BAD_CALLS = [
     ({"n": 1e6}, TypeError, r"Write 10\*\*6"),
     ({"chunk": 0}, ValueError, "`chunk` must be at least 1"),
     ({"member": 3}, TypeError, "`member` must be a function"),
+    ({"member": sw.ensemble(walk)}, TypeError, "Pass the function itself"),
     ({"key": None}, ValueError, "neither `key` nor `inputs`"),
     ({"key": 0}, TypeError, "`key` must be a key, but got int"),
     ({"key": np.zeros(3, np.uint32)}, TypeError, r"uint32\[3\]"),

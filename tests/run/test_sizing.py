@@ -3,9 +3,9 @@ import pytest
 from shardwise._run.sizing import MOST_BYTES, Sizer
 
 
-def simulate(n, seconds_each, row_bytes=4, unit=1, compile_seconds=0.1):
+def simulate(n, seconds_each, row_bytes=4, unit=1, compile_seconds=0.1, least=64):
     """The sizes chosen for members whose cost is a function of their index."""
-    sizer, sizes, done = Sizer(unit, 64, row_bytes, n), [], 0
+    sizer, sizes, done = Sizer(unit, 64, least, row_bytes, n), [], 0
     while done < n:
         sizes.append(sizer.size)
         seconds = 1e-3 + sizer.size * seconds_each(done)
@@ -28,6 +28,11 @@ def test_chunks_shrink_when_members_slow_down():
     assert sizes[-20] * 1e-3 <= 3
 
 
+@pytest.mark.parametrize(("least", "settled"), [(64, 64), (1, 8)])
+def test_slow_members_get_small_chunks_unless_lanes_would_idle(least, settled):
+    assert simulate(1000, lambda _: 0.1, least=least)[5] == settled
+
+
 def test_large_rows_limit_a_chunk():
     assert max(simulate(10**4, lambda _: 0, row_bytes=2**22)) * 2**22 <= MOST_BYTES
 
@@ -41,13 +46,13 @@ def test_a_short_run_does_not_pay_for_a_second_compilation():
 
 
 def test_a_compiled_size_near_the_ideal_is_preferred():
-    sizer = Sizer(1, 64, 4, 10**6)
+    sizer = Sizer(1, 64, 64, 4, 10**6)
     sizer.update(0.03, 10**6, {64, 4096}, 0.1)
     assert sizer.size == 4096
 
 
 def test_a_size_that_did_not_fit_is_not_tried_again():
-    sizer = Sizer(8, 64, 4, 10**6)
+    sizer = Sizer(8, 64, 64, 4, 10**6)
     assert [sizer.shrink() for _ in range(4)] == [True, True, True, False]
     sizer.update(1e-3, 10**6, {8, 16, 32, 64}, 0.0)
     assert sizer.size == 8

@@ -93,7 +93,7 @@ def run(
             program.leaves,
             n=n,
             reproducible=reproducible,
-            unflatten=program.treedef.unflatten,
+            treedef=program.treedef,
             recompute=engine.replay,
         )
     _warn_if_interrupted(result)

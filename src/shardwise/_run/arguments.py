@@ -5,6 +5,8 @@ from typing import Any
 
 from jax.sharding import Mesh
 
+from shardwise._ensemble import Ensemble
+
 # A member's key comes from `fold_in`, which takes 32 bits.
 MOST_MEMBERS = 2**32
 
@@ -44,6 +46,11 @@ def check(
         raise ValueError(
             "With neither `key` nor `inputs`, all members would be the same. Pass "
             "key=jax.random.key(seed), or inputs with one row for each member."
+        )
+    if isinstance(member, Ensemble) and inputs is None:
+        raise TypeError(
+            "`member` gets one key, but this one is an ensemble, which maps over many. "
+            "Pass the function itself: `run` makes its own ensemble."
         )
     if not (mesh is None or isinstance(mesh, Mesh)):
         raise TypeError(

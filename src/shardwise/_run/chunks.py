@@ -1,6 +1,5 @@
 """Computing a range of members, a chunk at a time."""
 
-import os
 import time
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -10,7 +9,7 @@ import numpy as np
 
 from shardwise._run.engine import Batch, Engine, is_members_error
 from shardwise._run.leaves import blank
-from shardwise._run.machine import available_memory
+from shardwise._run.machine import available_cores, available_memory
 from shardwise._run.program import Program
 from shardwise._run.sizing import QUICK_SECONDS, Sizer
 
@@ -64,9 +63,11 @@ class Chunker:
     def _timed(self, members: range) -> Iterator[Chunk]:
         engine, code = self._engine, self._engine.code
         leaves = [*self._program.inputs.leaves, *self._program.leaves]
-        first = _LANES * max(os.cpu_count() or 1, engine.devices)
+        first = self._agreed(_LANES * max(available_cores(), engine.devices))
+        # On lanes, fewer members than fill them all would take just as long.
+        least = first if engine.reproducible else 1
         row_bytes = sum(leaf.nbytes for leaf in leaves)
-        sizer = Sizer(engine.devices, self._agreed(first), row_bytes, len(members))
+        sizer = Sizer(engine.devices, first, least, row_bytes, len(members))
         budget = available_memory() // 4
         held: list[Chunk] = []
         held_seconds = 0.0
@@ -117,7 +118,7 @@ class Chunker:
         return batch
 
     def _isolate(self, members: range, inputs: list[np.ndarray]) -> Batch:
-        """Through XLA, one member's error ends its whole batch. Retry it in parts."""
+        """A host callback that raises ends its whole batch, so retry that in parts."""
         if len(members) == 1:
             leaves = self._program.leaves
             outputs = [np.zeros((1, *x.data_shape), x.dtype) for x in leaves]

@@ -13,6 +13,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from shardwise import _ensemble, _lanes
+from shardwise._ensemble.faults import MemberError
 from shardwise._run.leaves import Leaf, to_host
 from shardwise._run.program import Program
 from shardwise._run.team import Team, place
@@ -162,8 +163,8 @@ class Engine:
 
 
 def is_members_error(error: Exception) -> bool:
-    """Whether JAX is passing on what a host callback raised, as `error_if` does."""
-    return "callback" in str(error).lower()
+    """Whether a member reached `error_if`, or JAX reports that a callback raised."""
+    return isinstance(error, MemberError) or "callback" in str(error).lower()
 
 
 def _indices(members: range) -> np.ndarray:

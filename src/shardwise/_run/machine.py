@@ -1,4 +1,4 @@
-"""How much memory this process can have."""
+"""How much memory and how many cores this process can have."""
 
 import contextlib
 import os
@@ -10,6 +10,13 @@ _CONTAINER_LIMITS = (
     "/sys/fs/cgroup/memory.max",
     "/sys/fs/cgroup/memory/memory.limit_in_bytes",
 )
+
+
+def available_cores() -> int:
+    """A batch job may be confined to a few of the machine's cores."""
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
 
 
 def available_memory() -> int:

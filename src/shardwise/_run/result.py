@@ -48,7 +48,7 @@ class Result:
         *,
         n: int,
         reproducible: bool,
-        unflatten: Callable[[list[Any]], Any] | None = None,
+        treedef: Any = None,
         recompute: Callable[[int], list[Any]] | None = None,
     ):
         self.n = n
@@ -58,7 +58,8 @@ class Result:
         self._record = record
         self._leaves = leaves
         self._names = names.variables(structure.paths(tree))
-        self._unflatten = unflatten or functools.partial(structure.rebuild, tree)
+        self._tree = tree
+        self._treedef = treedef
         self._recompute = recompute
         self._rows = record.outputs()
         self._summaries = [record.statistics.summary(i) for i in range(len(leaves))]
@@ -110,7 +111,7 @@ class Result:
         """Run member `i` again and return its outputs, with the same bits on lanes.
 
         A member that raised during the run raises here, with its message. A result
-        from `open_run` has no function to run, so it returns the stored outputs.
+        that was opened or unpickled has no function, so it returns the kept outputs.
         """
         if not hasattr(i, "__index__"):
             raise TypeError(f"`i` must be an integer, but got {type(i).__name__}.")
@@ -121,8 +122,9 @@ class Result:
             return self._unflatten(self._recompute(index))
         if self._rows is None:
             raise ValueError(
-                "This store was made with keep=False, and `open_run` has no function "
-                "to run. Repeat the call to `run`, and replay from its result."
+                "This result has no outputs (keep=False), and no function to run, as "
+                "it was opened or unpickled. Repeat the call to `run`, and replay "
+                "from its result."
             )
         return self._unflatten([rows[index] for rows in self._rows])
 
@@ -167,6 +169,15 @@ class Result:
         ]
         more = [f"and {hidden:,} more"] if hidden else []
         return "\n".join([", ".join(notes), *lines, *more])
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Compiled code cannot be pickled.
+        return self.__dict__ | {"_recompute": None}
+
+    def _unflatten(self, leaves: list[Any]) -> Any:
+        if self._treedef is None:
+            return structure.rebuild(self._tree, leaves)
+        return self._treedef.unflatten(leaves)
 
     def _statistic(self, name: str) -> Any:
         return self._unflatten([getattr(s, name) for s in self._summaries])

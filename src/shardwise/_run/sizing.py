@@ -20,13 +20,12 @@ _HANDOVER_SECONDS = 0.005
 class Sizer:
     """Chooses sizes of the form `unit * 2**k` from the time that chunks take."""
 
-    def __init__(self, unit: int, first: int, row_bytes: int, n: int):
+    def __init__(self, unit: int, first: int, least: int, row_bytes: int, n: int):
         self._unit = unit
         self.most = self._round(min(MOST_MEMBERS, MOST_BYTES // max(row_bytes, 1)))
-        # Enough members to fill every lane; fewer would take just as long.
-        self._least = min(self._round(first), self.most)
+        self._least = min(self._round(least), self.most)
         self._quickest = math.inf
-        self.size = self._least if n > self._least else -(-n // unit) * unit
+        self.size = min(self._round(first), self.most, -(-n // unit) * unit)
 
     def shrink(self) -> bool:
         """Halve a size that does not fit in memory. False if it is the least."""
