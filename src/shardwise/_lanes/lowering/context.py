@@ -58,6 +58,7 @@ class Context:
         self.b = Builder()
         self.member: Value | None = None
         self.errors: list[Any] = []
+        self.copies: dict[Any, Stored] = {}  # rearranged arrays that rules share
         self._arrays: dict[Var, Array] = {}
 
     def run(self, graph: Graph, args: Sequence[Array]) -> list[Array]:

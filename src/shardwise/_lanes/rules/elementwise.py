@@ -140,7 +140,19 @@ def _div(b: Builder, node: Node, x: Value, y: Value) -> Value:
 
 @elementwise("rem")
 def _rem(b: Builder, node: Node, x: Value, y: Value) -> Value:
-    return b.op("rem", x, y)
+    if x.dtype.kind != "f":
+        return b.op("rem", x, y)
+    info, size, modulus = np.finfo(x.dtype), b.op("abs", x), b.op("abs", y)
+    whole = b.op("floor", b.op("div", size, modulus))
+    # This is exact, and `whole` at most one too large, within the limits below.
+    rest = b.op("fma", b.op("neg", whole), modulus, size)
+    rest = b.select(b.op("lt", rest, 0), b.op("add", rest, modulus), rest)
+    quick = b.op("lt", whole, 1 / info.eps)
+    quick = b.op("and", quick, b.op("lt", info.tiny / info.eps, modulus))
+    quick = b.op("and", quick, b.op("lt", modulus, np.inf))
+    # The C library's function takes one lane at a time.
+    exact = b.op("copysign", rest, x)
+    return b.branch(quick, lambda: [exact], lambda: [b.op("rem", x, y)])[0]
 
 
 @elementwise("neg", "sqrt", "floor", "ceil", "clz", "population_count")

@@ -9,11 +9,12 @@ from ..lowering import indices
 from ..lowering.arrays import SMALL, Array, Scalars, Stored, part_dtypes
 from ..lowering.context import Context, rule
 from ..lowering.indices import Index, all_indices
-from ..lowering.loops import LONG, each, fold
+from ..lowering.loops import LONG, each, fold, in_memory
 from .elementwise import binary
 
 # Results that are summed side by side, so that they share their operands' loads.
 _TILE = 4
+_MOST_COPIED = 2**23  # elements, for each thread
 
 
 def _free_axes(node: Node, side: int) -> list[int]:
@@ -37,10 +38,25 @@ def _is_short(node: Node) -> bool:
     return all(node.ins[0].shape[axis] < LONG for axis in contracted)
 
 
+def _by_columns(cx: Context, x: Array) -> Array:
+    """A tall matrix that a loop reads again and again, laid out for vectors of rows."""
+    if cx.mode != "within" or not isinstance(x, Stored) or len(x.shape) != 2:
+        return x
+    in_loop = len(cx.b.stack) - 1 > max(x.parts[0].block.depth, 1)
+    if not (in_loop and x.shape[0] >= LONG > x.shape[1] > 1 and x.size <= _MOST_COPIED):
+        return x
+    key = (x.parts[0], x.shape)
+    if key not in cx.copies or not cx.copies[key].parts[0].block.open:
+        cx.copies[key] = in_memory(x.view(x.shape[::-1], lambda i: x.get(i[::-1])))
+    columns = cx.copies[key]
+    return columns.view(x.shape, lambda index: columns.get(index[::-1]))
+
+
 @rule("dot_general", access="compute", rereads=_rereads, sequential=_is_short)
 def _dot(cx: Context, node: Node, left: Array, right: Array) -> Array:
     b, (out,) = cx.b, node.outs
     (dtype,) = part_dtypes(out.dtype)
+    left, right = _by_columns(cx, left), _by_columns(cx, right)
     contracted, batch = node.params["dimension_numbers"]
     free = [_free_axes(node, 0), _free_axes(node, 1)]
     inner = [left.shape[axis] for axis in contracted[0]]
