@@ -14,12 +14,10 @@ import os
 import sys
 from pathlib import Path
 
-import jax
-
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-os.environ.update(SHARDWISE_CACHE_DIR="")
-jax.config.update("jax_platforms", "cpu")
+os.environ.update(SHARDWISE_CACHE_DIR="", JAX_PLATFORMS="cpu")
 
+import jax
 from support import fuzz
 
 SEEDS_PER_PROCESS = 500

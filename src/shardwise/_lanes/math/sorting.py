@@ -184,3 +184,20 @@ def top_k(x: Array, *, k: int, axis: int, **_: object) -> list[Array]:
         return [from_bits(_total_order(keys)) if floating else keys, positions]
 
     return along_axis(select, x, axis=axis)
+
+
+def approx_top_k(
+    x: Array,
+    *,
+    k: int,
+    reduction_dimension: int,
+    is_max_k: bool,
+    aggregate_to_topk: bool,
+    **_: object,
+) -> list[Array]:
+    """The exact answer, as XLA gives on a CPU."""
+    if not aggregate_to_topk:
+        raise Unsupported("lanes have it with aggregate_to_topk=True only")
+    axis = reduction_dimension % x.ndim
+    values, positions = top_k(x if is_max_k else -x, k=k, axis=axis)
+    return [values if is_max_k else -values, positions]

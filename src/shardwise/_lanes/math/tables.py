@@ -89,7 +89,7 @@ COMPOUND = (
     | _named(householder, "qr geqrf householder_product ormqr")
     | _named(eigh, "eigh")
     | _named(svd, "svd")
-    | _named(sorting, "sort top_k")
+    | _named(sorting, "sort top_k approx_top_k")
     | _named(reductions, "reduce cumlogsumexp")
     | _named(windows, "reduce_window reduce_window_sum reduce_window_max")
     | _named(windows, "reduce_window_min select_and_gather_add select_and_scatter_add")
