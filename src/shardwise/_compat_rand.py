@@ -9,6 +9,7 @@ import jax
 from jax._src import config as _config
 from jax._src import mesh as _mesh
 from jax._src import sharding_impls as _sharding_impls
+from jax._src.core import ShardingTypeError as ShardingTypeError
 from jax._src.core import auto_insert_reshard as auto_insert_reshard
 from jax._src.dispatch import apply_primitive as apply_primitive
 from jax._src.random import prng as _prng

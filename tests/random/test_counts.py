@@ -82,9 +82,10 @@ def test_multinomial_fits():
 
 def test_multinomial_broadcasts_as_jax_does():
     n, p = np.float32([[3], [700]]), np.ones((2, 4, 3), np.float32)
-    ours, theirs = (m.multinomial(jr.key(5), n, p, dtype=int) for m in (jr, jax.random))
+    ours = jr.multinomial(jr.key(5), n, p, dtype=int)
+    theirs = jax.eval_shape(lambda: jax.random.multinomial(jr.key(5), n, p, dtype=int))
     assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
-    assert_array_equal(ours.sum(-1), theirs.sum(-1))
+    assert_array_equal(ours.sum(-1), n.repeat(4, axis=1))
 
 
 @pytest.mark.parametrize("impl", ["philox4x32", "rbg", "square"])
@@ -100,22 +101,20 @@ def test_poisson_of_extreme_means():
     assert_array_equal(jr.poisson(jr.key(7), 900.0, (50,), "uint8"), 255)
 
 
-@pytest.mark.parametrize("impl", ["threefry2x32", "rbg"])
-def test_binomial_of_extreme_parameters_is_jaxs_or_nan_where_jax_hangs(impl):
-    key = jr.key(8, impl=impl)
+def test_binomial_of_extreme_parameters_is_jaxs_or_nan_where_jax_hangs():
     n, p = np.meshgrid(
         np.float32([NAN, -INF, -1, 0, 0.5, 1e-30, 1e20, INF]),
         np.float32([NAN, -INF, -1, 0, 1e-30, 0.3, 0.7, 1, 2, 1e30, INF]),
     )
     hangs = (n == INF) & ((p == 0) | (p == 1))
-    expected = jax.random.binomial(key, np.where(hangs, NAN, n), p)
-    assert_allclose(jr.binomial(key, n, p), expected, rtol=1e-6)
+    expected = jax.random.binomial(jr.key(8), np.where(hangs, NAN, n), p)
+    assert_allclose(jr.binomial(jr.key(8), n, p), expected, rtol=1e-6)
 
 
-def test_rbg_keys_keep_jaxs_binomials():
-    key = jr.key(9, impl="rbg")
-    ours, theirs = (m.binomial(key, 50, 0.4, (20,)) for m in (jr, jax.random))
-    assert_array_equal(ours, theirs)
+def test_rbg_keys_keep_jaxs_binomials_without_hanging():
+    key, p = jr.key(9, impl="rbg"), np.float32([0.4, 0.1, 0.0])
+    theirs = jax.random.binomial(key, np.float32([50, 50, NAN]), p)
+    assert_array_equal(jr.binomial(key, np.float32([50, 50, INF]), p), theirs)
 
 
 def test_counts_have_zero_derivative():

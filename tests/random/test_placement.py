@@ -40,9 +40,11 @@ def test_out_sharding_does_not_change_values(draw, spec):
     assert_array_equal(result, expected)
 
 
-@pytest.mark.parametrize("shape", [(8,), SHAPE])
-def test_out_sharding_works_for_every_generator(shape):
-    key = jr.key(0, impl="philox4x32")
+@pytest.mark.parametrize(
+    ("impl", "shape"), [("threefry4x32", (8,)), ("philox4x32", SHAPE)]
+)
+def test_out_sharding_works_for_other_generators(impl, shape):
+    key = jr.key(0, impl=impl)
     wanted = NamedSharding(mesh(AxisType.Explicit), P("i"))
     with jax.set_mesh(wanted.mesh):
         result = jr.bits(key, shape, out_sharding=wanted)
@@ -57,6 +59,18 @@ def test_each_device_makes_only_its_own_part():
     assert "f32[4160]" not in compiled.as_text()
     assert "all-" not in compiled.as_text()
     assert_array_equal(compiled(jr.key(0)), draw(jr.key(0)))
+
+
+def test_draw_that_nothing_shards_is_replicated():
+    with jax.set_mesh(mesh(AxisType.Auto)):
+        assert jr.normal(jr.key(0), SHAPE).is_fully_replicated
+
+
+def test_binomial_follows_an_explicitly_sharded_count():
+    sharded = jax.device_put(RATES, NamedSharding(mesh(AxisType.Explicit), P("i")))
+    result = jr.binomial(jr.key(1), sharded, 0.5)
+    assert jax.typeof(result) == jax.typeof(sharded)
+    assert_array_equal(result, jr.binomial(jr.key(1), RATES, 0.5))
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
@@ -106,10 +120,8 @@ def test_member_on_a_lane_draws_what_it_would_alone(impl):
 def test_gradient_passes_through_a_members_draw():
     keys = jr.split(jr.key(4), 5)
 
-    def gradient(batch, module):
-        member = lambda key, a: module.gamma(key, a, (2,)) ** 2
+    def gradient(batch):
+        member = lambda key, a: jr.gamma(key, a, (2,)) ** 2
         return jax.grad(lambda a: batch(member, (0, None))(keys, a).sum())(1.5)
 
-    assert_allclose(
-        gradient(sw.ensemble, jr), gradient(jax.vmap, jax.random), rtol=1e-4
-    )
+    assert_allclose(gradient(sw.ensemble), gradient(jax.vmap), rtol=1e-4)

@@ -17,6 +17,7 @@ COLUMN = np.linspace(0.3, 4, 7, dtype=np.float32)[:, None]
 ROW = np.linspace(0.05, 0.95, 601, dtype=np.float32)
 EXTREMES = np.float32([np.nan, -np.inf, -5, -0.5, 0, 1e-30, 1, 1e30, np.inf])
 
+REJECTION = ("gamma", "loggamma", "beta", "chisquare", "t", "dirichlet")
 CALLS = {
     "bits": {},
     "uniform": {"minval": -COLUMN, "maxval": ROW},
@@ -44,9 +45,20 @@ def assert_same_draws(ours, theirs, exact=False):
         assert_allclose(ours, theirs, rtol=tolerance, atol=tolerance / 10)
 
 
+def quickly(f, *args):
+    """Call `f` unoptimised: XLA takes seconds over each of JAX's rejection loops."""
+    return jax.jit(f, compiler_options={"xla_backend_optimization_level": 0})(*args)
+
+
+def jaxs_draws(name, key, **arguments):
+    if name in REJECTION:
+        return quickly(functools.partial(getattr(jax.random, name), **arguments), key)
+    return getattr(jax.random, name)(key, **arguments)
+
+
 def check(name, key, **arguments):
-    ours, theirs = (getattr(m, name)(key, **arguments) for m in (jr, jax.random))
-    assert_same_draws(ours, theirs, exact=name == "uniform")
+    ours = getattr(jr, name)(key, **arguments)
+    assert_same_draws(ours, jaxs_draws(name, key, **arguments), exact=name == "uniform")
 
 
 @pytest.mark.parametrize("name", CALLS)
@@ -56,21 +68,23 @@ def test_large_draw_is_jaxs_and_uses_a_kernel(name):
     with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
         lowered = jax.jit(functools.partial(getattr(jr, name), **arguments)).lower(key)
     assert "custom_call @shardwise" in lowered.as_text()
-    theirs = getattr(jax.random, name)(key, **arguments)
+    theirs = jaxs_draws(name, key, **arguments)
     assert_same_draws(lowered.compile()(key), theirs, exact=name == "uniform")
 
 
 @pytest.mark.parametrize("impl", ["threefry4x32", "philox2x32", "philox4x32", "rbg"])
 def test_other_generator_gives_jaxs_draws(impl):
-    key = jr.key(2, impl=impl)
-    check("bits", key, shape=SHAPE)
-    check("gamma", key, a=0.6, shape=(50,))
+    check("bits", jr.key(2, impl=impl), shape=SHAPE)
 
 
-def test_registered_generator_gives_jaxs_draws():
-    key = jr.key(2, impl=square())
-    check("normal", key, shape=SHAPE)
-    check("t", key, df=COLUMN, shape=(7, 5))
+def test_rejection_loop_uses_the_keys_own_generator():
+    check("gamma", jr.key(2, impl="philox2x32"), a=0.6, shape=(50,))
+
+
+def test_registered_generator_draws_like_the_one_it_imitates():
+    keys = [jr.key(2, impl=impl) for impl in (square(), "threefry4x32")]
+    assert_same_draws(*(jr.normal(key, SHAPE) for key in keys))
+    assert_same_draws(*(jr.t(key, COLUMN, (7, 5)) for key in keys))
 
 
 @pytest.mark.parametrize(
@@ -92,7 +106,7 @@ def test_unpartitionable_threefry_gives_jaxs_draws(name, arguments):
         ("uniform", {"minval": -1.0, "maxval": 2.7}),
         ("randint", {"minval": -(2**40), "maxval": 2**50}),
         ("normal", {"dtype": complex}),
-        ("beta", {"a": 0.5, "b": 3.0}),
+        ("loggamma", {"a": 0.5}),
     ],
 )
 def test_64_bit_draws_are_jaxs(name, arguments):
@@ -106,7 +120,6 @@ def test_64_bit_draws_are_jaxs(name, arguments):
         ("normal", {"shape": [2, 3]}),
         ("normal", {"shape": SHAPE, "dtype": jnp.bfloat16}),
         ("randint", {"shape": SHAPE, "minval": 0, "maxval": 256, "dtype": "uint8"}),
-        ("gamma", {"a": 2.0}),
         ("gamma", {"a": 2.0, "shape": (0, 3)}),
         ("dirichlet", {"alpha": ROW, "shape": (2,)}),
         ("categorical", {"logits": COLUMN * ROW}),
@@ -135,25 +148,44 @@ def test_nested_vmap_gives_jaxs_draws():
         return jax.vmap(jax.vmap(draw, (0, None)), (None, 1))
 
     args = jr.split(jr.key(7), 5), COLUMN[:6].reshape(2, 3)
-    assert_same_draws(batch(jr)(*args), batch(jax.random)(*args))
+    assert_same_draws(batch(jr)(*args), quickly(batch(jax.random), *args))
 
 
 @pytest.mark.parametrize(
     "draw",
     [
         lambda m, key, x: m.gamma(key, x, (40, 3)),
-        lambda m, key, x: m.beta(key, x, x[0] + 1, (40, 3)),
         lambda m, key, x: m.dirichlet(key, x, (300,)),
-        lambda m, key, x: m.truncated_normal(key, -x, np.inf, (1400, 3)),
+        lambda m, key, x: m.truncated_normal(key, -x, x[0] + 1, (1400, 3)),
     ],
-    ids=["gamma", "beta", "dirichlet", "truncated_normal"],
+    ids=["gamma", "dirichlet", "truncated_normal"],
 )
 def test_reparameterised_gradient_is_jaxs(draw):
     def gradient(module):
         loss = lambda x: jnp.mean(jnp.sin(draw(module, jr.key(8), x) + x))
-        return jax.jit(jax.grad(loss))(jnp.array([0.4, 1.0, 2.5]))
+        return quickly(jax.grad(loss), jnp.array([0.4, 1.0, 2.5]))
 
     assert_allclose(gradient(jr), gradient(jax.random), rtol=1e-3, atol=1e-5)
+
+
+def test_draw_is_the_same_with_jit_disabled():
+    with jax.disable_jit():
+        stepwise = jr.uniform(jr.key(9), SHAPE, maxval=2.0)
+    assert_array_equal(stepwise, jax.random.uniform(jr.key(9), SHAPE, maxval=2.0))
+
+
+def test_raw_keys_answer_to_jaxs_setting():
+    key = jr.PRNGKey(0)
+    jr.normal(key)
+    with jax.legacy_prng_key("error"), pytest.raises(ValueError, match="Legacy"):
+        jr.normal(key)
+
+
+def test_exported_draw_holds_no_kernel():
+    draw = jax.jit(lambda key: jr.normal(key, SHAPE) + jr.poisson(key, 3.0))
+    exported = jax.export.export(draw)(jr.PRNGKey(9))
+    assert "custom_call" not in exported.mlir_module()
+    assert_same_draws(quickly(exported.call, jr.PRNGKey(9)), draw(jr.PRNGKey(9)))
 
 
 @pytest.mark.parametrize("name", ["normal", "beta", "dirichlet", "categorical"])

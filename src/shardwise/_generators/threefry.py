@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax import lax
+from jax.extend.random import threefry2x32_p
 
 from shardwise._generators.counter import (
     ZERO,
@@ -116,6 +117,19 @@ class Threefry2x32(CounterBased):
             second = lax.select(lax.eq(second, np.uint32(count)), ZERO, second)
         low, high = self.block(key, (first, second))
         return lax.select(is_second, high, low)
+
+
+class BoundThreefry2x32(Threefry2x32):
+    """The same through JAX's primitive, for code that XLA may have to compile.
+
+    XLA for the CPU takes minutes over loops that hold the unrolled cipher.
+    """
+
+    def block(self, key: Words, counter: Words) -> Words:
+        high, low = counter
+        # Under `vmap`, JAX's rule for the CPU needs both words batched if either is.
+        high = lax.bitwise_or(high, lax.bitwise_and(low, ZERO))
+        return tuple(threefry2x32_p.bind(*key, high, low))
 
 
 class Threefry4x32(CounterBased):

@@ -1,5 +1,6 @@
 """Give a sampler JAX's signature, checks and sharding rules, and compile it once."""
 
+import contextlib
 import dataclasses
 import functools
 import inspect
@@ -7,11 +8,11 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jax.core import Tracer
 
 from shardwise import _lanes
-from shardwise._compat_rand import no_mesh
+from shardwise._compat_rand import ShardingTypeError, no_mesh
 from shardwise.random._draw import like
 from shardwise.random._keys import typed_key
 
@@ -79,8 +80,6 @@ def sampler(reference: Callable[..., Any], method: Method, note: str) -> Any:
             signature.bind(*args, **kwargs)  # Raises the usual TypeError.
         key = typed_key(name, arrays.pop("key"))
         options = tuple((n, _hashable(arrays.pop(n))) for n in _STATIC if n in arrays)
-        if any(isinstance(value, Tracer) for _, value in options):
-            return reference(*args, **kwargs)  # JAX explains what must be static.
         return compiled(key, arrays, options, _lanes.current_settings())
 
     sample.__doc__ = f"`jax.random.{name}`, on SIMD lanes. {note}"
@@ -109,21 +108,36 @@ def _sample(
         result = jax.eval_shape(checked, jax.tree.map(like, arrays))
 
     def run(key: Any, arrays: Any) -> Any:
+        arrays = {name: jnp.asarray(x) for name, x in arrays.items()}
         return method(Call(reference, key, arrays, options, result))
 
-    shardings = [jax.typeof(x).sharding for x in jax.tree.leaves((key, arrays))]
-    if out_sharding is not None or any(any(s.spec) for s in shardings):
-        extra = {} if out_sharding is None else {"out_sharding": out_sharding}
-        typed: Any = jax.make_jaxpr(functools.partial(checked, **extra))(arrays)
-        target = typed.out_avals[0].sharding
-    else:
-        meshes = [jax.sharding.get_abstract_mesh(), *(s.mesh for s in shardings)]
-        mesh = next((mesh for mesh in meshes if not mesh.empty), meshes[0])
-        target = jax.NamedSharding(mesh, jax.P())
+    target = _result_sharding(checked, result, key, arrays, out_sharding)
     if not target.mesh.explicit_axes:
         return run(key, arrays)
     # With Explicit axes made Auto, only the result's type needs a sharding rule.
     with jax.sharding.use_abstract_mesh(target.mesh):
-        return jax.sharding.auto_axes(
-            run, axes=target.mesh.explicit_axes, out_sharding=out_sharding or target
-        )(key, arrays)
+        axes = target.mesh.explicit_axes
+        return jax.sharding.auto_axes(run, axes=axes, out_sharding=target)(key, arrays)
+
+
+def _result_sharding(
+    checked: Any, result: Any, key: Any, arrays: Any, out_sharding: Any
+) -> Any:
+    """The sharding in the result's type: JAX's choice, where it has a rule."""
+
+    def jaxs(**extra: Any) -> Any:
+        traced: Any = jax.make_jaxpr(functools.partial(checked, **extra))(arrays)
+        return traced.out_avals[0].sharding
+
+    if out_sharding is not None:
+        return jaxs(out_sharding=out_sharding)
+    avals = [jax.typeof(x) for x in jax.tree.leaves((key, arrays))]
+    sharded = [aval for aval in avals if any(aval.sharding.spec)]
+    if sharded:
+        with contextlib.suppress(ShardingTypeError, TypeError):
+            return jaxs()
+    for aval in sharded:
+        if aval.shape == result.shape[: aval.ndim]:
+            return aval.sharding
+    meshes = [jax.sharding.get_abstract_mesh(), *(a.sharding.mesh for a in avals)]
+    return jax.NamedSharding(max(meshes, key=lambda mesh: not mesh.empty), jax.P())

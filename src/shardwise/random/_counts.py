@@ -12,7 +12,10 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.extend.random import threefry2x32_p
+
+from shardwise._generators.threefry import BoundThreefry2x32
+
+_block = BoundThreefry2x32().block
 
 _LARGE_MEAN = 10
 # Inversion searches down from the far tail for uniforms below this.
@@ -28,7 +31,7 @@ class Stream(NamedTuple):
 
     def uniforms(self, attempt: Any, dtype: Any) -> tuple[Array, Array]:
         """One uniform on [-1/2, 1/2] and one on (0, 1], both finest near zero."""
-        block = lambda n: threefry2x32_p.bind(*self.words, n, self.index)
+        block = lambda n: _block(tuple(self.words), (n, self.index))
         if dtype == np.float32:
             a, b = block(attempt)
         else:
@@ -222,7 +225,7 @@ def multinomial(index: Array, words: Array, n: Array, shares: Array) -> Array:
 
     def step(state: Any, share: Array) -> Any:
         category, left = state
-        own = threefry2x32_p.bind(*words, np.uint32(0), category)
+        own = _block(tuple(words), (np.uint32(0), category))
         count = binomial(index, jnp.stack(own), left, share)
         return (category + np.uint32(1), left - count), count
 

@@ -108,11 +108,17 @@ def _with_slopes(element: ClosedJaxpr, moving: tuple[int, ...]) -> ClosedJaxpr:
 
 
 def _jvp(primals: Any, tangents: Any, *, element: ClosedJaxpr, **params: Any) -> Any:
-    moving = tuple(i for i, t in enumerate(tangents) if not isinstance(t, ad.Zero))
+    moving = tuple(
+        i
+        for i, t in enumerate(tangents)
+        if not isinstance(t, ad.Zero) and t.dtype != jax.dtypes.float0
+    )
     outputs: list[Any] = element.out_avals
     if not moving or not all(jnp.issubdtype(a.dtype, jnp.floating) for a in outputs):
         results = draw_p.bind(*primals, element=element, **params)
         return results, [ad.Zero(jax.typeof(x).to_tangent_aval()) for x in results]
+    if any(primals[i].ndim > len(params["shape"]) for i in moving):
+        raise NotImplementedError("`draw` has derivatives by scalar values only.")
     count = len(outputs)
     both = draw_p.bind(*primals, element=_with_slopes(element, moving), **params)
     results, slopes = both[:count], both[count:]

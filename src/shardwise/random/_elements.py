@@ -18,17 +18,18 @@ from jax.extend.core import Literal
 
 from shardwise import _generators
 from shardwise._compat import open_jaxpr
+from shardwise._generators.threefry import BoundThreefry2x32
 from shardwise.random._draw import draw
 from shardwise.random._gamma import gamma
+
+_GENERATORS = _generators.COUNTER_BASED | {"threefry2x32": BoundThreefry2x32()}
 
 
 def counter_based(key: Any) -> _generators.CounterBased | None:
     """The key's generator, if any element of its draws can be computed alone."""
     name = _generators.name_of(key)
-    known = name in _generators.COUNTER_BASED and key.dtype == jax.random.key_dtype(
-        name
-    )
-    return _generators.COUNTER_BASED[name] if known else None
+    known = name in _GENERATORS and key.dtype == jax.random.key_dtype(name)
+    return _GENERATORS[name] if known else None
 
 
 def replay(f: Callable[..., Any], rules: Mapping[str, Callable[..., Any]]) -> Any:
@@ -81,7 +82,7 @@ class Positions:
 
 
 def _child(key: Any, position: Any, count: int) -> jax.Array:
-    generator = _generators.COUNTER_BASED[_generators.name_of(key)]
+    generator = _GENERATORS[_generators.name_of(key)]
     words = generator.split_at(tuple(jax.random.key_data(key)), position, count)
     return jax.random.wrap_key_data(jnp.stack(words), dtype=key.dtype)
 
@@ -93,7 +94,7 @@ def element_of(sampler: Callable[..., Any], positions: Positions) -> Any:
         def random_bits(
             key: Any, *, bit_width: int, shape: Any, num_streams: int = 1, **_: Any
         ) -> Any:
-            generator = _generators.COUNTER_BASED[_generators.name_of(key)]
+            generator = _GENERATORS[_generators.name_of(key)]
             words, count = tuple(jax.random.key_data(key)), math.prod(shape)
 
             def one(local: Any) -> Any:

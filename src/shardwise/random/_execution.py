@@ -11,6 +11,8 @@ import numpy as np
 from jax import lax
 from jax.core import ShapedArray
 from jax.extend.core import ClosedJaxpr, Primitive, jaxpr_as_fun
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import sdy
 from jax.interpreters import mlir
 
 from shardwise import _lanes
@@ -24,6 +26,18 @@ _MAX_MEMBERS = 2**31 - 1
 _bare_p = Primitive("draw_operand")
 _bare_p.def_abstract_eval(lambda a: ShapedArray(a.shape, a.dtype, a.weak_type))
 mlir.register_lowering(_bare_p, lambda _, x: [x])
+
+# The identity, through which Shardy infers no sharding.
+_barrier_p = Primitive("sharding_barrier")
+_barrier_p.def_abstract_eval(lambda aval: aval)
+
+
+def _lower_barrier(_: Any, x: Any) -> Any:
+    in_no_direction = ir.IntegerAttr.get(ir.IntegerType.get_signless(32), 0)
+    return sdy.PropagationBarrierOp(x, in_no_direction).results
+
+
+mlir.register_lowering(_barrier_p, _lower_barrier)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -148,7 +162,11 @@ def lower(ctx: Any, *args: Any, settings: Any, **params: Any) -> Any:
     """The lowering rule of `draw`."""
     flat = _Flat.of(ctx.avals_in, **params)
     platforms = tuple(ctx.platforms or ctx.module_context.platforms)
-    use_lanes = platforms == ("cpu",) and not _lanes.unsupported_platform()
+    # An exported program may be loaded by a process that lacks the kernel.
+    portable = ctx.module_context.lowering_parameters.for_export
+    use_lanes = platforms == ("cpu",) and not (
+        portable or _lanes.unsupported_platform()
+    )
     devices = partitioned_devices(ctx)
 
     def run(count: int, *operands: Any) -> Any:
@@ -161,7 +179,12 @@ def lower(ctx: Any, *args: Any, settings: Any, **params: Any) -> Any:
         rows = flat.rows(operands)
         if devices == 1 or not use_lanes or flat.total < _WORTH_SHARING:
             return flat.shaped(run(flat.total, np.uint32(0), *rows))
-        return flat.shaped(_on_devices(flat, run, _mesh(ctx, devices), rows))
+        results = flat.shaped(_on_devices(flat, run, _mesh(ctx, devices), rows))
+        uses_shardy = jax.config.jax_use_shardy_partitioner  # pyright: ignore
+        if not uses_shardy or any(len(x) > 1 for x in rows):
+            return results
+        # As in JAX, only its uses decide how a draw with scalar parameters is sharded.
+        return [lax.optimization_barrier(_barrier_p.bind(x)) for x in results]
 
     return mlir.lower_fun(whole)(ctx, *args)
 

@@ -34,8 +34,9 @@ def typed_key(sampler: str, key: Any) -> jax.Array:
                 f"`key` of `{sampler}` must be a typed key or a raw uint32"
                 f"{list(words)} array, but got {got}. Make one with `random.key(seed)`."
             )
-        # Any use of a raw key answers to the `jax_legacy_prng_key` setting.
-        key = jax.random.wrap_key_data(jax.random.key_data(key))
+        if jax.config.jax_legacy_prng_key != "allow":  # pyright: ignore
+            jax.random.key_data(key)  # JAX warns or raises, as the setting says.
+        key = jax.random.wrap_key_data(key, dtype=default)
     if key.ndim:
         raise ValueError(
             f"`{sampler}` accepts a single key, but `key` is a batch of shape "

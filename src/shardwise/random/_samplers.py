@@ -24,7 +24,7 @@ from shardwise.random._elements import (
 # For fewer values than this, compiling a kernel for a sampler with no loop never pays.
 _SMALL = 4096
 # An element's position is a uint32, and some modes use two or four values for each.
-_LARGE = 2**30
+_LARGE = 2**30 - 1
 # A lane makes a whole row of categories if there are enough rows, and not too long.
 _FEWEST_ROWS, _LONGEST_ROW = 256, 1024
 

@@ -17,8 +17,8 @@ from shardwise.random._keys import is_key
 
 Ids = np.ndarray
 
-# A larger array is followed as a whole, to bound the audit's memory.
-MAX_ELEMENTS = 2**22
+# A larger array is followed as a whole, to bound the audit's time and memory.
+_MOST_KEYS, _MOST_INTEGERS = 2**20, 2**12
 _KNOWN_BELOW = 2**33
 _STRIDE = np.int64(0x2545F4914F6CDD1D)
 
@@ -54,8 +54,10 @@ def is_known(ids: Ids) -> bool:
 def is_followed(aval: Any) -> bool:
     """Whether values of this type have an identity for each element."""
     dtype = getattr(aval, "dtype", None)
-    discrete = is_key(aval) or (isinstance(dtype, np.dtype) and dtype.kind in "biu")
-    return discrete and aval.size <= MAX_ELEMENTS
+    if is_key(aval) or dtype == np.uint32:
+        return aval.size <= _MOST_KEYS
+    is_integer = isinstance(dtype, np.dtype) and dtype.kind in "biu"
+    return is_integer and aval.size <= _MOST_INTEGERS
 
 
 class Value(NamedTuple):
