@@ -14,7 +14,7 @@ BIN := $(VENV)/bin
 .PHONY: demo test lint docs installs clean
 
 demo: $(VENV)/has-examples
-	$(BIN)/python examples/eight_schools.py
+	$(BIN)/python -W ignore::FutureWarning:arviz examples/eight_schools.py
 
 test: $(VENV)/has-test
 	$(BIN)/pytest --numprocesses=logical --maxprocesses=8 --dist=worksteal $(ARGS)
@@ -34,9 +34,11 @@ installs: | $(BIN)/uv
 clean:
 	rm -rf $(VENV) site examples/output
 
-# `has-EXTRA` records that the package is installed with that extra.
+# `has-EXTRA` records that the package is installed with that extra. pip is slower than
+# uv, but it is the one that knows of a mirror in pip's settings.
 $(VENV)/has-%: pyproject.toml | $(BIN)/uv
-	$(BIN)/uv pip install --quiet --python $(BIN)/python --editable ".[$*]" "$(JAX)"
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --editable ".[$*]" "$(JAX)" \
+		|| $(BIN)/python -m pip install --quiet --editable ".[$*]" "$(JAX)"
 	@touch $@
 
 $(BIN)/uv:

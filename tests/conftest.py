@@ -8,3 +8,7 @@ os.environ.setdefault("SHARDWISE_CACHE_DIR", "")
 
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 8)
+
+
+def pytest_report_header():
+    return f"jax {jax.__version__}"

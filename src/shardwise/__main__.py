@@ -57,7 +57,7 @@ def _member(key: jax.Array) -> tuple[jax.Array, jax.Array]:
     _, steps = jax.lax.while_loop(
         lambda s: s[0] > 1,
         lambda s: (jnp.where(s[0] % 2 == 0, s[0] // 2, 3 * s[0] + 1), s[1] + 1),
-        (start, 0),
+        (start, jnp.int32(0)),
     )
     return steps, jnp.exp(jax.random.normal(key))
 

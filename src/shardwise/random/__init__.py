@@ -4,9 +4,12 @@ Every name of `jax.random` is here, with its signature. Those that this module d
 not define are JAX's own.
 """
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax.random
+
+if TYPE_CHECKING:  # Editors cannot see the names that are copied below.
+    from jax.random import *  # noqa: F403  # pyright: ignore
 
 from shardwise.random._audit import Finding, audit
 from shardwise.random._keys import (

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ParamSpec
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +21,8 @@ _STATIC = (
     *("shape", "dtype", "axis", "replace", "mode", "method", "num_streams", "unroll"),
     "out_sharding",
 )
+
+_P = ParamSpec("_P")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,7 +63,9 @@ class Call:
 Method = Callable[[Call], Any]
 
 
-def sampler(reference: Callable[..., Any], method: Method, note: str) -> Any:
+def sampler(
+    reference: Callable[_P, jax.Array], method: Method, note: str
+) -> Callable[_P, jax.Array]:
     """A function with the signature of `reference`, which draws by `method`."""
     name, signature = reference.__name__, inspect.signature(reference)
     positional = [n for n, p in signature.parameters.items() if p.kind < p.KEYWORD_ONLY]

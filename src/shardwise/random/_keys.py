@@ -5,7 +5,7 @@ import functools
 import inspect
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import jax
 import jax.extend.random
@@ -14,6 +14,9 @@ import numpy as np
 
 from shardwise import _generators
 from shardwise._compat import is_key_dtype, key_generator
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
 
 
 def is_key(value: Any) -> bool:
@@ -45,7 +48,9 @@ def typed_key(sampler: str, key: Any) -> jax.Array:
     return key
 
 
-def _accepting_our_names(function: Callable[..., Any], parameter: str) -> Any:
+def _accepting_our_names(
+    function: Callable[_P, _R], parameter: str
+) -> Callable[_P, _R]:
     signature = inspect.signature(function)
 
     @functools.wraps(function, assigned=("__name__", "__qualname__"))
