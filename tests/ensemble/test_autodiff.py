@@ -189,3 +189,19 @@ def test_heavy_shared_work_is_done_once_and_differentiated(mesh):
     gradient = lambda f: jax.value_and_grad(lambda w: f(X, w).sum())(w)
     assert "once, for all members" in str(mapped.explain(X, w))
     assert_close(gradient(mapped), gradient(jax.vmap(member, (0, None))))
+
+
+def test_residuals_do_not_cross_a_collective_as_members_times_steps():
+    x, steps = jnp.linspace(0, 1, 4000), 100
+
+    def member(x, w):
+        x = lax.fori_loop(0, steps, lambda _, x: x + jnp.sin(w * x) / steps, x)
+        return lax.pmean(x, "i") ** 2
+
+    def gradient(mapper):
+        loss = mapper(member, (0, None), None, axis_name="i")
+        return jax.jit(jax.grad(loss, 1)).lower(x, 0.5).compile()
+
+    compiled = gradient(lanes)
+    assert compiled.memory_analysis().temp_size_in_bytes < x.nbytes * steps / 4
+    assert_close(compiled(x, 0.5), gradient(jax.vmap)(x, 0.5))

@@ -131,6 +131,7 @@ def _transpose(
             *compress(layout.out_mapped, given),
         ),
         out_mapped=tuple(compress(compress(layout.mapped, linear), nonzero)),
+        backward=True,
     )
     operands = [*compress(args, invert(linear)), *compress(cotangents, given)]
     results = bind_pruned(member, backward, operands, [True] * sum(nonzero))

@@ -16,9 +16,8 @@ BACKENDS = ("auto", "lanes", "xla")
 def plan_for(jaxpr: ClosedJaxpr, layout: Layout, platform: str) -> Plan:
     """How `jaxpr` runs on `platform`. Raises if `backend="lanes"` cannot be met."""
     insist = layout.backend == "lanes"
-    policy = Policy(
-        layout.axis, insist, _why_not_lanes(jaxpr, layout.backend, platform)
-    )
+    xla = _why_not_lanes(jaxpr, layout.backend, platform)
+    policy = Policy(layout.axis, insist, xla, recompute=layout.backward and not xla)
     plan = make_plan(jaxpr, layout.mapped, policy)
     for step in plan.walk() if insist else ():
         reason = step.reason if isinstance(step, Region | Gathered) else None

@@ -1,6 +1,6 @@
 """Collectives over all members, whose results do not depend on the layout."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
@@ -14,12 +14,12 @@ from .sums import Sum, across_devices
 from .variation import POOLS, axes_of
 
 
-def has_rule(eqn: JaxprEqn, policy: Any) -> bool:
+def has_rule(eqn: JaxprEqn, axis: Hashable) -> bool:
     """Whether `eqn` is an exchange between members that this module carries out."""
     name = eqn.primitive.name
     return name in POOLS or (
         (name in RULES or name == "psum")
-        and axes_of(eqn) == (policy.axis,)
+        and axes_of(eqn) == (axis,)
         and eqn.params.get("axis_index_groups") is None
     )
 

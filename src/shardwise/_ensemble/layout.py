@@ -66,6 +66,7 @@ class Layout:
         backend: "auto", "lanes" or "xla".
         placement: The devices, or None to run where the inputs are.
         settings: The lane compiler's settings when the ensemble was traced.
+        backward: Whether the member carries cotangents back through another.
         record: Instead of raising, set the last output for members that fail.
         sites: If given, instead of raising, make the last output a `Verdict`'s row.
     """
@@ -77,6 +78,7 @@ class Layout:
     backend: str
     placement: Placement | None
     settings: Any
+    backward: bool = False
     record: bool = False
     sites: Sites | None = None
 

@@ -1,6 +1,5 @@
 """Cut a member into regions, at its collectives and at what lanes cannot run."""
 
-from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 from itertools import compress
 from typing import NamedTuple
@@ -23,6 +22,7 @@ from .jaxprs import (
     prune,
     variables,
 )
+from .scheduling import Schedule
 from .steps import Check, Control, Exchange, Gathered, Plan, Reason, Region, Step
 from .variation import (
     CONTROL_FLOW,
@@ -41,11 +41,13 @@ class Policy(NamedTuple):
         axis: The members' axis name.
         insist: Use lanes even where XLA would be faster.
         xla: If set, why nothing may use lanes.
+        recompute: Compute large values again, rather than pass them between regions.
     """
 
     axis: Hashable
     insist: bool = False
     xla: str | None = None
+    recompute: bool = False
 
 
 @weakref_lru_cache
@@ -92,93 +94,40 @@ def _find_barriers(closed: ClosedJaxpr, policy: Policy) -> list[bool]:
 
 
 class _Planner:
-    """Plans one jaxpr whose calls have been inlined.
-
-    Each equation goes in the earliest stage that its operands allow, so that there
-    are few kernels and few messages. Even stages are regions; odd ones hold barriers.
-    """
+    """Makes the steps of one jaxpr whose calls have been inlined."""
 
     def __init__(self, closed: ClosedJaxpr, mapped: Mask, policy: Policy):
         self.closed, self.mapped, self.policy = closed, mapped, policy
-        self.consts = constants_of(closed)
         self.varying = set(compress(closed.jaxpr.invars, mapped))
-        self.stages: dict[int, list[JaxprEqn]] = defaultdict(list)
-        # Work on constants alone is repeated in every region that reads it, where the
-        # compiler can fold it.
-        self.folded: list[JaxprEqn] = []
-        self.constant = set(self.consts)
-        self.uses = Counter(variables(closed.jaxpr.outvars))
-        self.summands: set[Var] = set()
+        barriers = _find_barriers(closed, policy)
+        self.schedule = Schedule(closed.jaxpr, barriers, policy.recompute)
+        self.summands = {
+            var
+            for eqn in closed.eqns
+            if eqn.primitive.name == "psum" and collectives.has_rule(eqn, policy.axis)
+            for var in variables(eqn.invars)
+        }
 
     def plan(self) -> Plan:
-        self._schedule()
         steps: list[Step] = []
-        for stage in sorted({0, *self.stages}):
-            new = self._barriers(stage) if stage % 2 else self._work(stage)
-            steps.extend(new)
+        for stage in sorted(self.schedule.stages):
+            steps.extend(self._barriers(stage) if stage % 2 else self._work(stage))
         out_mapped = mask_of(self.closed.jaxpr.outvars, self.varying)
         return Plan(self.closed, self.mapped, out_mapped, steps, not self.policy.xla)
 
-    def _schedule(self) -> None:
-        made_in: dict[Var, int] = {}
-        last_effect = 0
-        eqns = self.closed.jaxpr.eqns
-        several = sum(eqn.primitive.name == "psum" for eqn in eqns) > 1
-        for eqn, barrier in zip(eqns, _find_barriers(self.closed, self.policy)):
-            inputs = variables(eqn.invars)
-            self.uses.update(inputs)
-            effectful = has_effects(eqn)
-            if not (barrier or effectful) and self.constant.issuperset(inputs):
-                self.folded.append(eqn)
-                self.constant.update(eqn.outvars)
-                made_in.update(dict.fromkeys(eqn.outvars, 0))
-                continue
-            summing = eqn.primitive.name == "psum"
-            # Sums of inputs wait for the first region, to travel with those it makes.
-            stage = max(
-                [
-                    0 if summing and several else -1,
-                    *(made_in.get(v, -1) for v in inputs),
-                ]
-            )
-            stage = max(stage, last_effect) if effectful else stage
-            stage += stage % 2 != barrier
-            last_effect = stage if effectful else last_effect
-            self.stages[stage].append(eqn)
-            made_in.update(dict.fromkeys(eqn.outvars, stage))
-            if summing and collectives.has_rule(eqn, self.policy):
-                self.summands.update(inputs)
-
     def _work(self, stage: int) -> list[Step]:
-        """The region of one even stage."""
-        eqns = self.stages.get(stage, [])
-        made = [var for eqn in eqns for var in eqn.outvars]
-        inside = Counter(var for eqn in eqns for var in variables(eqn.invars))
-        outvars = [var for var in made if self.uses[var] > inside[var]]
-        if stage == 0:
-            outvars += self._constants_read_outside_regions()
-        if not outvars and not any(map(has_effects, eqns)):
-            return []
-        local = {*made, *self.constant}
-        invars = [var for var in inside if var not in local]
-        whole = self._jaxpr(invars, [*self.folded, *eqns], outvars)
+        """The region of one even stage, if it has anything to do."""
+        schedule = self.schedule
+        invars, outvars = schedule.inputs(stage), schedule.outputs(stage)
+        consts = constants_of(self.closed)
+        whole = build(self.closed.jaxpr, consts, invars, schedule.work(stage), outvars)
         jaxpr, kept = prune(whole, (True,) * len(outvars))
-        summed = tuple(
-            var in self.summands and self.uses[var] == inside[var] + 1
-            for var in outvars
-        )
+        if not outvars and not has_effects(jaxpr):
+            return []
+        summed = tuple(v in self.summands and schedule.readers[v] == 1 for v in outvars)
         reason = Reason(self.policy.xla) if self.policy.xla else None
         invars = list(compress(invars, kept))
         return [self._region(jaxpr, invars, outvars, reason, summed)]
-
-    def _constants_read_outside_regions(self) -> list[Var]:
-        barriers = (e for at, eqns in self.stages.items() if at % 2 for e in eqns)
-        read = [
-            *(a for eqn in barriers for a in eqn.invars),
-            *self.closed.jaxpr.outvars,
-        ]
-        made = self.constant - set(self.consts)
-        return [var for var in variables(read) if var in made]
 
     def _region(
         self,
@@ -204,11 +153,11 @@ class _Planner:
                 steps.append(self._exchange(list(pending)))
                 pending.clear()
 
-        for eqn in self.stages[stage]:
+        for eqn in self.schedule.stages[stage]:
             awaited = {var for waiting in pending for var in waiting.outvars}
             if not awaited.isdisjoint(variables(eqn.invars)):
                 flush()
-            if not collectives.has_rule(eqn, self.policy):
+            if not collectives.has_rule(eqn, self.policy.axis):
                 steps.append(self._barrier(eqn))
             elif eqn.primitive.name == "psum":
                 pending.append(eqn)
@@ -284,8 +233,3 @@ class _Planner:
         return Control(
             eqn.invars, eqn.outvars, mapped, out_mapped, eqn, plans, bool(talking)
         )
-
-    def _jaxpr(
-        self, invars: Sequence[Var], eqns: Sequence[JaxprEqn], outvars: Sequence[Var]
-    ) -> ClosedJaxpr:
-        return build(self.closed.jaxpr, self.consts, invars, eqns, outvars)
