@@ -13,7 +13,8 @@ from shardwise import _compat
 # `...` stands for a default that is an object of JAX's.
 SIGNATURES = {
     "ensemble": (
-        "(member, in_axes=0, out_axes=0, *, axis_name=None, mesh=None, backend='auto')"
+        "(member=None, in_axes=0, out_axes=0, *, axis_name=None, mesh=None, "
+        "backend='auto')"
     ),
     "shard_map": (
         "(f=None, /, *, out_specs, in_specs=..., mesh=None, axis_names=frozenset(), "

@@ -1,4 +1,6 @@
 import gc
+import operator
+import pickle
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -175,3 +177,21 @@ def test_a_dropped_ensemble_releases_its_member():
     del member
     gc.collect()
     assert reference() is None
+
+
+def test_a_member_can_return_an_equinox_module():
+    make = lambda key: eqx.nn.MLP(2, 2, 3, 1, key=key)
+    keys = jr.split(jr.key(0), 3)
+    models, expected = sw.ensemble(make)(keys), eqx.filter_vmap(make)(keys)
+    assert models.activation is expected.activation
+    assert_close(eqx.filter(models, eqx.is_array), eqx.filter(expected, eqx.is_array))
+
+
+@sw.ensemble(in_axes=(0, None))
+def scaled(x, scale):
+    return x * scale
+
+
+def test_it_decorates_with_options_and_pickles():
+    for mapped in (scaled, sw.ensemble(operator.mul, (0, None))):
+        assert_close(pickle.loads(pickle.dumps(mapped))(X, 2.0), X * 2)

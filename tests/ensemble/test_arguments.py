@@ -1,6 +1,8 @@
 import jax.numpy as jnp
 import jax.random as jr
+import numpy as np
 import pytest
+import xarray
 from jax import lax
 
 import shardwise as sw
@@ -58,3 +60,14 @@ def test_the_member_must_be_a_function():
 def test_a_collective_needs_its_axis_name(axis_name):
     with pytest.raises(ValueError, match=r"chains\).\nPass that name.*`axis_name`"):
         sw.ensemble(lambda x: lax.pmean(x, "chains"), axis_name=axis_name)(jnp.ones(3))
+
+
+@pytest.mark.parametrize("column", [range(10), xarray.DataArray(np.ones(10))])
+def test_a_column_that_is_no_array_is_not_silently_shared(column):
+    with pytest.raises(ValueError, match=r"`y` is a .*\nConvert it"):
+        sw.ensemble(lambda key, y: jnp.asarray(y))(KEYS, column)
+
+
+def test_a_single_key_gets_the_advice_to_split_it():
+    with pytest.raises(ValueError, match=r"jax.random.split\(key, n\)"):
+        sw.ensemble(jr.normal)(KEYS[0])

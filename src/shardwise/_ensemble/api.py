@@ -1,7 +1,7 @@
 """`ensemble`, and the checks of its arguments."""
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, Literal, ParamSpec, TypeVar
+from typing import Any, Literal, ParamSpec, TypeVar, overload
 
 import jax
 from jax.sharding import AbstractMesh, Mesh
@@ -51,6 +51,7 @@ def _checked(options: Options) -> Options:
     return options
 
 
+@overload
 def ensemble(
     member: Callable[_P, _R],
     in_axes: int | Sequence[Any] | None = 0,
@@ -59,15 +60,39 @@ def ensemble(
     axis_name: Hashable | None = None,
     mesh: Mesh | AbstractMesh | None = None,
     backend: Backend = "auto",
-) -> Ensemble[_P, _R]:
+) -> Ensemble[_P, _R]: ...
+
+
+@overload
+def ensemble(
+    *,
+    in_axes: int | Sequence[Any] | None = 0,
+    out_axes: Any = 0,
+    axis_name: Hashable | None = None,
+    mesh: Mesh | AbstractMesh | None = None,
+    backend: Backend = "auto",
+) -> Callable[[Callable[_P, _R]], Ensemble[_P, _R]]: ...
+
+
+def ensemble(
+    member: Callable[..., Any] | None = None,
+    in_axes: int | Sequence[Any] | None = 0,
+    out_axes: Any = 0,
+    *,
+    axis_name: Hashable | None = None,
+    mesh: Mesh | AbstractMesh | None = None,
+    backend: Backend = "auto",
+) -> Any:
     """Map `member` over many members, on every SIMD lane, core and device.
 
     The result computes what `jax.jit(jax.vmap(member, ...))` does, and can be used
-    under `jit`, `vmap`, `scan`, `jvp` and `grad`. This is also a decorator.
+    under `jit`, `vmap`, `scan`, `jvp` and `grad`. This is also a decorator, with or
+    without options.
 
     Arrays and Python floats are traced. Other leaves, Python ints and bools included,
     are shared and static: they can be shapes, and a new value traces again. Array
-    keywords map over axis 0.
+    keywords map over axis 0. Results that are not arrays or numbers, such as an
+    Equinox module's functions, are returned as they are.
 
     Args:
         member: The function for one member: one chain, trajectory or path.
@@ -87,6 +112,9 @@ def ensemble(
         A function of the members' inputs. Its `explain` method takes the same
         arguments, and reports what runs where.
     """
+    if member is None:
+        options = {"axis_name": axis_name, "mesh": mesh, "backend": backend}
+        return lambda member: ensemble(member, in_axes, out_axes, **options)
     in_axes = tuple(in_axes) if isinstance(in_axes, list) else in_axes
     return Ensemble(
         _checked(Options(member, in_axes, out_axes, axis_name, mesh, backend))

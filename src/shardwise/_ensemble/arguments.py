@@ -14,10 +14,10 @@ _TRACED = (*_ARRAYS, float, complex, jax.Ref)
 
 
 class Call(NamedTuple):
-    """A call without its traced leaves: a key for the caches.
+    """A call, or a result, without its traced leaves: a key for the caches.
 
     Attributes:
-        treedef: The structure of `(args, kwargs)`.
+        treedef: The structure of `(args, kwargs)`, or of the result.
         static: For each leaf, None if it is traced, or else its type and value. The
             type tells `1` from `True`.
     """
@@ -25,7 +25,7 @@ class Call(NamedTuple):
     treedef: Any
     static: tuple[Any, ...]
 
-    def rebuild(self, traced: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    def rebuild(self, traced: Sequence[Any]) -> Any:
         rest = iter(traced)
         leaves = (next(rest) if s is None else _unwrap(s[1]) for s in self.static)
         return self.treedef.unflatten(leaves)
@@ -52,15 +52,36 @@ def _static(leaf: Any) -> tuple[type, Any]:
 
 def split(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Call, list[Any]]:
     """The static part of a call, and its traced leaves."""
-    leaves, treedef = jax.tree.flatten((args, kwargs))
+    return _split((args, kwargs), _TRACED)
+
+
+def _split(tree: Any, kinds: tuple[type, ...]) -> tuple[Call, list[Any]]:
+    leaves, treedef = jax.tree.flatten(tree)
     traced, static = [], []
     for leaf in leaves:
-        if isinstance(leaf, _TRACED):
+        if isinstance(leaf, kinds):
             traced.append(leaf)
             static.append(None)
         else:
             static.append(_static(leaf))
     return Call(treedef, tuple(static)), traced
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Mixed:
+    """A member's result with leaves that are not arrays, in a form that jit returns."""
+
+    arrays: Sequence[Any]
+    rest: Call = dataclasses.field(metadata={"static": True})
+
+    def rebuild(self) -> Any:
+        return self.rest.rebuild(self.arrays)
+
+
+def split_result(result: Any) -> tuple[Call, list[Any]]:
+    """As `split`, for a member's result. Its Python numbers are arrays, as in vmap."""
+    return _split(result, (*_TRACED, int))
 
 
 def check_axes(name: str, axes: Any) -> None:
@@ -127,7 +148,28 @@ def _to_share(leaf: Leaf, in_axes: Any, count: int) -> str:
         )
     axes = list(in_axes) if isinstance(in_axes, tuple) else [in_axes] * count
     axes[leaf.position] = None
+    if not jax.tree.leaves(axes):
+        return (
+            "Pass an array with a row for each member: `jax.random.split(key, n)` for "
+            "a key, or `jnp.asarray(values)` for a list."
+        )
     return f"To share that argument among all members, pass in_axes={tuple(axes)!r}."
+
+
+def _check_static(
+    call: Call, indices: Any, axes: Sequence[int | None], parameters: Sequence[str]
+) -> None:
+    """Refuse to share what looks like a column of data, and was meant to be mapped."""
+    for path, i in jax.tree.leaves_with_path(indices):
+        if call.static[i] is None or (i < len(axes) and axes[i] is None):
+            continue
+        kind = call.static[i][0]
+        if hasattr(kind, "__array__") or (kind is range and len(path) == 2):
+            raise ValueError(
+                f"{_name(path, parameters)} is a {kind.__name__}, which cannot be "
+                "mapped.\nConvert it with `numpy.asarray`. To share it instead, "
+                "pass it by position with None in `in_axes`."
+            )
 
 
 def find_members(
@@ -142,6 +184,7 @@ def find_members(
     axes = _positional_axes(in_axes, positional)
     indices = call.treedef.unflatten(range(call.treedef.num_leaves))
     paths = [p for p, i in jax.tree.leaves_with_path(indices) if call.static[i] is None]
+    _check_static(call, indices, axes, parameters)
     given = iter(axis for axis, s in zip(axes, call.static) if s is None)
 
     leaves: list[Leaf] = []

@@ -18,7 +18,7 @@ def plan_for(jaxpr: ClosedJaxpr, layout: Layout, platform: str) -> Plan:
     insist = layout.backend == "lanes"
     xla = _why_not_lanes(jaxpr, layout.backend, platform)
     policy = Policy(layout.axis, insist, xla, recompute=layout.backward and not xla)
-    plan = make_plan(jaxpr, layout.mapped, policy)
+    plan = make_plan(jaxpr, layout.mapped, policy, layout.out_mapped)
     for step in plan.walk() if insist else ():
         reason = step.reason if isinstance(step, Region | Gathered) else None
         if reason is None or reason.primitive == "ensemble":

@@ -1,6 +1,7 @@
 """The callable that `ensemble` returns."""
 
 import functools
+import sys
 import types
 from collections.abc import Sequence
 from typing import Any, Generic, ParamSpec, TypeVar
@@ -12,7 +13,7 @@ from jax.sharding import NamedSharding
 from .. import _lanes
 from .._compat_ens import api_boundary, array_types, trace_state_clean
 from . import arguments, hosts, placement
-from .arguments import Call
+from .arguments import Call, Mixed
 from .faults import Verdict
 from .report import Report, describe, describe_plain_vmap
 from .staging import Options, members_of, stage
@@ -58,7 +59,7 @@ class Ensemble(Generic[_P, _R]):
                 results, verdict = _run(options, call, traced, settings, eager)
         if verdict is not None:
             verdict.enforce()
-        return results
+        return results.rebuild() if type(results) is Mixed else results
 
     def explain(self, /, *args: _P.args, **kwargs: _P.kwargs) -> Report:
         """Report what would run where for these arguments, and why. Nothing runs.
@@ -74,6 +75,12 @@ class Ensemble(Generic[_P, _R]):
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
+
+    def __reduce__(self) -> Any:
+        name = getattr(self, "__qualname__", "")
+        home = sys.modules.get(self.__module__)
+        decorated = getattr(home, name, None) is self
+        return name if decorated else (Ensemble, (self._options,))
 
     def __repr__(self) -> str:
         return f"ensemble({self._options.member!r})"

@@ -5,10 +5,9 @@ collective. Each member keeps its first fault, and all devices raise together at
 end.
 """
 
-import dataclasses
 import itertools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -23,6 +22,7 @@ class MemberError(RuntimeError):
     """A member reached an `equinox.error_if`."""
 
 
+@jax.tree_util.register_static
 class Sites:
     """The places at which a member can fail. Lowering finds them, and numbers them."""
 
@@ -33,20 +33,18 @@ class Sites:
         return "Sites()"
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Verdict:
+class Verdict(NamedTuple):
     """The failed member with the lowest index: its row of faults, then that index."""
 
     row: Any
-    sites: Sites = dataclasses.field(metadata={"static": True})
+    sites: Sites
 
     def enforce(self) -> None:
         """Wait for the ensemble, and raise if a member failed."""
-        site, *codes, member = np.asarray(self.row).tolist()
-        if site:
-            text = self.sites.messages[site](np.array(codes, np.int32))
-            raise MemberError(f"member {member} raised: {text}")
+        row = np.asarray(self.row)
+        if row[0]:
+            text = self.sites.messages[row[0]](row[1:3])
+            raise MemberError(f"member {row[3]} raised: {text}")
 
 
 class FaultLog:
@@ -79,16 +77,20 @@ class FaultLog:
 
     def verdict(self, table: jax.Array) -> jax.Array:
         """The row of a `Verdict`, the same on every device."""
-        shard, indices = self.shard, self.shard.indices()
-        failed = jnp.where(self.failed(table), indices, shard.size)
-        member = -shard.maximum(-failed.min(initial=shard.size))
-
-        def found() -> jax.Array:
-            least = np.iinfo(np.int32).min
-            row = select_rows(indices == member, table, jnp.full_like(table, least))
-            return jnp.append(shard.maximum(row.max(axis=0, initial=least)), member)
-
-        return lax.cond(member < shard.size, found, lambda: jnp.zeros(4, np.int32))
+        shard, failed = self.shard, self.failed(table)
+        if not shard.size:
+            return jnp.zeros(4, np.int32)
+        first = jnp.where(
+            failed, jnp.arange(shard.rows, dtype=np.int32), shard.rows
+        ).min()
+        row = lax.dynamic_index_in_dim(table, first, keepdims=False)
+        row = jnp.append(row, shard.start() + first)
+        if shard.devices == 1:
+            return row
+        member = -shard.maximum(-jnp.where(first < shard.rows, row[3], shard.size))
+        mine = (first < shard.rows) & (row[3] == member)
+        share = lambda: shard.maximum(jnp.where(mine, row, np.iinfo(np.int32).min))
+        return lax.cond(member < shard.size, share, lambda: jnp.zeros_like(row))
 
     def raise_from_program(self, row: jax.Array) -> None:
         """Enforce a verdict where there is no Python caller to do it: under jit."""

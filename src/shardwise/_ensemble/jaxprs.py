@@ -16,7 +16,12 @@ from jax.extend.core import (
 )
 from jax.interpreters import partial_eval as pe
 
-from .._compat_ens import NamedAxisEffect, no_mesh, weakref_lru_cache
+from .._compat_ens import (
+    NamedAxisEffect,
+    extend_axis_env_nd,
+    no_mesh,
+    weakref_lru_cache,
+)
 
 Mask = tuple[bool, ...]
 
@@ -94,7 +99,10 @@ def prune(closed: ClosedJaxpr, used: Mask) -> tuple[ClosedJaxpr, Mask]:
     jaxpr, count = closed.jaxpr, len(closed.consts)
     binders = [*jaxpr.constvars, *jaxpr.invars]
     opened = build(jaxpr, {}, binders, jaxpr.eqns, jaxpr.outvars).jaxpr
-    pruned, kept = pe.dce_jaxpr(opened, list(used))
+    # With `jax_enable_checks` the result is checked, which needs its axes to exist.
+    axes = [(e.name, 1) for e in jaxpr.effects if isinstance(e, NamedAxisEffect)]
+    with extend_axis_env_nd(axes):
+        pruned, kept = pe.dce_jaxpr(opened, list(used))
     values = list(compress(closed.consts, kept))
     consts = dict(zip(pruned.invars, values))
     invars = pruned.invars[len(values) :]

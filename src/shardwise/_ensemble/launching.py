@@ -10,9 +10,10 @@ import numpy as np
 from jax.core import ShapedArray
 from jax.extend.core import Var
 
+from .. import _lanes
+from .arguments import Call, Mixed
 from .backends import plan_for
 from .faults import Sites, Verdict
-from .guards import has_guard
 from .jaxprs import build, constants_of
 from .layout import Layout
 from .prelude import Part
@@ -28,7 +29,7 @@ class Staged:
     members: Part
     in_axes: Sequence[int | None]
     out_axes: Sequence[int | None]
-    out_tree: Any
+    structure: Call
     _launchers: dict[bool, Any] = dataclasses.field(default_factory=dict)
 
     @property
@@ -48,10 +49,10 @@ class Staged:
         An `eager` one leaves raising to its caller, where an exception is plain and
         costs no callback.
         """
-        eager = eager and not self.layout.record and has_guard(self.members.jaxpr.jaxpr)
+        eager = eager and not self.layout.record and _lanes.may_fail(self.members.jaxpr)
         if eager not in self._launchers:
             members = _with_verdict(self.members) if eager else self.members
-            parts = (self.prelude, members, self.in_axes, self.out_axes, self.out_tree)
+            parts = (self.prelude, members, self.in_axes, self.out_axes, self.structure)
             self._launchers[eager] = _launcher(*parts)
         return self._launchers[eager]
 
@@ -70,7 +71,7 @@ def _launcher(
     members: Part,
     in_axes: Sequence[int | None],
     out_axes: Sequence[int | None],
-    out_tree: Any,
+    structure: Call,
 ) -> Callable[..., tuple[Any, Verdict | None]]:
     def run(part: Part, args: list[Any]) -> list[Any]:
         return bind_pruned(*part, args, [True] * len(part.layout.out_mapped))
@@ -80,7 +81,13 @@ def _launcher(
         shared = [x for x, axis in zip(args, in_axes) if axis is None]
         outs = run(members, [*run(prelude, shared), *args] if prelude else args)
         results = (jnp.moveaxis(x, 0, a) if a else x for x, a in zip(outs, out_axes))
+        mixed = any(structure.static)
+        whole = (
+            Mixed(list(results), structure)
+            if mixed
+            else structure.rebuild(list(results))
+        )
         sites = members.layout.sites
-        return out_tree.unflatten(results), Verdict(outs[-1], sites) if sites else None
+        return whole, Verdict(outs[-1], sites) if sites else None
 
     return jax.jit(ensemble)

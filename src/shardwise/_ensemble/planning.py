@@ -18,6 +18,7 @@ from .jaxprs import (
     constants_of,
     has_effects,
     inline,
+    invert,
     primitives_in,
     prune,
     variables,
@@ -51,15 +52,20 @@ class Policy(NamedTuple):
 
 
 @weakref_lru_cache
-def make_plan(closed: ClosedJaxpr, mapped: Mask, policy: Policy) -> Plan:
-    """Plan `closed` for members that differ in the `mapped` inputs."""
+def make_plan(
+    closed: ClosedJaxpr, mapped: Mask, policy: Policy, wanted: Mask = ()
+) -> Plan:
+    """Plan `closed` for members that differ in the `mapped` inputs.
+
+    The `wanted` results are going to get a member axis, even if they are shared.
+    """
 
     def in_the_way(eqn: JaxprEqn) -> bool:
         return is_barrier(eqn, policy) or not POOLS.isdisjoint(primitives_in(eqn))
 
     flat = inline(closed, lambda eqn: in_the_way(eqn) or holds_guard(eqn))
     flat = expose_guards(flat) if policy.xla else flat
-    return _Planner(flat, mapped, policy).plan()
+    return _Planner(flat, mapped, policy, wanted).plan()
 
 
 def is_barrier(eqn: JaxprEqn, policy: Policy) -> bool:
@@ -96,11 +102,19 @@ def _find_barriers(closed: ClosedJaxpr, policy: Policy) -> list[bool]:
 class _Planner:
     """Makes the steps of one jaxpr whose calls have been inlined."""
 
-    def __init__(self, closed: ClosedJaxpr, mapped: Mask, policy: Policy):
+    def __init__(self, closed: ClosedJaxpr, mapped: Mask, policy: Policy, wanted: Mask):
         self.closed, self.mapped, self.policy = closed, mapped, policy
         self.varying = set(compress(closed.jaxpr.invars, mapped))
         barriers = _find_barriers(closed, policy)
         self.schedule = Schedule(closed.jaxpr, barriers, policy.recompute)
+        # A kernel may as well write these for each member, and save a shared kernel.
+        results = closed.jaxpr.outvars
+        unwanted = variables(compress(results, invert(wanted)))
+        self.spread = {
+            var
+            for var in variables(compress(results, wanted))
+            if self.schedule.readers[var] == 1 and var not in unwanted
+        }
         self.summands = {
             var
             for eqn in closed.eqns
@@ -139,6 +153,10 @@ class _Planner:
     ) -> Region:
         mapped = mask_of(invars, self.varying)
         out_mapped = Variation(self.policy.axis, reason is not None)(jaxpr, mapped)
+        if reason is None and any(out_mapped):
+            out_mapped = tuple(
+                m or v in self.spread for m, v in zip(out_mapped, outvars)
+            )
         self.varying.update(compress(outvars, out_mapped))
         summed = tuple(map(all, zip(summed, out_mapped)))
         return Region(invars, outvars, mapped, out_mapped, jaxpr, reason, summed)

@@ -29,6 +29,7 @@ _EXACT = frozenset(
     | {"slice", "concatenate", "iota", "select_n", "copy", "jit", "nonbatchable"}
     | {"eq", "ne", "lt", "le", "gt", "ge", "and", "or", "not", "neg"}
 )
+_COUNTING = frozenset({"add", "sub", "mul", "min", "max"})  # Exact for integers.
 
 # Takes a member count and operands. Gives results, and a table of faults or None.
 Compute = Callable[[int, Sequence[Any]], tuple[list[Any], Any]]
@@ -79,6 +80,17 @@ def _kernel(jaxpr: ClosedJaxpr, mapped: Mask, log: FaultLog) -> Compute:
     return compute
 
 
+def _any_row(x: jax.Array) -> jax.Array:
+    return x[0] if len(x) else jnp.zeros_like(x, shape=x.shape[1:])
+
+
+def _is_exact(eqn: Any) -> bool:
+    counting = (
+        eqn.primitive.name in _COUNTING and eqn.outvars[0].aval.dtype.kind in "iu"
+    )
+    return counting or primitives_in(eqn) <= _EXACT
+
+
 def _run_shared(
     region: Region, args: Sequence[Any], log: FaultLog
 ) -> tuple[list[Any], list[jax.Array]]:
@@ -87,12 +99,12 @@ def _run_shared(
         return [], []
     jaxpr, kept = prune(region.jaxpr, invert(region.out_mapped))
     # Pruning cannot see through every primitive. What it leaves of the members' own
-    # values has no bearing on a shared result, and this device may have none.
+    # values has no bearing on a shared result, so any member's will do.
     args = [
-        jnp.zeros_like(x, shape=x.shape[1:]) if mapped else x
+        _any_row(x) if mapped else x
         for x, mapped in compress(zip(args, region.mapped), kept)
     ]
-    if all(primitives_in(eqn) <= _EXACT for eqn in jaxpr.eqns):
+    if all(map(_is_exact, jaxpr.eqns)):
         return evaluate(jaxpr, *args), []
     outs, table = _kernel(jaxpr, (False,) * len(args), log)(1, args)
     stand_ins = any(compress(region.mapped, kept))

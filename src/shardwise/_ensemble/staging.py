@@ -14,7 +14,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr
 from .. import _trace
 from .._compat_ens import weakref_lru_cache
 from . import placement
-from .arguments import Call, Leaf, broadcast_axes, find_members
+from .arguments import Call, Leaf, broadcast_axes, find_members, split_result
 from .jaxprs import build
 from .launching import Staged
 from .layout import UNNAMED_AXIS, Layout
@@ -64,13 +64,13 @@ def members_of(
 
 def _trace_member(
     options: Options, call: Call, avals: Sequence[Any], axis: Hashable, size: int
-) -> tuple[Jaxpr, list[Any], Any]:
+) -> tuple[Jaxpr, list[Any], Call]:
     """One member's jaxpr, the arrays it closes over, and its results' structure."""
     found = []
 
     def member(*traced: Any) -> list[Any]:
-        leaves, tree = jax.tree.flatten(options.apply(call, traced))
-        found.append(tree)
+        rest, leaves = split_result(options.apply(call, traced))
+        found.append(rest)
         return leaves
 
     origin = debug_info("ensemble", options.member, (), {})
@@ -101,8 +101,9 @@ def _keep_small(jaxpr: Jaxpr, values: list[Any]) -> tuple[ClosedJaxpr, list[Any]
 
 
 def _output_axes(
-    options: Options, out_tree: Any, jaxpr: ClosedJaxpr, varies: Sequence[bool]
+    options: Options, rest: Call, jaxpr: ClosedJaxpr, varies: Sequence[bool]
 ) -> list[int | None]:
+    out_tree = rest.treedef
     try:
         axes = broadcast_axes(options.out_axes, out_tree)
     except ValueError as error:
@@ -112,7 +113,10 @@ def _output_axes(
             "all results, or a pytree of ints and None with their structure."
         ) from error
     avals: Any = jaxpr.out_avals
-    for path, i in jax.tree.leaves_with_path(out_tree.unflatten(range(len(axes)))):
+    paths = jax.tree.leaves_with_path(out_tree.unflatten(range(len(axes))))
+    arrays = [(path, axes[i]) for path, i in paths if rest.static[i] is None]
+    axes = [axis for _, axis in arrays]
+    for i, (path, _) in enumerate(arrays):
         name, axis, rank = (
             f"`result{jax.tree_util.keystr(path)}`",
             axes[i],
@@ -152,7 +156,7 @@ def stage(
         _trace.plain_type(a, tuple(n for i, n in enumerate(a.shape) if i != leaf.axis))
         for a, leaf in zip(avals, leaves)
     ]
-    jaxpr, consts, out_tree = _trace_member(options, call, rows, axis, size)
+    jaxpr, consts, rest = _trace_member(options, call, rows, axis, size)
     made = [*jaxpr.invars, *(var for eqn in jaxpr.eqns for var in eqn.outvars)]
     if not all(isinstance(var.aval, ShapedArray) for var in made):
         return None  # Mutable references cannot cross from one region to the next.
@@ -161,7 +165,7 @@ def stage(
     in_axes = [None] * len(consts) + [leaf.axis for leaf in leaves]
     mapped = tuple(axis is not None for axis in in_axes)
     varies = Variation(axis, pooled=True)(closed, mapped)
-    out_axes = _output_axes(options, out_tree, closed, varies)
+    out_axes = _output_axes(options, rest, closed, varies)
     inputs = [(leaf.name, s, leaf.axis) for leaf, s in zip(leaves, shardings)]
     inputs += [("A closed-over array", placement.sharding_of(x), None) for x in consts]
     layout = Layout(
@@ -174,6 +178,6 @@ def stage(
         settings=settings,
         record=options.record,
     )
-    staged = Staged(*split_prelude(closed, layout), in_axes, out_axes, out_tree)
+    staged = Staged(*split_prelude(closed, layout), in_axes, out_axes, rest)
     staged.plans()  # Planning finds the remaining mistakes, before any work starts.
     return staged, consts
