@@ -62,6 +62,15 @@ def test_xla_and_both_kinds_of_kernel_give_the_same_bits(columns):
     assert_same_bits(total(x), total(x, False))
 
 
+def test_ties_and_the_edges_of_bins_do_not_depend_on_the_grouping():
+    rng = np.random.default_rng(1)
+    mantissas = rng.choice([-1.5, -1, 1, 1.5, 2 - 2.0**-23], (6, 4000))
+    x = np.ldexp(mantissas, rng.integers(-40, 40, (6, 4000))).astype(np.float32)
+    x[1] = -x[0]  # With the largest terms cancelled, the lowest digits show.
+    singly = (Sum.of(row[None], True) for row in x)
+    assert_same_bits(functools.reduce(Sum.__add__, singly).value(), total(x))
+
+
 def test_nan_infinity_and_overflow_are_kept():
     inf, nan, big = np.inf, np.nan, 3e38
     x = np.array(

@@ -12,7 +12,8 @@ A *total* is a vector of int32 words: the top bin, then the low 16 bits of each 
 sum, then the remaining bits of each, top bin first.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from itertools import zip_longest
 from typing import Any
 
 import jax
@@ -25,7 +26,7 @@ _LOW = 2**_WIDTH - 1
 _DIGITS = {32: 4, 64: 6}  # By the bits of the float.
 MOST_TERMS = 1 << 15  # So many digits can be added in an int32.
 # A sum with a NaN or an infinity gets a bin far above the real ones. Its first digit
-# counts the terms that are +inf or NaN, and its second those that are -inf or NaN.
+# is set by a term that is +inf or NaN, and its second by one that is -inf or NaN.
 _NOT_FINITE = 1 << 10
 
 
@@ -37,10 +38,10 @@ def _scale(top: jax.Array, dtype: Any) -> jax.Array:
     return lax.bitcast_convert_type(bits, dtype)
 
 
-def _add_each(vectors: Sequence[jax.Array]) -> list[jax.Array]:
-    """The sum of each vector, in one pass over all of them."""
-    add = lambda a, b: list(map(lax.add, a, b))
-    return lax.reduce(list(vectors), [np.int32(0)] * len(vectors), add, (0,))
+def _reduce_each(op: Callable[..., Any], vectors: list[jax.Array]) -> list[jax.Array]:
+    """Reduce each vector, starting from zero, in one pass over all of them."""
+    zeros = [np.zeros((), x.dtype) for x in vectors]
+    return lax.reduce(vectors, zeros, lambda a, b: list(map(op, a, b)), (0,))
 
 
 def _pack(top: Any, lows: Sequence[Any], highs: Sequence[Any]) -> jax.Array:
@@ -59,22 +60,36 @@ def words_in_total(dtype: Any) -> int:
 
 def total(terms: jax.Array) -> jax.Array:
     """The total of a vector of at most `MOST_TERMS` floats."""
-    info = jnp.finfo(terms.dtype)
-    bits = lax.bitcast_convert_type(terms, f"int{info.bits}")
-    full = 2**info.nexp - 1
-    exponent = ((bits >> info.nmant) & full).max().astype(np.int32)
-    finite = exponent != full
-    top = jnp.where(finite, exponent // _WIDTH, _NOT_FINITE)
+    dtype, info = terms.dtype, jnp.finfo(terms.dtype)
+    integer = np.dtype(f"int{info.bits}")
+    as_bits = lambda x: lax.bitcast_convert_type(x, integer)
 
-    flags = jnp.where(terms < np.inf, 0.0, 1.0) + jnp.where(
-        terms > -np.inf, 0.0, 2.0**-_WIDTH
-    )
-    rest = jnp.where(finite, terms * _scale(top, terms.dtype), flags)
-    digits = []
-    for _ in range(_DIGITS[info.bits]):
-        digits.append(rest.astype(np.int32))
-        rest = (rest - digits[-1].astype(terms.dtype)) * 2**_WIDTH
-    return _pack(top, _add_each(digits), [0] * len(digits))
+    # The magnitudes of the largest positive and negative terms, as ordered integers.
+    signs = [as_bits(terms), as_bits(terms) ^ np.iinfo(integer).min]
+    up, down = _reduce_each(lax.max, signs)
+    largest, infinity = jnp.maximum(up, down), np.array(np.inf, dtype).view(integer)
+    # One spare bit keeps a term from rounding up into the bin above.
+    top = ((largest >> info.nmant).astype(np.int32) + 1) // _WIDTH
+
+    # Adding 1.5 * 2**nmant rounds a float to an integer, and leaves that in its low
+    # bits. XLA would cancel a constant that is added and subtracted, so it must not
+    # see that this is one.
+    rounder = jnp.where(top < 0, np.nan, np.array(1.5 * 2.0**info.nmant, dtype))
+    rest, shifted, offsets = terms * _scale(top, dtype), [], []
+    for place in range(_DIGITS[info.bits]):
+        unit = rounder * 2.0 ** (-_WIDTH * place)
+        near = rest + unit
+        rest -= near - unit
+        shifted.append(as_bits(near).astype(np.int32))
+        offsets.append(as_bits(unit).astype(np.int32) * len(terms))
+    digits = map(lax.sub, _reduce_each(lax.add, shifted), offsets)
+
+    finite, nan = largest < infinity, largest > infinity
+    flags = [(nan | (x == infinity)).astype(np.int32) for x in (up, down)]
+    digits = [
+        jnp.where(finite, x, y) for x, y in zip_longest(digits, flags, fillvalue=0)
+    ]
+    return _pack(jnp.where(finite, top, _NOT_FINITE), digits, [0] * len(digits))
 
 
 def merged(totals: jax.Array) -> jax.Array:
@@ -92,7 +107,7 @@ def merged(totals: jax.Array) -> jax.Array:
             moved.append(digit)
         return moved
 
-    sums = _add_each([*aligned(lows), *aligned(highs)])
+    sums = _reduce_each(lax.add, [*aligned(lows), *aligned(highs)])
     return _pack(top, sums[: len(lows)], sums[len(lows) :])
 
 

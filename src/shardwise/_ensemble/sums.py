@@ -19,7 +19,7 @@ from .shard import pad_rows
 # lane takes one column, at the price of a transpose.
 _NARROW = 64
 # The numbers in one lane's run: few enough for a block of lanes to stay in cache.
-_RUN = 2048
+_RUN = 4096
 
 
 @functools.lru_cache(maxsize=256)
@@ -47,7 +47,7 @@ def _totals(terms: jax.Array, lanes: bool) -> jax.Array:
     """From `float[rows, columns]`, each column's totals for some runs of rows."""
     rows, columns = terms.shape
     narrow = lanes and columns <= _NARROW
-    length = min(_RUN // columns, max(rows // 64, 16)) if narrow else _RUN
+    length = min(_RUN // columns, max(rows // 32, 16)) if narrow else _RUN
     runs = min(-(-rows // length), binned.MOST_TERMS)
     length = -(-rows // runs)
     if length > binned.MOST_TERMS:
