@@ -152,11 +152,9 @@ def test_interacting_members_do_not_each_carry_a_large_gradient():
     x, w = jnp.linspace(0, 1, 4000), jnp.linspace(-1, 1, 2048)
 
     def member(x, w):
-        step = lambda x, _: (
-            x * w[(jnp.abs(x) * 1024).astype(int)] + lax.pmean(x, "i") / 2,
-            None,
-        )
-        return lax.scan(step, x, length=2)[0]
+        at = (x * 1024).astype(int)
+        step = lambda x, i: (x * w[at + i] + lax.pmean(x, "i") / 2, None)
+        return lax.scan(step, x, jnp.arange(2))[0]
 
     def gradient(mapper):
         mapped = mapper(member, (0, None), axis_name="i")
