@@ -18,9 +18,14 @@ from jax._src.interpreters import partial_eval as pe
 from jax._src.lax import parallel
 from jax._src.tree_util import prefix_errors
 from jax.ad_checkpoint import checkpoint_name
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
+from jax.extend.core import (
+    ClosedJaxpr,  # pyright: ignore[reportPrivateImportUsage]
+    Jaxpr,
+    JaxprEqn,
+)
+from jax.ref import AbstractRef
 
-__all__ = ["ad", "batching", "pe", "prefix_errors"]
+__all__ = ["ClosedJaxpr", "ad", "batching", "pe", "prefix_errors"]
 
 Infer: Any = shard_map_lib.Infer
 JaxprEqnContext = core.JaxprEqnContext
@@ -126,7 +131,7 @@ def lift_consts(closed: ClosedJaxpr) -> tuple[Jaxpr, list]:
 def inline(jaxpr: Jaxpr, args: Sequence) -> list:
     """Evaluate a jaxpr. While staging, copy its equations, which is much quicker."""
     trace: Any = core.trace_ctx.trace
-    has_refs = any(isinstance(var.aval, jax.ref.AbstractRef) for var in jaxpr.invars)
+    has_refs = any(isinstance(var.aval, AbstractRef) for var in jaxpr.invars)
     is_staging = type(trace) is pe.DynamicJaxprTrace and not trace.requires_low
     if has_refs or jaxpr.is_high or not is_staging:
         return core.eval_jaxpr(jaxpr, (), *args)
@@ -154,14 +159,6 @@ def inline(jaxpr: Jaxpr, args: Sequence) -> list:
     return [read(atom) for atom in jaxpr.outvars]
 
 
-def scan_counts(eqn: JaxprEqn) -> tuple[int, int]:
-    """How many operands of a scan are constants, and how many are carried."""
-    if "ft_in" not in eqn.params:
-        return eqn.params["num_consts"], eqn.params["num_carry"]
-    consts, carry, _ = eqn.params["ft_in"].unpack()
-    return len(consts), len(carry)
-
-
 def transforms_of(eqn: JaxprEqn) -> list[str]:
     """The transformations, such as "jvp" and "transpose", that made an equation."""
     stack = eqn.source_info.name_stack.stack
@@ -171,8 +168,3 @@ def transforms_of(eqn: JaxprEqn) -> list[str]:
 def without_mesh_axis(axis_data: Any) -> Any:
     """The description of a vmapped axis, less the mesh axis that it is split over."""
     return dataclasses.replace(axis_data, spmd_name=None, _ema=None)
-
-
-def frames_of(eqn: JaxprEqn) -> Iterator[Any]:
-    """The stack frames outside JAX that made an equation, innermost first."""
-    return source_info_util.user_frames(eqn.source_info.traceback)

@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
+from jax.extend.core import Jaxpr, JaxprEqn, Literal
 from jax.ref import AbstractRef
 
-from shardwise import _compat_spmd as compat
+from shardwise._compat import scan_counts
+from shardwise._compat_spmd import ClosedJaxpr
 from shardwise._spmd.collectives import bound_axes
 from shardwise._trace.jaxprs import children, opened
 
@@ -102,7 +103,7 @@ class Flow:
 
     def scan_inputs(self, eqn: JaxprEqn, ins: list[Tags], control: Tags) -> list[Tags]:
         """The tags that the inputs of a scan's body have in any iteration."""
-        start, count = compat.scan_counts(eqn)
+        start, count = scan_counts(eqn.params)
         while True:
             outs = self.jaxpr(eqn.params["jaxpr"], ins, control)
             carry = [a | b for a, b in zip(ins[start : start + count], outs)]
@@ -139,7 +140,7 @@ def _call(flow: Flow, eqn: JaxprEqn, ins: list[Tags], control: Tags) -> list[Tag
 
 
 def _scan(flow: Flow, eqn: JaxprEqn, ins: list[Tags], control: Tags) -> list[Tags]:
-    start, count = compat.scan_counts(eqn)
+    start, count = scan_counts(eqn.params)
     ins = flow.scan_inputs(eqn, ins, control)
     stacked = flow.jaxpr(eqn.params["jaxpr"], ins, control)[count:]
     return ins[start : start + count] + stacked

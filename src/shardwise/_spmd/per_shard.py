@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 import jax
 from jax.extend import source_info_util
 from jax.extend.core import (
-    ClosedJaxpr,
     Jaxpr,
     JaxprEqn,
     Primitive,
@@ -22,10 +21,11 @@ from jax.extend.core import (
     unmapped_aval,
 )
 from jax.interpreters import mlir
+from jax.interpreters.ad import Zero
 from jax.sharding import AbstractMesh
 
 from shardwise import _compat_spmd as compat
-from shardwise._compat_spmd import ad, batching, pe
+from shardwise._compat_spmd import ClosedJaxpr, ad, batching, pe
 from shardwise._spmd.collectives import NAMED, named_axes
 from shardwise._spmd.flow import join
 from shardwise._spmd.variance import is_impure
@@ -130,7 +130,7 @@ def _lower(ctx, *args, jaxpr, types, site):
 
 
 def _jvp(primals, tangents, *, jaxpr, types, site):
-    moving = [type(tangent) is not ad.Zero for tangent in tangents]
+    moving = [type(tangent) is not Zero for tangent in tangents]
     with site.hide():
         jvp, moved = ad.jvp_jaxpr(jaxpr, moving, False)
         jvp = cleaned(jvp)  # Custom rules are traced only now.
@@ -139,7 +139,7 @@ def _jvp(primals, tangents, *, jaxpr, types, site):
     results = per_shard(jvp, args, [*types, *_keep(tangent_types, moved)], site)
     found = iter(results[len(types) :])
     return results[: len(types)], [
-        next(found) if nonzero else ad.Zero(aval)
+        next(found) if nonzero else Zero(aval)
         for aval, nonzero in zip(tangent_types, moved)
     ]
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from jax.extend.core import Jaxpr, JaxprEqn
 
-from shardwise import _compat_spmd as compat
+from shardwise._compat import user_frames
 from shardwise._spmd.collectives import is_collective, named_axes
 from shardwise._spmd.flow import Tags
 from shardwise._spmd.specs import Layout, Port, spec_axes
@@ -23,7 +23,7 @@ class ReplicationError(ValueError):
 
 def user_frame(eqn: JaxprEqn) -> Any:
     """The user's stack frame behind an equation, looking past libraries, or None."""
-    frames = compat.frames_of(eqn)
+    frames = user_frames(eqn)
     return next((f for f in frames if not f.file_name.startswith(_LIBRARIES)), None)
 
 

@@ -10,7 +10,6 @@ from typing import Any
 
 from jax import lax
 from jax.extend.core import (
-    ClosedJaxpr,
     Jaxpr,
     JaxprEqn,
     Primitive,
@@ -19,6 +18,7 @@ from jax.extend.core import (
 )
 
 from shardwise import _compat_spmd as compat
+from shardwise._compat_spmd import ClosedJaxpr
 from shardwise._spmd import transpose as transpose  # Registers the rule.
 from shardwise._spmd.collectives import NAMED, communicates, named_axes
 from shardwise._spmd.flow import NONE, join, split_while
@@ -121,7 +121,7 @@ class _Builder:
             self._contexts[hidden] = self.site.reveal(hidden)
         return self._contexts[hidden]
 
-    def _emit(self, primitive, args, avals, effects=NONE, **params) -> list:
+    def _emit(self, primitive, args, avals, effects: Any = NONE, **params) -> list:
         results = list(map(Var, avals))
         self.eqns.append(
             new_jaxpr_eqn(args, results, primitive, params, effects, self._source)

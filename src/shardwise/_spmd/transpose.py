@@ -9,10 +9,11 @@ import math
 
 import jax
 from jax import lax
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
+from jax.extend.core import Jaxpr, JaxprEqn
+from jax.interpreters.ad import Zero
 
 from shardwise import _compat_spmd as compat
-from shardwise._compat_spmd import ad
+from shardwise._compat_spmd import ClosedJaxpr, ad
 from shardwise._spmd.collectives import SUMS, communicates, is_collective, named_axes
 from shardwise._spmd.flow import Tags, join
 from shardwise._spmd.gradients import differentiated
@@ -52,14 +53,12 @@ def _backward(jaxpr, args, cotangents, divisors, site) -> tuple[ClosedJaxpr, lis
             for arg, var in zip(args, jaxpr.jaxpr.invars)
         ]
         seeds = [
-            ad.Zero(plain_type(ct.aval))
-            if type(ct) is ad.Zero
-            else part(next(given), n)
+            Zero(plain_type(ct.aval)) if type(ct) is Zero else part(next(given), n)
             for ct, n in zip(cotangents, divisors)
         ]
         results = ad.backward_pass(jaxpr.jaxpr, False, jaxpr.consts, primals, seeds)
-        reached.extend(type(result) is not ad.Zero for result in results)
-        return [result for result in results if type(result) is not ad.Zero]
+        reached.extend(type(result) is not Zero for result in results)
+        return [result for result in results if type(result) is not Zero]
 
     def part(value, count):
         return value if count == 1 else value / count
@@ -71,7 +70,7 @@ def _backward(jaxpr, args, cotangents, divisors, site) -> tuple[ClosedJaxpr, lis
 
 def _operands(args, cotangents) -> list:
     known = [arg for arg in args if not ad.is_undefined_primal(arg)]
-    return known + [ct for ct in cotangents if type(ct) is not ad.Zero]
+    return known + [ct for ct in cotangents if type(ct) is not Zero]
 
 
 def _rule_sums_for_itself(forward: Jaxpr, backward: Jaxpr, site: Site) -> bool:
@@ -92,7 +91,7 @@ def _rule_sums_for_itself(forward: Jaxpr, backward: Jaxpr, site: Site) -> bool:
 
 def _transpose(cotangents, *args, jaxpr, types, site):
     cotangents = [
-        ad.Zero(aval) if aval.dtype == jax.dtypes.float0 else ct
+        Zero(aval) if aval.dtype == jax.dtypes.float0 else ct
         for ct, aval in zip(cotangents, types)
     ]
     avals = [a.aval if ad.is_undefined_primal(a) else jax.typeof(a) for a in args]
@@ -110,7 +109,7 @@ def _transpose(cotangents, *args, jaxpr, types, site):
     operands = _operands(args, cotangents)
 
     varying = [reach] * len(targets)
-    live = [t for t, ct in zip(types, cotangents) if type(ct) is not ad.Zero]
+    live = [t for t, ct in zip(types, cotangents) if type(ct) is not Zero]
     is_mixed = any(varying_axes(aval) != reach for aval in targets + live)
     if is_mixed and _rule_sums_for_itself(jaxpr.jaxpr, backward.jaxpr, site):
         backward, _ = _backward(jaxpr, args, cotangents, [1] * len(types), site)

@@ -10,9 +10,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
+from jax.core import Tracer
+from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
 from shardwise import _compat_spmd as compat
+from shardwise._compat_spmd import ClosedJaxpr
 from shardwise._trace.jaxprs import (
     cached_per_jaxpr,
     children,
@@ -74,12 +76,12 @@ def _evaluate(jaxpr: Jaxpr | ClosedJaxpr, args: Sequence) -> list:
 def _off_mesh(value: Any) -> Any:
     """Fetch a constant that an inner `jit` holds, as lowering would do anyway."""
     aval = jax.typeof(value)
-    if isinstance(value, jax.core.Tracer) or not has_mesh(aval):
+    if isinstance(value, Tracer) or not has_mesh(aval):
         return value
     if not is_key(aval):
         return np.asarray(value)
     with jax.ensure_compile_time_eval():
-        words = np.asarray(jax.random.key_data(value))
+        words: Any = np.asarray(jax.random.key_data(value))
     return jax.random.wrap_key_data(words, impl=jax.random.key_impl(value))
 
 

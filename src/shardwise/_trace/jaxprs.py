@@ -7,8 +7,10 @@ from typing import Any
 
 import jax
 from jax.extend import source_info_util
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
+from jax.extend.core import Jaxpr, JaxprEqn, Literal
 from jax.sharding import NamedSharding
+
+from shardwise._compat_spmd import ClosedJaxpr
 
 _JAXPRS = Jaxpr, ClosedJaxpr
 Rule = Callable[[JaxprEqn, list], Sequence]

@@ -2,18 +2,16 @@
 
 from typing import Any
 
-import jax
 from jax.core import ShapedArray
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from shardwise import _compat_spmd as compat
+from shardwise._compat import is_key_dtype
 
 
 def is_key(aval: Any) -> bool:
     """Whether this is the type of an array of typed random keys."""
-    return isinstance(aval, ShapedArray) and jax.dtypes.issubdtype(
-        aval.dtype, jax.dtypes.prng_key
-    )
+    return isinstance(aval, ShapedArray) and is_key_dtype(aval.dtype)
 
 
 def has_mesh(aval: Any) -> bool:
