@@ -24,7 +24,7 @@ from .variation import POOLS
 def execute(plan: Plan, layout: Layout, shard: Shard, args: Sequence[Any]) -> list[Any]:
     """Run `plan` on `args`, whose mapped arrays hold this device's rows."""
     log = FaultLog(shard, layout.sites or Sites())
-    fallible = any(map(_may_fault, plan.walk()))
+    fallible = may_fault(plan)
     faults = log.blank(shard.rows) if fallible else None
     executor = _Executor(shard, log, layout.axis, layout.record)
     outs, faults = executor.run(plan, args, faults, layout.out_mapped)
@@ -36,6 +36,11 @@ def execute(plan: Plan, layout: Layout, shard: Shard, args: Sequence[Any]) -> li
         return [*outs[:-1], log.verdict(faults)]
     log.raise_from_program(log.verdict(faults))
     return outs
+
+
+def may_fault(plan: Plan) -> bool:
+    """Whether a member can reach an `equinox.error_if` that we record."""
+    return any(map(_may_fault, plan.walk()))
 
 
 def _may_fault(step: Step) -> bool:

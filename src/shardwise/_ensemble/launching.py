@@ -1,6 +1,7 @@
 """Bind a traced member to its operands."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,9 +11,9 @@ import numpy as np
 from jax.core import ShapedArray
 from jax.extend.core import Var
 
-from .. import _lanes
 from .arguments import Call, Mixed
 from .backends import plan_for
+from .execution import may_fault
 from .faults import Sites, Verdict
 from .jaxprs import build, constants_of
 from .layout import Layout
@@ -43,13 +44,17 @@ class Staged:
             (plan_for(j, layout, layout.platform), layout) for j, layout, _ in needed
         ]
 
+    @functools.cached_property
+    def _raises(self) -> bool:
+        return not self.layout.record and may_fault(self.plans()[-1][0])
+
     def launcher(self, eager: bool) -> Callable[..., tuple[Any, Verdict | None]]:
         """The compiled function from the operands to all members' results.
 
         An `eager` one leaves raising to its caller, where an exception is plain and
         costs no callback.
         """
-        eager = eager and not self.layout.record and _lanes.may_fail(self.members.jaxpr)
+        eager = eager and self._raises
         if eager not in self._launchers:
             members = _with_verdict(self.members) if eager else self.members
             parts = (self.prelude, members, self.in_axes, self.out_axes, self.structure)
