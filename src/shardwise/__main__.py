@@ -1,7 +1,6 @@
 """`python -m shardwise`: describe this installation, and check that it works."""
 
 import argparse
-import os
 import platform
 import sys
 import traceback
@@ -16,6 +15,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import shardwise as sw
 from shardwise import _lanes
+from shardwise._run.machine import available_cores
 
 _PACKAGES = ("jax", "jaxlib", "llvmlite", "numpy", "zarr", "xarray")
 _VECTOR_FEATURES = ("+avx", "+fma", "+neon", "+sve")
@@ -28,11 +28,6 @@ def _version(package: str) -> str:
         return "not installed"
 
 
-def _cores() -> int | None:
-    affinity = getattr(os, "sched_getaffinity", None)  # macOS has none.
-    return len(affinity(0)) if affinity else os.cpu_count()
-
-
 def _facts() -> dict[str, object]:
     cpu, problem = _lanes.host(), _lanes.unsupported_platform()
     features = [
@@ -43,7 +38,7 @@ def _facts() -> dict[str, object]:
         "shardwise": sw.__version__,
         "python": f"{platform.python_version()} on {platform.platform()}",
         **{package: _version(package) for package in _PACKAGES},
-        "cpu": f"{cpu.cpu}, {_cores()} cores",
+        "cpu": f"{cpu.cpu}, {available_cores()} cores",
         "features": " ".join(sorted(features)) or "none known",
         "lanes": f"unavailable: {problem}" if problem else cpu.name,
         "devices": ", ".join(f"{count} x {kind}" for kind, count in kinds.items()),

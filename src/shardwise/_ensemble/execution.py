@@ -44,8 +44,9 @@ def may_fault(plan: Plan) -> bool:
 
 
 def _may_fault(step: Step) -> bool:
-    kernel = isinstance(step, Region) and step.reason is None
-    return isinstance(step, Check) or (kernel and _lanes.may_fail(step.jaxpr))
+    if isinstance(step, Region) and step.reason is None:
+        return _lanes.may_fail(step.jaxpr)
+    return isinstance(step, Check)
 
 
 @dataclasses.dataclass(frozen=True)

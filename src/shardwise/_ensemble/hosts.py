@@ -4,6 +4,7 @@ import functools
 from typing import Any
 
 import jax
+import jax.core
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
@@ -27,7 +28,7 @@ def check_agreement(layout: Layout) -> None:
     if not isinstance(mesh, Mesh) or not mesh.is_multi_process:
         return
     sharding, gather = _gatherer(mesh)
-    with jax.core.eval_context(), jax.set_mesh(sharding.mesh):
+    with jax.core.eval_context(), jax.set_mesh(sharding.mesh):  # pyright: ignore
         mine = np.array([layout.size], np.int32)
         counts = jax.make_array_from_callback((mesh.size,), sharding, lambda _: mine)
         counts = np.asarray(gather(counts).addressable_data(0))

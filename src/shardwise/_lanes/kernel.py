@@ -8,6 +8,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import jax
+import jax.core
 import numpy as np
 from jax.extend import core
 

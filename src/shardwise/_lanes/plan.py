@@ -76,8 +76,9 @@ def _direct(
     for op in ops:
         if op.name == "read" and changed[op.args[1]] == 1:
             found[op.args[1]] = op.attr
-        elif op.name == "write" and op.args[1] in lives and op.args[1] not in masked:
-            if lives[op.args[1]].depth > 0:
+        elif op.name == "write" and op.args[1] not in masked:
+            life = lives.get(op.args[1])
+            if life and life.depth > 0:
                 found.setdefault(op.args[1], program.arguments + op.attr)
     return found
 

@@ -41,7 +41,7 @@ def _large_product(eqn: core.JaxprEqn) -> str | None:
     if eqn.primitive.name != "dot_general":
         return None
     contracted, batch = eqn.params["dimension_numbers"]
-    shapes = [getattr(v.aval, "shape", ()) for v in eqn.invars]
+    shapes: list[Any] = [getattr(v.aval, "shape", ()) for v in eqn.invars]
     rows, columns = (
         prod(n for axis, n in enumerate(shape) if axis not in (*inner, *outer))
         for shape, inner, outer in zip(shapes, contracted, batch)

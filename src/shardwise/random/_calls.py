@@ -121,7 +121,8 @@ def _sample(
     # With Explicit axes made Auto, only the result's type needs a sharding rule.
     with jax.sharding.use_abstract_mesh(target.mesh):
         axes = target.mesh.explicit_axes
-        return jax.sharding.auto_axes(run, axes=axes, out_sharding=target)(key, arrays)
+        on_auto: Any = jax.sharding.auto_axes(run, axes=axes, out_sharding=target)
+        return on_auto(key, arrays)
 
 
 def _result_sharding(

@@ -24,14 +24,14 @@ _STIRLING = (1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360)
 
 
 class Stream(NamedTuple):
-    """An element's supply of uniforms: Threefry blocks at (attempt, index)."""
+    """An element's supply of uniforms: Threefry blocks at (attempt, element)."""
 
     words: Array
-    index: Array
+    element: Array
 
     def uniforms(self, attempt: Any, dtype: Any) -> tuple[Array, Array]:
         """One uniform on [-1/2, 1/2] and one on (0, 1], both finest near zero."""
-        block = lambda n: _block(tuple(self.words), (n, self.index))
+        block = lambda n: _block(tuple(self.words), (n, self.element))
         if dtype == np.float32:
             a, b = block(attempt)
         else:

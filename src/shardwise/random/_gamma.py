@@ -8,6 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+# JAX annotates a `dtype` parameter that the function does not take.
+_gamma_grad: Any = lax.random_gamma_grad
+
 
 def _proposal(key: jax.Array, spread: jax.Array) -> tuple[jax.Array, jax.Array]:
     """A normal variate `x` for which `1 + spread * x` is positive, and that sum."""
@@ -67,7 +70,7 @@ def _implicit_derivative(log_space: bool, primals: Any, tangents: Any) -> Any:
     key, a = primals
     result = gamma(key, a, log_space)
     if not log_space:
-        return result, tangents[1] * lax.random_gamma_grad(a, result)
+        return result, tangents[1] * _gamma_grad(a, result)
     x = jnp.exp(result)
     x = jnp.where(x == 0, jnp.finfo(x.dtype).tiny, x)
-    return result, tangents[1] * (lax.random_gamma_grad(a, x) / x)
+    return result, tangents[1] * (_gamma_grad(a, x) / x)

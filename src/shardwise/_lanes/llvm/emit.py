@@ -50,7 +50,7 @@ class _Emitter:
         """Starts a new basic block, by a test that LLVM cannot see is always true."""
         w = self.w
         never = w.compare("eq", Operand("%members", I64), -len(w.lines))
-        structure.either(w, never, lambda: w.call("llvm.trap", "void") and ())
+        structure.trap_if(w, never)
 
     def bind(self, targets: Sequence[Value], operands: Sequence[Operand]) -> None:
         self.values.operands.update(zip(targets, operands, strict=True))

@@ -46,6 +46,9 @@ class Feed:
 class Blocks(Feed):
     """Runs consecutive members together. In a ragged block the last one repeats."""
 
+    start: Operand
+    valid: Operand
+
     def run(self, lanes: int, body: Callable[[Operand], None]) -> None:
         w = self.w
 

@@ -82,9 +82,7 @@ class Memory:
     def _check(self, buffer: Value, index: Operand) -> None:
         if self.plan.checked:
             outside = self.w.any(self.w.compare("uge", index, buffer.size or 0))
-            structure.either(
-                self.w, outside, lambda: self.w.call("llvm.trap", "void") and ()
-            )
+            structure.trap_if(self.w, outside)
 
     def load(self, op: Op) -> Operand:
         w, (buffer, position) = self.w, op.args
@@ -174,6 +172,5 @@ class Memory:
         self.w.globals["memcpy"] = (
             "declare void @llvm.memcpy.p0.p0.i64(ptr, ptr, i64, i1)"
         )
-        self.w.do(
-            f"call void @llvm.memcpy.p0.p0.i64(ptr {target}, ptr {source}, {size}, i1 0)"
-        )
+        operands = f"ptr {target}, ptr {source}, {size}, i1 0"
+        self.w.do(f"call void @llvm.memcpy.p0.p0.i64({operands})")

@@ -41,6 +41,13 @@ def count(
     return do_while(w, [start, *initial], trip)[1:]
 
 
+def trap_if(w: Writer, condition: Operand) -> None:
+    def trap() -> None:
+        w.call("llvm.trap", "void")
+
+    either(w, condition, trap)
+
+
 def either(
     w: Writer,
     condition: Operand,

@@ -22,7 +22,7 @@ SMALL = 12
 
 
 def is_unrolled(size: int, length: int) -> bool:
-    """Whether a function of `length` operations is repeated for each of `size` elements."""
+    """Whether a function of `length` operations is repeated for `size` elements."""
     return size <= 4 or (size <= SMALL and size * length <= 300)
 
 
@@ -121,10 +121,12 @@ class Scalars(Array):
         if self.size == 1:
             return self.items[0]
         moving = [i for i in index if isinstance(i, Value) and i.const is None]
-        if moving and self.size > 2 and any(x != self.items[0] for x in self.items):
-            # A loop index is the same in all lanes, so a load costs one instruction.
-            if all(i.counted for i in moving) or self._is_constant():
-                return self.spill().get(index)
+        varied = (
+            moving and self.size > 2 and any(x != self.items[0] for x in self.items)
+        )
+        # A loop index is the same in all lanes, so a load costs one instruction.
+        if varied and (all(i.counted for i in moving) or self._is_constant()):
+            return self.spill().get(index)
         return self._pick(index, 0)
 
     def _pick(self, index: Index, flat: int) -> Element:

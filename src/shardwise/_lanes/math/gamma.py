@@ -66,7 +66,7 @@ def _lgamma_left(x: Array) -> Array:
     def step_down(state: tuple[Array, Pair]) -> tuple[Array, Pair]:
         return state[0] - 1, _pair_times(state[1], state[0])
 
-    start, _ = lax.scan(add_term, (constant(x, 0), constant(x, 0)), table)
+    start, _ = lax.scan(add_term, (constant(x, 0), constant(x, 0)), table)  # pyright: ignore
     _, (high, low) = lax.while_loop(lambda state: state[0] >= x, step_down, (t, start))
     return -(log_in_range(lax.abs(high)) + low / high)
 

@@ -8,6 +8,8 @@ from .buffers import is_scratch
 
 ALIGNMENT = 64
 
+Path = tuple[tuple[Block, Op], ...]
+
 
 @dataclass
 class Lifetime:
@@ -19,7 +21,6 @@ class Lifetime:
 
 
 def lifetimes(program: Program) -> dict[Value, Lifetime]:
-    Path = tuple[tuple[Block, Op], ...]
     first: dict[Value, Path] = {}
     last: dict[Value, Path] = {}
     spans: dict[Op, tuple[int, int]] = {}
