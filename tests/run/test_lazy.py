@@ -47,6 +47,8 @@ def test_rows_convert_and_iterate():
     assert_array_equal(np.asarray(lazy(ROWS)), ROWS)
     assert_array_equal(jnp.asarray(lazy(ROWS)), ROWS)
     assert_array_equal(2 * lazy(ROWS) == 6, ROWS == 3)
+    with pytest.raises(TypeError, match="read-only"):
+        np.negative(ROWS, out=lazy(ROWS))
     assert_array_equal(list(lazy(ROWS)), ROWS)
 
 

@@ -164,12 +164,13 @@ def test_a_region_left_to_xla_is_reported_once():
 
 
 def test_chunks_shrink_to_fit_the_members_working_memory(monkeypatch):
-    def member(key):
-        return jnp.cumsum(jr.uniform(key, (1000,))).std()
+    def member(x):
+        return jnp.sort(x * np.arange(1000.0))[1]
 
     monkeypatch.setattr(chunks, "available_memory", lambda: 800_000)
+    monkeypatch.setattr(chunks, "available_cores", lambda: 4)
     with pytest.warns(RuntimeWarning, match="through XLA"):
-        assert sw.run(member, 128, key=jr.key(0), backend="xla").count == 128
+        assert sw.run(member, 128, inputs=np.ones(128), backend="xla").mean == 1
     assert min(engine._CODE[member].by_size) * 4000 <= 200_000
 
 

@@ -17,6 +17,7 @@ import jax
 import numpy as np
 from jax.core import ShapedArray, Tracer
 from jax.extend import core
+from jax.extend.core import ClosedJaxpr  # pyright: ignore[reportPrivateImportUsage]
 
 from shardwise._run.leaves import as_bytes, to_host
 
@@ -44,7 +45,7 @@ _SETTINGS = ("jax_threefry_partitionable", "jax_random_seed_offset")
 _ADDRESS = re.compile(r"0x[0-9a-fA-F]+")
 
 
-def function_digest(jaxpr: core.ClosedJaxpr) -> str:
+def function_digest(jaxpr: ClosedJaxpr) -> str:
     """SHA-256 of a jaxpr and the values that it closes over, in hexadecimal."""
     settings = [getattr(jax.config, name, None) for name in _SETTINGS]
     return _Hasher().digest([settings, jaxpr]).hex()
@@ -205,7 +206,7 @@ def _object(value: Any) -> Iterable[Any]:
 
 _PLACEMENT = (jax.sharding.Sharding, jax.sharding.Mesh, jax.sharding.AbstractMesh)
 _RULES: list[tuple[Any, Callable[[Any], Iterable[Any]]]] = [
-    ((core.Jaxpr, core.ClosedJaxpr), _jaxpr),
+    ((core.Jaxpr, ClosedJaxpr), _jaxpr),
     ((Tracer, ShapedArray, jax.ShapeDtypeStruct), _abstract),
     ((np.ndarray, np.generic, jax.Array), _array),
     ((enum.Enum, np.dtype), _printed),

@@ -106,5 +106,11 @@ class LazyRows(NDArrayOperatorsMixin):
             raise ValueError("Rows on disk cannot be read without a copy.")
         return np.asarray(self[:], dtype)
 
+    def __array_ufunc__(self, ufunc: Any, method: str, /, *args: Any, **kwargs: Any):
+        if any(isinstance(x, LazyRows) for x in kwargs.get("out", ())):
+            raise TypeError("Stored rows are read-only. Copy them first, as in `x[:]`.")
+        arrays = (np.asarray(x) if isinstance(x, LazyRows) else x for x in args)
+        return getattr(ufunc, method)(*arrays, **kwargs)
+
     def __repr__(self) -> str:
         return f"<{len(self)} stored rows of {self._leaf}>"
