@@ -67,7 +67,7 @@ if __name__ == "__main__":
         options.id,
         cluster_detection_method="deactivate",
         coordinator_bind_address=options.coordinator,
-        heartbeat_timeout_seconds=10,
+        heartbeat_timeout_seconds=60,
         shutdown_timeout_seconds=2,
     )
     work()
