@@ -82,3 +82,8 @@ def test_recording_flags_members_instead_of_raising(backend, mesh):
 
 def test_recording_a_member_that_cannot_fail():
     assert_close(recording_ensemble(jnp.abs)(BAD), (np.abs(BAD), np.zeros(7, bool)))
+
+
+def test_a_check_on_a_value_that_lanes_lack_still_names_its_member():
+    member = lambda x: eqx.error_if(x.astype(jnp.bfloat16), x < 0, "negative")
+    fails(sw.ensemble(member), BAD, "member 4 raised: negative")

@@ -12,7 +12,6 @@ from typing import Any
 import jax
 from jax.extend.core import ClosedJaxpr
 from jax.interpreters import ad
-from jax.sharding import AxisType
 
 from .._compat_ens import (
     extend_axis_env_nd,
@@ -40,7 +39,7 @@ def _better_left_to_jax(jaxpr: ClosedJaxpr, layout: Layout, moving: Mask) -> boo
     """
     avals: Any = jaxpr.in_avals
     shared = [a for a, t, m in zip(avals, moving, layout.mapped) if t and not m]
-    typed = layout.placement and AxisType.Explicit in layout.placement.mesh.axis_types
+    typed = layout.placement and layout.placement.is_typed
     if sum(a.size for a in shared) <= _MANY or typed or layout.record:
         return False
     plan = plan_for(jaxpr, layout, layout.platform)

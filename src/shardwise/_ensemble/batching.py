@@ -87,7 +87,8 @@ def _batch(
     )
     in_avals: Any = jaxpr.in_avals
     copied = sum(a.size for a, b, m in zip(in_avals, batched, layout.mapped) if b != m)
-    cheap = copied * axis.size * layout.size <= _MOST_COPIED
+    typed = layout.placement and layout.placement.is_typed  # Reshapes need a spec.
+    cheap = copied * axis.size * layout.size <= _MOST_COPIED and not typed
     if axis.name != layout.axis and NamedAxisEffect(axis.name) in jaxpr.effects:
         outs = _inside(jaxpr, layout, args, batched, axis)
     elif not any(batched):

@@ -96,7 +96,10 @@ class _Executor:
 
     def check(self, step: Check, args: Sequence[Any], faults: Any) -> State:
         args = self.shard.spread(args, step.mapped, (True, True))
-        failing, detail = (x.astype(np.int32) for x in args)
+        failing, detail = (
+            args[0].astype(bool).astype(np.int32),
+            args[1].astype(np.int32),
+        )
         columns = (x.max(tuple(range(1, x.ndim)), initial=0) for x in (failing, detail))
         found = _lanes.Faults(jnp.stack(list(columns), axis=1), (step.callback,))
         return [], self.log.first(faults, self.log.entries(found.codes, found.message))

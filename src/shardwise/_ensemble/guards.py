@@ -5,13 +5,14 @@ fails, around a callback that raises. We take the member's own predicate from be
 that reduction, and hand it to a `fault` equation that the executor records.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Primitive, jaxprs_in_params
 
 from .. import _compat, _lanes
 from .._compat_ens import weakref_lru_cache
-from .jaxprs import build, constants_of
+from .jaxprs import build, constants_of, variables
 
 # Its operands are a predicate and the index of a message. It is never bound.
 fault_p = Primitive("fault")
@@ -21,23 +22,31 @@ _REDUCING = frozenset({"convert_element_type", "unvmap_any", "unvmap_max"})
 
 
 def _raising(eqn: JaxprEqn) -> JaxprEqn | None:
+    """The callback of an `error_if`, whose branches do no other work."""
     if eqn.primitive.name != "cond" or len(eqn.params["branches"]) != 2:
         return None
-    return _lanes.error_callback(eqn.params["branches"][1])
+    passing, failing = eqn.params["branches"]
+    callback = None if passing.eqns else _lanes.error_callback(failing)
+    if callback is None:
+        return None
+    direct = set(failing.jaxpr.invars).issuperset(variables(callback.invars))
+    return callback if direct else None
 
 
 def holds_guard(eqn: JaxprEqn) -> bool:
     """Whether `eqn` is an `error_if`, or has one inside."""
-    return bool(_raising(eqn)) or any(map(has_guard, jaxprs_in_params(eqn.params)))
+    return bool(_raising(eqn)) or any(map(_has_guard, jaxprs_in_params(eqn.params)))
 
 
 @weakref_lru_cache
-def has_guard(jaxpr: Any) -> bool:
+def _has_guard(jaxpr: Any) -> bool:
     return any(map(holds_guard, jaxpr.eqns))
 
 
-def expose_guards(closed: ClosedJaxpr) -> ClosedJaxpr:
-    """Replace each `error_if` among the equations of `closed` by a `fault`."""
+def expose_guards(
+    closed: ClosedJaxpr, wanted: Callable[[JaxprEqn], bool]
+) -> ClosedJaxpr:
+    """Replace each `wanted` `error_if` among the equations of `closed` by a `fault`."""
     made_by = {var: eqn for eqn in closed.eqns for var in eqn.outvars}
     renamed: dict[Any, Any] = {}
 
@@ -60,7 +69,7 @@ def expose_guards(closed: ClosedJaxpr) -> ClosedJaxpr:
     eqns = []
     for eqn in closed.eqns:
         callback = _raising(eqn)
-        if callback is None:
+        if callback is None or not wanted(eqn):
             eqns.append(eqn.replace(invars=list(map(read, eqn.invars))))
             continue
         passing, failing = eqn.params["branches"]

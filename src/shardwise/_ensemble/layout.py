@@ -37,6 +37,11 @@ class Placement:
         """The placement on which every device does all of the work."""
         return Placement(self.mesh, (), may_shard=False)
 
+    @property
+    def is_typed(self) -> bool:
+        """Whether the mesh has Explicit axes, whose shardings are part of types."""
+        return AxisType.Explicit in self.mesh.axis_types
+
     def shards(self, size: int) -> bool:
         """Whether arrays of `size` members are sharded, rather than replicated."""
         return self.may_shard and size > 0 and size % self.devices == 0
@@ -88,7 +93,8 @@ class Layout:
         mesh = self.placement and self.placement.mesh
         if isinstance(mesh, jax.sharding.Mesh):
             return mesh.devices.flat[0].platform
-        return jax.default_backend()
+        default: Any = jax.default_device.value
+        return getattr(default, "platform", default) or jax.default_backend()
 
     def replace(self, **changes: Any) -> "Layout":
         return dataclasses.replace(self, **changes)

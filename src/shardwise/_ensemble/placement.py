@@ -79,7 +79,7 @@ def constrain(x: Any, placement: Placement, size: int, mapped: bool) -> Any:
         return x
     sharding = NamedSharding(mesh, placement.spec(size, mapped))
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-        if AxisType.Explicit not in mesh.axis_types:
+        if not placement.is_typed:
             return jax.lax.with_sharding_constraint(x, sharding)
         x = jax.sharding.reshard(x, placement.typed(size, mapped))
         # A type holds no devices, so an enclosing jit has to learn them from here.

@@ -64,21 +64,25 @@ def make_plan(
         return is_barrier(eqn, policy) or not POOLS.isdisjoint(primitives_in(eqn))
 
     flat = inline(closed, lambda eqn: in_the_way(eqn) or holds_guard(eqn))
-    flat = expose_guards(flat) if policy.xla else flat
+    flat = expose_guards(flat, lambda eqn: is_barrier(eqn, policy))
     return _Planner(flat, mapped, policy, wanted).plan()
 
 
 def is_barrier(eqn: JaxprEqn, policy: Policy) -> bool:
     """Whether `eqn` holds a collective, or something that lanes cannot run."""
-    if collectives_in(eqn, policy.axis):
+    if collectives_in(eqn, policy.axis) or eqn.primitive is fault_p:
         return True
     if policy.xla:
-        return eqn.primitive is fault_p or (_opens(eqn) and holds_guard(eqn))
+        return _opens(eqn) and holds_guard(eqn)
     return _lanes.obstacle(eqn, insist=policy.insist) is not None
 
 
 def _opens(eqn: JaxprEqn) -> bool:
-    return eqn.primitive.name in CONTROL_FLOW or callee(eqn) is not None
+    """Whether we can plan the inside of `eqn`."""
+    # Some branches of a choice by platform cannot even be lowered on this one.
+    by_platform = eqn.params.get("branches_platforms") is not None
+    control = eqn.primitive.name in CONTROL_FLOW and not by_platform
+    return control or callee(eqn) is not None
 
 
 def _find_barriers(closed: ClosedJaxpr, policy: Policy) -> list[bool]:
@@ -193,7 +197,7 @@ class _Planner:
         return Exchange(invars, outvars, mapped, (varies,) * len(outvars), eqns)
 
     def _barrier(self, eqn: JaxprEqn) -> Step:
-        if eqn.primitive.name in CONTROL_FLOW:
+        if _opens(eqn):
             return self._control(eqn)
         if eqn.primitive is fault_p:
             mapped = mask_of(eqn.invars, self.varying)
