@@ -14,6 +14,7 @@ from jax._src import traceback_util as _traceback_util
 from jax._src.array import ArrayImpl as ArrayImpl
 from jax._src.core import NamedAxisEffect as NamedAxisEffect
 from jax._src.core import auto_insert_reshard as auto_insert_reshard
+from jax._src.core import custom_typechecks as custom_typechecks
 from jax._src.core import extend_axis_env_nd as extend_axis_env_nd
 from jax._src.core import trace_state_clean as trace_state_clean
 from jax._src.dispatch import apply_primitive as apply_primitive

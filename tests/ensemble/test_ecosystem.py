@@ -178,3 +178,9 @@ def test_the_persistent_cache_revives_a_kernel_in_another_process(tmp_path):
         subprocess.check_output(command, env=environment, text=True) for _ in "12"
     ]
     assert outputs == ["[1. 2. 5.] False\n", "[1. 2. 5.] True\n"]
+
+
+def test_jaxs_own_checks_of_types_and_leaks_pass():
+    mean = lambda w: sw.ensemble(lambda x: lax.pmean(x * w, "i"), axis_name="i")(X)
+    with jax.enable_checks(True), jax.check_tracer_leaks():
+        assert_close(jax.jit(jax.grad(lambda w: mean(w).sum()))(1.0), X.sum())

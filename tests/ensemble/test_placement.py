@@ -150,3 +150,11 @@ def test_it_runs_and_differentiates_inside_jax_shard_map(check_vma):
 
     f = jax.jit(jax.value_and_grad(loss, 1), static_argnums=0)
     assert_close(f(sw.ensemble, 0.3), f(jax.vmap, 0.3))
+
+
+def test_vmap_may_run_along_an_explicit_axis():
+    x = np.arange(12, dtype=np.float32).reshape(4, 3)
+    with jax.set_mesh(mesh_of(4, explicit=True)):
+        result = jax.vmap(sw.ensemble(jnp.sin))(jax.device_put(x, P("x")))
+    assert_close(result, np.sin(x))
+    assert jax.typeof(result).sharding.spec == P("x", None)

@@ -72,6 +72,12 @@ def _inside(
     return [jnp.swapaxes(x, 0, 1) if m else x for x, m in zip(outs, layout.out_mapped)]
 
 
+def _led_by(x: Any, mesh_axes: Any) -> Any:
+    """Reshard `x` so that its leading axis, and no other, lies along `mesh_axes`."""
+    sharding = jax.typeof(x).sharding.update(spec=jax.sharding.PartitionSpec(mesh_axes))
+    return jax.sharding.reshard(x, sharding)
+
+
 def _batch(
     axis: Any,
     args: Sequence[Any],
@@ -82,6 +88,10 @@ def _batch(
 ) -> tuple[list[Any], list[int | None]]:
     batched = tuple(dim is not None for dim in dims)
     args = [x if dim is None else jnp.moveaxis(x, dim, 0) for x, dim in zip(args, dims)]
+    if (
+        axis.explicit_mesh_axis
+    ):  # The loop of `_in_turn` cannot run along a sharded axis.
+        args = [_led_by(x, None) if bit else x for x, bit in zip(args, batched)]
     independent = all(layout.out_mapped) and not collectives_of(
         jaxpr.jaxpr, layout.axis
     )
@@ -98,6 +108,8 @@ def _batch(
         outs = _flattened(jaxpr, layout, args, batched, axis.size)
     else:
         outs = _in_turn(jaxpr, layout, args, batched)
+    if axis.explicit_mesh_axis:
+        outs = [_led_by(x, axis.explicit_mesh_axis) for x in outs]
     return outs, [0] * len(outs)
 
 

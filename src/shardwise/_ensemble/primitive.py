@@ -11,7 +11,7 @@ from typing import Any
 
 import jax
 from jax.core import ShapedArray
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Primitive
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Primitive, check_jaxpr
 from jax.interpreters import mlir
 from jax.interpreters import partial_eval as pe
 from jax.sharding import PartitionSpec
@@ -21,6 +21,8 @@ from .._compat_ens import (
     NamedAxisEffect,
     apply_primitive,
     auto_insert_reshard,
+    custom_typechecks,
+    extend_axis_env_nd,
     no_mesh,
 )
 from .backends import plan_for
@@ -84,6 +86,13 @@ def _abstract_eval(*operands: Any, jaxpr: ClosedJaxpr, layout: Layout) -> Any:
     return avals, jaxpr.effects - {NamedAxisEffect(layout.axis)}
 
 
+def _typecheck(_: Any, *atoms: Any, jaxpr: ClosedJaxpr, layout: Layout) -> Any:
+    with extend_axis_env_nd([(layout.axis, layout.size)]):
+        check_jaxpr(jaxpr.jaxpr)
+    avals = (atom.aval for atom in atoms)
+    return ensemble_p.abstract_eval(*avals, jaxpr=jaxpr, layout=layout)
+
+
 def _dce(used: list[bool], *rest: Any) -> tuple[list[bool], JaxprEqn | None]:
     eqn = rest[-1]  # Newer JAX passes the liveness of references before it.
     jaxpr, layout = eqn.params["jaxpr"], eqn.params["layout"]
@@ -100,6 +109,7 @@ def _dce(used: list[bool], *rest: Any) -> tuple[list[bool], JaxprEqn | None]:
     )
 
 
+custom_typechecks[ensemble_p] = _typecheck
 pe.dce_rules[ensemble_p] = _dce
 
 # The identity, with a result whose type has no mesh, like those of a member's jaxpr.
