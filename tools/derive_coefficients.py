@@ -37,7 +37,7 @@ class Fit:
     tolerance: float = 0.5
 
 
-def odd_tail(f):
+def odd_tail(f) -> dict:
     """The function P and its weight in f(x) = x + x**3 * P(x**2)."""
     function = lambda z: (f(mp.sqrt(z)) / mp.sqrt(z) - 1) / z
     return {"function": function, "weight": lambda z: z * mp.sqrt(z) / f(mp.sqrt(z))}

@@ -105,7 +105,7 @@ def row(function, count):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--points", type=int, default=6000)
     points = parser.parse_args().points
     rows = [row(function, points) for function in FUNCTIONS if function.primitive]

@@ -111,7 +111,9 @@ def primitives_by_family():
     families = {title: [] for title in FAMILIES}
     for name in homes.keys() - INTERNAL:
         # A new module has a row of its own until it is given a family above.
-        title = family_of.get(homes[name], homes[name].replace("_", " ").capitalize())
+        title = family_of.get(homes[name]) or (
+            homes[name].replace("_", " ").capitalize()
+        )
         families.setdefault(title, []).append(name)
     return families
 

@@ -2,7 +2,7 @@
 
 import math
 
-import numpy as np
+import jax.numpy as jnp
 from jax import Array, lax
 
 from ..._compat_maths import SPECIAL_FUNCTIONS_TAKE_LIMITS
@@ -56,7 +56,7 @@ def _pair_times(pair: Pair, x: Array) -> Pair:
 def _lgamma_left(x: Array) -> Array:
     """lgamma(x) among its negative roots, from 1 / gamma(x) in twice the precision."""
     t = x - nearest(x)
-    table = np.array(coefficients.RECIPROCAL_GAMMA[width(x)], x.dtype).reshape(-1, 2)
+    table = jnp.array(coefficients.RECIPROCAL_GAMMA[width(x)], x.dtype).reshape(-1, 2)
 
     def add_term(total: Pair, term: Array) -> tuple[Pair, None]:
         product, product_error = two_product(total[0], t)
