@@ -1,6 +1,7 @@
 """The scalar generators against Random123's known answers, and against JAX."""
 
 import inspect
+from functools import partial
 from pathlib import Path
 
 import jax
@@ -21,6 +22,11 @@ def name(request):
     name, partitionable = request.param
     with jax.enable_x64(), jax.threefry_partitionable(partitionable):
         yield name
+
+
+def sizes():
+    """Only the unpartitionable layout treats odd and even sizes differently."""
+    return [11] if jax.config.jax_threefry_partitionable else [6, 11]
 
 
 def words(key):
@@ -57,19 +63,23 @@ def test_fold_in_is_jaxs(name):
     assert_array_equal(ours, words(jax.random.fold_in(key, data)))
 
 
-@pytest.mark.parametrize("size", [6, 11])
-def test_split_is_jaxs(name, size):
+def test_split_is_jaxs(name):
     key = jax.random.key(3, impl=name)
-    ours = each_index(lambda i: COUNTER_BASED[name].split_at(words(key), i, size), size)
-    assert_array_equal(np.stack(ours, 1), words(jax.random.split(key, size)))
+    for size in sizes():
+        at = partial(COUNTER_BASED[name].split_at, words(key), size=size)
+        ours = np.stack(each_index(at, size), 1)
+        assert_array_equal(ours, words(jax.random.split(key, size)))
 
 
-@pytest.mark.parametrize("size", [6, 11])
 @pytest.mark.parametrize("width", [8, 16, 32, 64])
-def test_bits_are_jaxs(name, width, size):
-    key, generator = jax.random.key(3, impl=name), COUNTER_BASED[name]
-    ours = each_index(lambda i: generator.bits_at(words(key), i, size, width), size)
-    assert_array_equal(ours, jax.random.bits(key, (size,), f"uint{width}"), strict=True)
+def test_bits_are_jaxs(name, width):
+    key = jax.random.key(3, impl=name)
+    for size in sizes():
+        at = partial(
+            COUNTER_BASED[name].bits_at, words(key), size=size, bit_width=width
+        )
+        theirs = jax.random.bits(key, (size,), f"uint{width}")
+        assert_array_equal(each_index(at, size), theirs, strict=True)
 
 
 @pytest.mark.skipif(
