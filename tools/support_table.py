@@ -78,7 +78,7 @@ complex operands wherever JAX allows them. So do these:
 | Host callbacks, `jax.debug.print` | They call Python. |
 | `float16`, `bfloat16` and smaller floats | Lanes have no arithmetic for them. |
 | `rbg` and `unsafe_rbg` keys | Under `vmap`, their draws depend on the whole batch. |
-| `eig`, `schur`, `hessenberg`, `tridiagonal`, `approx_top_k` | They have no rule. |
+| `eig`, `schur`, `hessenberg`, `tridiagonal` | They have no rule. |
 | An FFT whose length has a prime factor above {prime} | It has no rule. |
 
 XLA is faster past the sizes below, which are those of one member. `backend="auto"`

@@ -10,7 +10,7 @@ from jax.extend import core
 from shardwise import _compat, _lanes
 from shardwise._lanes import kernel
 from shardwise._lanes.llvm.target import host
-from shardwise._lanes.plan import make_plan
+from shardwise._lanes.tuning import make_plan
 
 # XLA would spend far longer optimising these programs than running them.
 QUICKLY = {

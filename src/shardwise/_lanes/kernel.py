@@ -21,8 +21,9 @@ from .llvm.module import modules
 from .lowering.arrays import SMALL
 from .lowering.program import lower
 from .passes import optimise
-from .plan import Plan, make_plan
+from .plan import Plan
 from .settings import current_settings
+from .tuning import make_plan
 
 _MAX_MEMBERS = 2**31 - 1
 
