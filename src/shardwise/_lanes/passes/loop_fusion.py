@@ -96,7 +96,10 @@ def _fuse_earlier(block: Block, position: int, keep_parallel: bool) -> int | Non
             (after if depends or effect else before).append(op)
             if depends or effect:
                 tainted.update(op.results)
-        if needed.isdisjoint(tainted.difference(first.results)):
+        # Reading an array during or after its update would cost a copy of it.
+        updated = {arg for arg in second.args if arg.size and arg.const is None}
+        in_place = updated.isdisjoint(operands([first, *after]))
+        if in_place and needed.isdisjoint(tainted.difference(first.results)):
             _merge(first, second, forwarded)
             block.ops[earlier : position + 1] = [*before, first, *after]
             return earlier + len(before)
