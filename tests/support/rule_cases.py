@@ -160,6 +160,15 @@ def fused_products(dtype):
 
 
 @cases(*FLOATS)
+def remainders(dtype):
+    """Dividends next to a multiple, on both sides of where a quotient stays exact."""
+    rng, digits = np.random.default_rng(0), np.finfo(dtype).nmant
+    y = (rng.normal(size=2000) * 2.0 ** rng.integers(-120, 90, 2000)).astype(dtype)
+    x = y * np.round(2 ** rng.uniform(-1, digits + 3, 2000)).astype(dtype)
+    return lax.rem, np.nextafter(x, x * rng.integers(0, 3, 2000).astype(dtype)), y
+
+
+@cases(*FLOATS)
 def total_orders(dtype):
     def member(x, y):
         return [p.bind(x, y) for p in (lax.eq_to_p, lax.lt_to_p, lax.le_to_p)]

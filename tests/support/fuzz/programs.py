@@ -1,8 +1,10 @@
 """Random members: nested control flow around random steps, with their arguments."""
 
 import random
+from functools import partial
 from math import prod
 
+import equinox.internal as eqxi
 import jax
 import numpy as np
 from jax import lax
@@ -12,6 +14,7 @@ from . import steps
 from .scope import BOOL, INT, MAX_SIZE, Scope, convert
 
 _MAX_DEPTH = 3
+_FLOAT = np.dtype(np.float32)
 # Arrays are unrolled up to 12 elements, and an axis of 128 is reduced in parts.
 _SIZES = [0, *[1, 2, 3, 3, 4, 5, 8, 12, 13, 13, 16, 17, 24, 40] * 2, 128, 131, 256, 300]
 _DTYPES = ["?", "i1", "u1", "i2", "u2", "i4", "i4", "i4", "u4", "f4", "f4"]
@@ -98,7 +101,9 @@ def _while(s, extra_steps=0):
         _advance(inner, extra_steps)
         return lax.add(count, np.int32(1)), _next_state(inner, state)
 
-    count, state = lax.while_loop(test, body, (start, _state(s)))
+    # Equinox's loop guards each carry with a flag, which the compiler tries to drop.
+    loop = lax.while_loop if s.chance(0.85) else partial(eqxi.while_loop, kind="lax")
+    count, state = loop(test, body, (start, _state(s)))
     return [count] * s.chance(0.3) + state
 
 
@@ -123,17 +128,34 @@ def _switch(s):
 _CONTROL = [_scan, _scan, _fori, _while, _while, _cond, _cond, _switch]
 
 
+def _positive(x):
+    x = lax.abs(convert(x, _FLOAT))
+    return lax.add(lax.mul(x, np.float32(0.1)), np.float32(1 / 3))
+
+
 def _rounded(s):
     """A result whose bits depend on the order of its sums. Its terms are positive."""
-    x = lax.abs(convert(s.array(), np.dtype(np.float32)))
-    x = lax.add(lax.mul(x, np.float32(0.1)), np.float32(1 / 3))
+    x = _positive(s.array())
     axis = s.rng.randrange(x.ndim)
     batch = [a for a in range(x.ndim) if a != axis]
     return s.rng.choice([
         lambda: lax.reduce_sum(x, s.axes(x)),
         lambda: lax.cumsum(x, axis),
+        lambda: _rounded_product(s),
         lambda: lax.dot_general(x, x, (([axis], [axis]), (batch, batch))),
     ])()  # fmt: skip
+
+
+def _rounded_product(s):
+    """The same for a long matrix product, which is read in a loop."""
+    rows, few = s.rng.choice([128, 131, 300]), s.rng.choice([2, 4, 5])
+    tall = _positive(s.get((rows, few), _FLOAT))
+
+    def step(_, x):
+        return lax.mul(lax.dot(lax.dot(x, tall.T), tall), np.float32(1e-4))
+
+    start = _positive(s.get((s.rng.choice([1, 3, 7]), few), _FLOAT))
+    return lax.fori_loop(np.int32(0), np.int32(2), step, start)
 
 
 def _layout(rng):

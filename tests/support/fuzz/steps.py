@@ -192,6 +192,13 @@ def scatter(s, x=None):
     return [exact(s.rng.choice(kinds)(x, starts, updates, numbers, mode=mode))]
 
 
+def update_if(s, x=None):
+    x = s.array() if x is None else x
+    cases = [x, *s.rng.choice([dynamic_update, scatter])(s, x)]
+    s.rng.shuffle(cases)
+    return [lax.select(s.get((), BOOL), *cases)]
+
+
 def reduce(s):
     x = s.pick(lambda x: x.ndim and (x.size or x.dtype.kind != "f"))
     x = s.array() if x is None else x
@@ -252,6 +259,7 @@ STEPS = {
     dynamic_update: 5,
     gather: 3,
     scatter: 3,
+    update_if: 1.5,
     reduce: 4,
     extreme_position: 0.7,
     cumulative: 0.7,
@@ -259,4 +267,13 @@ STEPS = {
     draw: 0.4,
 }
 # The steps that can give the next value of a carried array.
-UPDATES = [binary, binary, select, reverse, roll, scatter, *[dynamic_update] * 3]
+UPDATES = [
+    binary,
+    binary,
+    select,
+    reverse,
+    roll,
+    scatter,
+    update_if,
+    *[dynamic_update] * 3,
+]
