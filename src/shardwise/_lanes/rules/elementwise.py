@@ -151,7 +151,7 @@ def _rem(b: Builder, node: Node, x: Value, y: Value) -> Value:
     quick = b.op("and", quick, b.op("lt", info.tiny / info.eps, modulus))
     quick = b.op("and", quick, b.op("lt", modulus, np.inf))
     # The C library's function takes one lane at a time.
-    exact = b.op("copysign", rest, x)
+    exact = b.select(b.op("lt", size, modulus), x, b.op("copysign", rest, x))
     return b.branch(quick, lambda: [exact], lambda: [b.op("rem", x, y)])[0]
 
 
