@@ -11,7 +11,7 @@ import subprocess
 import sys
 import time
 
-MEMBERS, ROUNDS = 2**19, 7
+MEMBERS, ROUNDS = 2**19, 15
 
 
 def work(address, processes, index):
@@ -34,6 +34,8 @@ def work(address, processes, index):
     )
     mesh = jax.sharding.Mesh(np.array(jax.devices()), ("processes",))
     member, (keys,) = heston(MEMBERS)
+    sharding = jax.NamedSharding(mesh, jax.P("processes"))
+    keys = jax.jit(lambda keys: keys, out_shardings=sharding)(keys)
     paths, times = sw.ensemble(member, mesh=mesh, backend="lanes"), []
     for _ in range(ROUNDS):
         start = time.perf_counter()
