@@ -143,8 +143,8 @@ def evaluate(closed: ClosedJaxpr, *args: Any) -> list[Any]:
 
 def struct(aval: Any, shape: Sequence[int] | None = None) -> jax.ShapeDtypeStruct:
     """The type of `aval` without its mesh, and with another shape if one is given."""
-    shape = aval.shape if shape is None else shape
-    return jax.ShapeDtypeStruct(tuple(shape), aval.dtype, weak_type=aval.weak_type)
+    shape = aval.shape if shape is None else tuple(shape)
+    return jax.ShapeDtypeStruct(shape, aval.dtype, weak_type=aval.weak_type)
 
 
 def trace(
