@@ -42,7 +42,7 @@ def assert_same_draws(ours, theirs, exact=False):
         assert_array_equal(ours, theirs)
     else:
         tolerance = 200 * jnp.finfo(ours.dtype).eps
-        assert_allclose(ours, theirs, rtol=tolerance, atol=tolerance / 10)
+        assert_allclose(ours, theirs, rtol=tolerance, atol=min(tolerance, 2e-6))
 
 
 def quickly(f, *args):

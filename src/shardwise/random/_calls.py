@@ -139,7 +139,8 @@ def _result_sharding(
     avals = [jax.typeof(x) for x in jax.tree.leaves((key, arrays))]
     sharded = [aval for aval in avals if any(aval.sharding.spec)]
     if sharded:
-        with contextlib.suppress(ShardingTypeError, TypeError):
+        # The call is valid without a mesh, so an error means that JAX has no rule.
+        with contextlib.suppress(ShardingTypeError, TypeError, ValueError):
             return jaxs()
     for aval in sharded:
         if aval.shape == result.shape[: aval.ndim]:
