@@ -1,8 +1,12 @@
 """JAX's private names and version differences. No other module may touch either."""
 
+import contextlib
+import dataclasses
+import functools
 import importlib
+import inspect
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -17,14 +21,69 @@ if not (0, 10, 2) <= jax.__version_info__ < (0, 13):
         raise ImportError(_problem)
     warnings.warn(_problem, stacklevel=2)  # A later release may still work.
 
-from jax._src import source_info_util
-from jax._src.interpreters import mlir
-from jax.extend import core
+from jax._src import (
+    checkify,
+    config,
+    core,
+    sharding_impls,
+    source_info_util,
+    traceback_util,
+    util,
+)
+from jax._src import linear_util as lu
+from jax._src import mesh as mesh_lib
+from jax._src import shard_map as shard_map_lib
+from jax._src.array import ArrayImpl
+from jax._src.dispatch import apply_primitive
+from jax._src.dtypes import canonicalize_value
+from jax._src.interpreters import ad, batching, mlir
+from jax._src.interpreters import partial_eval as pe
+from jax._src.lax import parallel
+from jax._src.random import prng
+from jax._src.tree_util import prefix_errors
+from jax.ad_checkpoint import checkpoint_name
+from jax.extend.core import (
+    ClosedJaxpr,  # pyright: ignore[reportPrivateImportUsage]
+    Jaxpr,
+    JaxprEqn,
+)
+from jax.ref import AbstractRef
+
+# Names that are passed on as they are
+
+__all__ = ["ClosedJaxpr", "ad", "apply_primitive", "batching", "pe", "prefix_errors"]
+
+Infer: Any = shard_map_lib.Infer
+JaxprEqnContext = core.JaxprEqnContext
+NamedAxisEffect = core.NamedAxisEffect
+ShardingTypeError = core.ShardingTypeError
+api_boundary = traceback_util.api_boundary
+auto_insert_reshard = core.auto_insert_reshard
+backward_pass = ad.backward_pass
+cached_per_config = util.cache()
+concrete_mesh = mesh_lib.get_concrete_mesh
+custom_typechecks = core.custom_typechecks
+extend_axis_env_nd = core.extend_axis_env_nd
+jvp_jaxpr = ad.jvp_jaxpr
+manual_part_of_spec = shard_map_lib._manual_spec
+mesh_of_arguments = shard_map_lib.get_mesh_from_args
+no_source = source_info_util.new_source_info
+partial_eval_jaxpr_nounits = pe.partial_eval_jaxpr_nounits
+psum_invariant_p = parallel.psum_invariant_p
+pvary_p = core.pvary_p
+trace_state_clean = core.trace_state_clean
+weakref_lru_cache = util.weakref_lru_cache
+
+ARRAY_TYPES: frozenset[type] = frozenset({ArrayImpl, prng.PRNGKeyArray})
+HAS_STREAMS = "num_streams" in inspect.signature(jax.random.bits).parameters
+# JAX 0.10 gives NaN for digamma(0), zeta(s, inf) and igamma(inf, x). JAX 0.12 gives
+# their limits.
+SPECIAL_FUNCTIONS_TAKE_LIMITS = jax.__version_info__ >= (0, 11)
 
 # Jaxprs
 
 
-def open_jaxpr(jaxpr: Any) -> tuple[core.Jaxpr, list[Any]]:
+def open_jaxpr(jaxpr: Any) -> tuple[Jaxpr, list[Any]]:
     """A jaxpr, closed or not, as an open jaxpr and its constants."""
     return getattr(jaxpr, "jaxpr", jaxpr), list(getattr(jaxpr, "consts", ()))
 
@@ -37,27 +96,9 @@ def scan_counts(params: dict[str, Any]) -> tuple[int, int]:
     return len(consts), len(carry)
 
 
-def user_frames(eqn: core.JaxprEqn) -> list[Any]:
+def user_frames(eqn: JaxprEqn) -> list[Any]:
     """The frames outside JAX that made an equation, innermost first."""
     return list(source_info_util.user_frames(eqn.source_info.traceback))
-
-
-def _unsharded_gamma(key: Any, a: Any, *, log_space: bool, **_: Any) -> Any:
-    samplers: Any = importlib.import_module("jax._src.random.core")
-    return samplers._gamma_impl_local(key, a, log_space=log_space, use_vmap=True)
-
-
-def _unsharded_poisson(key: Any, rate: Any, *, dtype: Any, **_: Any) -> Any:
-    samplers: Any = importlib.import_module("jax._src.random.core")
-    return samplers._poisson_impl_local(key, rate, dtype=dtype)
-
-
-# JAX 0.12 wraps these functions in lowerings that first deal with sharding.
-_UNSHARDED = {
-    "_random_gamma_lowering": _unsharded_gamma,
-    "_random_poisson_lowering": _unsharded_poisson,
-    "_gamma_grad_lowering": jax.lax.random_gamma_grad,
-}
 
 
 def lowering_function(primitive: core.Primitive) -> Callable[..., Any] | None:
@@ -68,12 +109,14 @@ def lowering_function(primitive: core.Primitive) -> Callable[..., Any] | None:
     entry = on_cpu or mlir._lowerings.get(primitive)
     rule: Any = getattr(entry, "rule", entry)
     if not getattr(rule, "__qualname__", "").startswith("lower_fun."):
-        return _UNSHARDED.get(getattr(getattr(rule, "func", rule), "__name__", ""))
+        # JAX 0.12 wraps this function in a lowering that first deals with sharding.
+        name = getattr(getattr(rule, "func", rule), "__name__", "")
+        return jax.lax.random_gamma_grad if name == "_gamma_grad_lowering" else None
     cells = dict(zip(rule.__code__.co_freevars, rule.__closure__))
     return cells["fun"].cell_contents
 
 
-def callback_function(eqn: core.JaxprEqn) -> Callable[..., Any] | None:
+def callback_function(eqn: JaxprEqn) -> Callable[..., Any] | None:
     """The user's function behind a `pure_callback` equation."""
     return getattr(eqn.params["callback"], "callback_func", None)
 
@@ -96,10 +139,8 @@ def generator_bits(
     """What `random_bits` returns for one key. Only JAX 0.12 has several streams."""
     if streams == 1:
         return generator.random_bits(words, width, shape)
-    prng: Any = importlib.import_module("jax._src.random.prng")
-    return prng.random_bits_impl_base(
-        generator, words, 0, bit_width=width, shape=shape, num_streams=streams
-    )
+    bits: Any = prng.random_bits_impl_base
+    return bits(generator, words, 0, bit_width=width, shape=shape, num_streams=streams)
 
 
 def gamma_draws(key: Any, a: Any, *, log_space: bool, **_: Any) -> Any:
@@ -118,3 +159,181 @@ def poisson_draws(key: Any, rate: Any, *, dtype: Any, **_: Any) -> Any:
 def key_words(keys: Any) -> np.ndarray:
     """The words of concrete keys, even while a trace is in progress."""
     return np.asarray(keys._base_array)
+
+
+def jax_generators() -> list[str]:
+    """The names that `jax.random.key` accepts."""
+    return list(prng.prngs)
+
+
+# Meshes
+
+# `checkpoint_name(x, CAST + axis)` records a `lax.pcast(x, axis, to="varying")`.
+CAST = "varying along "
+
+
+class _HiddenMesh(mesh_lib.AbstractMesh):
+    """An empty mesh that shows its manual axes to `lax.pcast` alone.
+
+    Seeing them, the cast returns its operand unchanged. That operand matters to
+    gradients, so it is read from the cast's frame and marked in the trace.
+    """
+
+    hidden_axes: tuple
+
+    @property
+    def manual_axes(self) -> tuple:  # pyright: ignore[reportIncompatibleVariableOverride]
+        frame: Any = inspect.currentframe()
+        cast = frame.f_back.f_back  # It asks from within a generator expression.
+        if cast is None or cast.f_code is not core.pvary.__code__:
+            return ()
+        for axis in cast.f_locals["axes"]:
+            checkpoint_name(cast.f_locals["x"], f"{CAST}{axis}")
+        return self.hidden_axes
+
+
+@functools.cache
+def _hidden_mesh(axes: tuple) -> _HiddenMesh:
+    mesh = object.__new__(_HiddenMesh)
+    for name in ("axis_sizes", "axis_names", "axis_types", "abstract_device", "size"):
+        object.__setattr__(mesh, name, getattr(mesh_lib.empty_abstract_mesh, name))
+    object.__setattr__(mesh, "hidden_axes", axes)
+    return mesh
+
+
+def without_devices() -> contextlib.AbstractContextManager:
+    """Clear the concrete mesh that `jax.set_mesh` installed."""
+    return sharding_impls._internal_use_concrete_mesh(mesh_lib.empty_concrete_mesh)
+
+
+@contextlib.contextmanager
+def without_mesh(manual_axes: Sequence) -> Iterator[None]:
+    """Hide the ambient mesh and switch off varying-axis types."""
+    with (
+        jax.sharding.use_abstract_mesh(_hidden_mesh(tuple(manual_axes))),
+        without_devices(),
+        config._check_vma(False),
+    ):
+        yield
+
+
+def mesh_is_hidden() -> bool:
+    """Whether this is running under `without_mesh`."""
+    return isinstance(jax.sharding.get_abstract_mesh(), _HiddenMesh)
+
+
+def types_track_variance() -> bool:
+    """Whether this is running inside a `jax.shard_map` whose checks are on."""
+    return config._check_vma.value
+
+
+def casts_are_automatic() -> bool:
+    """False if the user has asked JAX to insert no `pcast` of its own."""
+    return config.auto_pcast.value
+
+
+def resolve_mesh(mesh: Any, axis_names: Any, infer: bool) -> tuple[Any, frozenset]:
+    """The mesh and newly manual axes that `jax.shard_map` would use, or its error."""
+    specs = Infer if infer else ()
+    mesh, axes = shard_map_lib._shmap_checks(mesh, axis_names, specs, (), False)
+    return mesh, axes - set(mesh.manual_axes)
+
+
+@contextlib.contextmanager
+def no_mesh() -> Iterator[None]:
+    """Trace as though no mesh had ever been set."""
+    with (
+        jax.sharding.use_abstract_mesh(mesh_lib.empty_abstract_mesh),
+        without_devices(),
+        config._check_vma(False),
+    ):
+        yield
+
+
+def partitioned_devices(ctx: Any) -> int:
+    """How many devices XLA partitions a lowering over: one, inside a `shard_map`."""
+    context = ctx.module_context.axis_context
+    automatic = isinstance(context, sharding_impls.ShardingContext)
+    return context.num_devices if automatic else 1
+
+
+# Tracing and transformations
+
+
+def is_eager() -> bool:
+    """Whether operations run at once, perhaps under `grad` or `vmap`."""
+    traces = core.unsafe_get_trace_stack(core.trace_ctx.trace)
+    return not any(isinstance(trace, pe.DynamicJaxprTrace) for trace in traces)
+
+
+def stage(fn: Callable, avals: Sequence, origin: Any) -> ClosedJaxpr:
+    """Trace a function of flat arguments. `origin` is JAX's debug information."""
+    wrapped = lu.wrap_init(fn, debug_info=origin.with_unknown_names())
+    jaxpr, _, consts = pe.trace_to_jaxpr_dynamic(wrapped, list(avals))
+    return ClosedJaxpr(jaxpr, consts)
+
+
+def lift_consts(closed: ClosedJaxpr) -> tuple[Jaxpr, list]:
+    """A jaxpr that takes its constants as leading arguments, and those constants."""
+    return pe.convert_constvars_jaxpr(closed.jaxpr), list(closed.consts)
+
+
+def inline(jaxpr: Jaxpr, args: Sequence) -> list:
+    """Evaluate a jaxpr. While staging, copy its equations, which is much quicker."""
+    trace: Any = core.trace_ctx.trace
+    has_refs = any(isinstance(var.aval, AbstractRef) for var in jaxpr.invars)
+    is_staging = type(trace) is pe.DynamicJaxprTrace and not trace.requires_low
+    if has_refs or jaxpr.is_high or not is_staging:
+        return core.eval_jaxpr(jaxpr, (), *args)
+    here = source_info_util.current()
+    tracers = [trace.to_jaxpr_tracer(canonicalize_value(x), here) for x in args]
+    values = dict(zip(jaxpr.invars, tracers, strict=True))
+
+    def read(atom):
+        if isinstance(atom, core.Literal):
+            return pe.DynamicJaxprTracer(trace, atom.aval, atom, here)
+        return values[atom]
+
+    for eqn in jaxpr.eqns:
+        names = here.name_stack + eqn.source_info.name_stack
+        results = trace.emit_eqn(
+            [read(atom) for atom in eqn.invars],
+            [var.aval for var in eqn.outvars],
+            eqn.primitive,
+            eqn.params,
+            eqn.effects,
+            eqn.source_info.replace(name_stack=names),
+            eqn.ctx,
+        )
+        values.update(zip(eqn.outvars, results))
+    return [read(atom) for atom in jaxpr.outvars]
+
+
+def transforms_of(eqn: JaxprEqn) -> list[str]:
+    """The transformations, such as "jvp" and "transpose", that made an equation."""
+    stack = eqn.source_info.name_stack.stack
+    return [s.name for s in stack if isinstance(s, source_info_util.Transform)]
+
+
+def without_mesh_axis(axis_data: Any) -> Any:
+    """The description of a vmapped axis, less the mesh axis that it is split over."""
+    return dataclasses.replace(axis_data, spmd_name=None, _ema=None)
+
+
+def hide_frames(folder: str) -> None:
+    """Leave a folder's frames out of tracebacks and source lines, as JAX's own are."""
+    traceback_util.register_exclusion(folder)
+    source_info_util.register_exclusion(folder)
+
+
+def checkify_through(primitive: Any, expansion: Callable[..., Any]) -> None:
+    """Have `checkify` check `expansion(*operands, **params)`, a closed jaxpr."""
+    contexts = int(hasattr(checkify, "CheckifyContext"))
+
+    def rule(*args: Any, **params: Any) -> Any:
+        context, (error, enabled, *operands) = args[:contexts], args[contexts:]
+        jaxpr = expansion(*operands, **params)
+        check: Any = checkify.checkify_jaxpr
+        return check(*context, jaxpr, enabled, error, *operands)
+
+    checkify.error_checks[primitive] = rule

@@ -7,7 +7,7 @@ A call goes through `arguments` (what is mapped), `staging` (trace one member) a
 
 import os
 
-from .._compat_ens import hide_frames
+from .._compat import hide_frames
 from . import autodiff, batching, checks  # noqa: F401  (they register their rules)
 from .api import ensemble, recording_ensemble
 from .calling import Ensemble

@@ -13,7 +13,7 @@ import jax
 from jax.extend.core import ClosedJaxpr
 from jax.interpreters import ad
 
-from .._compat_ens import (
+from .._compat import (
     extend_axis_env_nd,
     jvp_jaxpr,
     no_mesh,

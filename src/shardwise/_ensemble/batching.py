@@ -10,7 +10,7 @@ from jax import lax
 from jax.extend.core import ClosedJaxpr
 from jax.interpreters import batching
 
-from .._compat_ens import NamedAxisEffect
+from .._compat import NamedAxisEffect
 from .jaxprs import Mask, evaluate, invert, merge, struct, trace
 from .layout import Layout
 from .primitive import bind, ensemble_p

@@ -11,7 +11,7 @@ import numpy as np
 from jax.sharding import NamedSharding
 
 from .. import _lanes
-from .._compat_ens import api_boundary, array_types, trace_state_clean
+from .._compat import ARRAY_TYPES, api_boundary, trace_state_clean
 from . import arguments, hosts, placement
 from .arguments import Call, Mixed
 from .faults import Verdict
@@ -21,7 +21,7 @@ from .staging import Options, members_of, stage
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
-_PLAIN = array_types() | {np.ndarray, float}
+_PLAIN = ARRAY_TYPES | {np.ndarray, float}
 _DEFAULTS = _lanes.DEFAULT_SETTINGS
 _flatten = jax.tree_util.default_registry.flatten
 _config: Any = jax.config

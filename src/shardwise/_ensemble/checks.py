@@ -5,7 +5,7 @@ from typing import Any
 import jax
 from jax.extend.core import ClosedJaxpr
 
-from .._compat_ens import checkify_through
+from .._compat import checkify_through
 from .layout import Layout
 from .primitive import ensemble_p
 from .regions import vmapped

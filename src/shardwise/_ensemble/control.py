@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from .._compat_ens import scan_counts
+from .._compat import scan_counts
 from .jaxprs import Mask
 from .shard import Shard, select_rows
 from .steps import Control, Plan
@@ -43,7 +43,7 @@ def _swap_leading(values: Sequence[Any], mapped: Mask) -> list[Any]:
 
 def _scan(runner: Runner, step: Control, args: Sequence[Any], faults: Any) -> State:
     (body,), params = step.plans, step.eqn.params
-    start, count = scan_counts(step.eqn)
+    start, count = scan_counts(step.eqn.params)
     end = start + count
     args = runner.shard.spread(args, step.mapped, body.mapped)
 

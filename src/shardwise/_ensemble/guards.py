@@ -11,7 +11,7 @@ from typing import Any
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Primitive, jaxprs_in_params
 
 from .. import _compat, _lanes
-from .._compat_ens import weakref_lru_cache
+from .._compat import weakref_lru_cache
 from .jaxprs import build, constants_of, variables
 
 # Its operands are a predicate and the index of a message. It is never bound.

@@ -16,7 +16,7 @@ from jax.extend.core import (
 )
 from jax.interpreters import partial_eval as pe
 
-from .._compat_ens import (
+from .._compat import (
     NamedAxisEffect,
     extend_axis_env_nd,
     no_mesh,

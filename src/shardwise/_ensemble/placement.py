@@ -8,7 +8,7 @@ import jax
 from jax.core import Tracer
 from jax.sharding import AxisType, NamedSharding
 
-from .._compat_spmd import mesh_is_hidden
+from .._compat import mesh_is_hidden
 from .layout import Placement
 
 

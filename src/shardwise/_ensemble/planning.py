@@ -7,7 +7,7 @@ from typing import NamedTuple
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
 
 from .. import _lanes
-from .._compat_ens import weakref_lru_cache
+from .._compat import weakref_lru_cache
 from .._lanes import source_line
 from . import collectives
 from .guards import expose_guards, fault_p, holds_guard

@@ -17,7 +17,7 @@ from jax.interpreters import partial_eval as pe
 from jax.sharding import PartitionSpec
 
 from .. import _lanes
-from .._compat_ens import (
+from .._compat import (
     NamedAxisEffect,
     apply_primitive,
     auto_insert_reshard,

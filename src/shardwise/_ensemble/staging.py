@@ -12,7 +12,7 @@ from jax.core import ShapedArray, Tracer
 from jax.extend.core import ClosedJaxpr, Jaxpr
 
 from .. import _trace
-from .._compat_ens import weakref_lru_cache
+from .._compat import weakref_lru_cache
 from . import placement
 from .arguments import Call, Leaf, broadcast_axes, find_members, split_result
 from .jaxprs import build

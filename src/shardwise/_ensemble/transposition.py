@@ -13,7 +13,7 @@ from jax import lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 from jax.interpreters import ad
 
-from .._compat_ens import (
+from .._compat import (
     backward_pass,
     extend_axis_env_nd,
     no_mesh,
@@ -68,7 +68,10 @@ def _summing_each_step(
         if eqn.primitive.name == "scan" and is_barrier(eqn, policy):
             avals: Any = [atom.aval for atom in eqn.invars]
             mask = tuple(
-                i < scan_counts(eqn)[0] and moving[i] and not own[i] and a.size > _LARGE
+                i < scan_counts(eqn.params)[0]
+                and moving[i]
+                and not own[i]
+                and a.size > _LARGE
                 for i, a in enumerate(avals)
             )
             chosen.update({id(eqn): mask} if any(mask) else {})

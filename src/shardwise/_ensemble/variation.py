@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, jaxprs_in_params
 
-from .._compat_ens import scan_counts, weakref_lru_cache
+from .._compat import scan_counts, weakref_lru_cache
 from .jaxprs import Mask, callee
 
 # Each collective: the parameter that names its axes, and whether its result is shared.
@@ -57,7 +57,7 @@ def _either(*masks: Sequence[bool]) -> Mask:
 
 def scan_inputs(eqn: JaxprEqn, mapped: Mask, outputs: Analysis) -> Mask:
     """Which inputs of a scan's body differ between members, on any iteration."""
-    start, count = scan_counts(eqn)
+    start, count = scan_counts(eqn.params)
     while True:
         carry = mapped[start : start + count]
         grown = _either(carry, outputs(eqn.params["jaxpr"], mapped))
@@ -81,7 +81,7 @@ def while_carry(eqn: JaxprEqn, mapped: Mask, outputs: Analysis) -> Mask:
 
 
 def scan_outputs(eqn: JaxprEqn, mapped: Mask, outputs: Analysis) -> Mask:
-    start, count = scan_counts(eqn)
+    start, count = scan_counts(eqn.params)
     inputs = scan_inputs(eqn, mapped, outputs)
     return inputs[start : start + count] + outputs(eqn.params["jaxpr"], inputs)[count:]
 

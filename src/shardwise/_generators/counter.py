@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 import numpy as np
 from jax import lax
 
-from shardwise._compat_rand import HAS_STREAMS
+from shardwise._compat import HAS_STREAMS
 
 # Scalars of type uint32: JAX arrays, or NumPy scalars for constants.
 Word = Any

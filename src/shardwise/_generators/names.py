@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from shardwise._compat import is_key_dtype, key_generator
-from shardwise._compat_rand import jax_generators
+from shardwise._compat import is_key_dtype, jax_generators, key_generator
 
 _REGISTERED: dict[str, Any] = {}
 

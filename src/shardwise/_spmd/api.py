@@ -10,7 +10,7 @@ from jax.core import ShapedArray
 from jax.ref import AbstractRef
 from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 
-from shardwise import _compat_spmd as compat
+from shardwise import _compat
 from shardwise._spmd import routes
 from shardwise._spmd.call import Call, split_arguments
 from shardwise._spmd.specs import Layout
@@ -21,7 +21,7 @@ def shard_map(
     /,
     *,
     out_specs: Any,
-    in_specs: Any = compat.Infer,
+    in_specs: Any = _compat.Infer,
     mesh: Mesh | AbstractMesh | None = None,
     axis_names: Set[Hashable] = frozenset(),
     check_vma: bool = True,
@@ -62,7 +62,7 @@ def shard_map(
 
     @functools.wraps(f, updated=())
     def mapped(*args, **kwargs):
-        layout = _layout(mesh, axis_names, in_specs is compat.Infer)
+        layout = _layout(mesh, axis_names, in_specs is _compat.Infer)
         if _is_for_jax_alone((in_specs, out_specs), args):
             bound = functools.partial(f, **kwargs) if kwargs else f
             return jax.shard_map(bound, mesh=mesh, check_vma=check, **options)(*args)
@@ -76,17 +76,17 @@ def shard_map(
 
 
 def _layout(mesh: Any, axis_names: Set, infer: bool) -> Layout:
-    if compat.mesh_is_hidden():
+    if _compat.mesh_is_hidden():
         raise routes.NestedCall
     ambient = jax.sharding.get_abstract_mesh()
     if ambient.manual_axes and getattr(mesh, "shape", None) == ambient.shape:
         mesh = ambient  # A nested call may name the outer call's mesh again.
-    return Layout(*compat.resolve_mesh(mesh, axis_names, infer))
+    return Layout(*_compat.resolve_mesh(mesh, axis_names, infer))
 
 
 def _is_for_jax_alone(specs: Any, args: tuple) -> bool:
     """Whether a call depends on pending reductions, custom types or manual casts."""
-    if not compat.casts_are_automatic():
+    if not _compat.casts_are_automatic():
         return True
     avals = [x.aval for x in jax.tree.leaves(args) if hasattr(x, "aval")]
     if not all(isinstance(aval, ShapedArray | AbstractRef) for aval in avals):

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.sharding import PartitionSpec
 
-from shardwise import _compat_spmd as compat
+from shardwise import _compat
 from shardwise._spmd.specs import Layout, Port, check_port, spec_for_each_leaf
 
 _NUMBERS = (bool, int, float, complex)
@@ -100,7 +100,7 @@ class Call:
 
 def split_arguments(args: tuple, kwargs: dict, in_specs: Any, layout: Layout) -> Leaves:
     """Find the arrays among the arguments, and the spec of each."""
-    infer = in_specs is compat.Infer
+    infer = in_specs is _compat.Infer
     specs = spec_for_each_leaf("in", PartitionSpec() if infer else in_specs, args)
     keyed, tree = jax.tree.flatten_with_path((args, kwargs))
     ports = {}
@@ -117,4 +117,4 @@ def split_arguments(args: tuple, kwargs: dict, in_specs: Any, layout: Layout) ->
 
 def placed_spec(aval: Any, layout: Layout) -> PartitionSpec:
     """How a type says that an array is split over the manual axes."""
-    return compat.manual_part_of_spec(layout.axes, aval.sharding.spec, layout.mesh)
+    return _compat.manual_part_of_spec(layout.axes, aval.sharding.spec, layout.mesh)

@@ -6,8 +6,7 @@ from typing import Any
 from jax.extend.core import Jaxpr, JaxprEqn, Literal
 from jax.ref import AbstractRef
 
-from shardwise._compat import scan_counts
-from shardwise._compat_spmd import ClosedJaxpr
+from shardwise._compat import ClosedJaxpr, scan_counts
 from shardwise._spmd.collectives import bound_axes
 from shardwise._trace.jaxprs import children, opened
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 
-from shardwise import _compat_spmd as compat
+from shardwise import _compat
 from shardwise._spmd.collectives import (
     SUMS,
     is_collective,
@@ -29,8 +29,8 @@ _AUTODIFF = frozenset({"jvp", "transpose"})
 def cast_axis(eqn: JaxprEqn) -> str | None:
     """The name of the axis, if this equation marks a `lax.pcast` to varying."""
     label = eqn.params["name"] if eqn.primitive.name == "name" else None
-    if isinstance(label, str) and label.startswith(compat.CAST):
-        return label.removeprefix(compat.CAST)
+    if isinstance(label, str) and label.startswith(_compat.CAST):
+        return label.removeprefix(_compat.CAST)
     return None
 
 
@@ -40,7 +40,7 @@ def has_casts(jaxpr: Jaxpr) -> bool:
 
 
 def _marks(eqn: JaxprEqn) -> frozenset:
-    return _AUTODIFF.intersection(compat.transforms_of(eqn))
+    return _AUTODIFF.intersection(_compat.transforms_of(eqn))
 
 
 def differentiated(jaxpr: Jaxpr) -> Iterator[tuple[JaxprEqn, frozenset]]:

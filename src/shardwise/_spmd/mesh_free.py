@@ -9,7 +9,7 @@ from jax.extend.core import Jaxpr
 from jax.ref import AbstractRef
 from jax.sharding import PartitionSpec
 
-from shardwise import _compat_spmd as compat
+from shardwise import _compat
 from shardwise._spmd.call import Call, Leaves
 from shardwise._spmd.collectives import ASYNCHRONOUS
 from shardwise._spmd.per_shard import Site
@@ -78,7 +78,7 @@ class MeshFree:
     def _mapped(self, *args: Any) -> list:
         layout = self.call.layout
         tracked = layout.axes if self.call.check else frozenset()
-        if self.call.check and compat.types_track_variance():
+        if self.call.check and _compat.types_track_variance():
             tracked |= set(layout.mesh.manual_axes)
         return jax.shard_map(
             lambda *blocks: self._body(blocks, tracked),
@@ -98,4 +98,4 @@ class MeshFree:
             # Along an enclosing call's axes, each result varies as it happens to.
             found = Typing(site.axes).run(self.jaxpr, ins)
             outs = tuple(axes | (tags & outer) for axes, tags in zip(outs, found))
-        return compat.inline(retype(self.jaxpr, site, ins, outs), blocks)
+        return _compat.inline(retype(self.jaxpr, site, ins, outs), blocks)

@@ -8,7 +8,7 @@ import jax
 from jax.extend.core import Jaxpr, JaxprEqn
 from jax.sharding import PartitionSpec
 
-from shardwise import _compat_spmd as compat
+from shardwise import _compat
 from shardwise._spmd.call import Call, Leaves
 from shardwise._spmd.placement import conform, run_compiled
 from shardwise._spmd.replication import check_replication
@@ -50,8 +50,10 @@ class Native:
 
         avals = [port.aval for port in call.inputs.ports.values()]
         # Otherwise arrays that a library computes at once would span the devices.
-        with compat.without_devices():
-            outer, consts = compat.lift_consts(compat.stage(mapped, avals, call.origin))
+        with _compat.without_devices():
+            outer, consts = _compat.lift_consts(
+                _compat.stage(mapped, avals, call.origin)
+            )
         return cls(call, outer, consts + call.inputs.arrays, results[0])
 
     @property
@@ -72,7 +74,7 @@ class Native:
 
     def run(self) -> Any:
         def evaluate(*args):
-            return compat.inline(self.outer, args)
+            return _compat.inline(self.outer, args)
 
         consts = len(self.args) - len(self.call.inputs.specs)
         specs = (PartitionSpec(),) * consts + self.call.inputs.specs, self.outputs.specs

@@ -24,8 +24,8 @@ from jax.interpreters import mlir
 from jax.interpreters.ad import Zero
 from jax.sharding import AbstractMesh
 
-from shardwise import _compat_spmd as compat
-from shardwise._compat_spmd import ClosedJaxpr, ad, batching, pe
+from shardwise import _compat
+from shardwise._compat import ClosedJaxpr, ad, batching, pe
 from shardwise._spmd.collectives import NAMED, named_axes
 from shardwise._spmd.flow import join
 from shardwise._spmd.variance import is_impure
@@ -55,12 +55,12 @@ class Site(NamedTuple):
         return cls(mesh, varying_axes(scalar))
 
     def hide(self):
-        return compat.without_mesh(self.mesh.manual_axes)
+        return _compat.without_mesh(self.mesh.manual_axes)
 
     def reveal(self, context: Any) -> Any:
         """The settings of a mesh-free equation, with the mesh back in view."""
         with context.manager, jax.sharding.use_abstract_mesh(self.mesh):
-            return compat.JaxprEqnContext()
+            return _compat.JaxprEqnContext()
 
     def typed(self, aval: Any, varying: frozenset) -> Any:
         return with_mesh(aval, self.mesh, varying & self.axes)
@@ -147,7 +147,7 @@ def _jvp(primals, tangents, *, jaxpr, types, site):
 def _batch(axis, args, dims, *, jaxpr, types, site):
     with site.hide():
         batched, out_dims = batching.batch_jaxpr2(
-            jaxpr, compat.without_mesh_axis(axis), tuple(dims)
+            jaxpr, _compat.without_mesh_axis(axis), tuple(dims)
         )
     split = frozenset(axis.spmd_name or ()) & set(site.mesh.manual_axes)
 
@@ -246,7 +246,7 @@ def _drop_dead_code(used, *context):
     return needed, _rewired(eqn, jaxpr, invars, outvars)
 
 
-compat.type_checks[per_shard_p] = _type_check
+_compat.custom_typechecks[per_shard_p] = _type_check
 mlir.register_lowering(per_shard_p, _lower)
 ad.primitive_jvps[per_shard_p] = _jvp
 batching.fancy_primitive_batchers[per_shard_p] = _batch

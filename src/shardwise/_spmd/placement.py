@@ -7,7 +7,7 @@ import jax
 from jax.core import Tracer
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from shardwise import _compat_spmd as compat
+from shardwise import _compat
 from shardwise._spmd.specs import Layout, spec_axes
 
 
@@ -57,13 +57,13 @@ def run_compiled(
     layout: Layout,
 ) -> list:
     """Call a function of flat arguments, under a `jit` if there is none yet."""
-    if not compat.is_eager():
+    if not _compat.is_eager():
         return fn(*args)
     mesh, options = layout.mesh, {}
     if not any(isinstance(arg, Tracer) for arg in args) and not mesh.manual_axes:
         if not isinstance(mesh, Mesh):
-            ambient = compat.concrete_mesh()
-            mesh = compat.mesh_of_arguments(args, mesh if ambient.empty else ambient)
+            ambient = _compat.concrete_mesh()
+            mesh = _compat.mesh_of_arguments(args, mesh if ambient.empty else ambient)
         args = [_moved(arg, spec, mesh) for arg, spec in zip(args, in_specs)]
         if not layout.is_partial:
             options["out_shardings"] = [NamedSharding(mesh, s) for s in out_specs]

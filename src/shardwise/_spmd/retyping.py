@@ -17,8 +17,8 @@ from jax.extend.core import (
     new_jaxpr_eqn,
 )
 
-from shardwise import _compat_spmd as compat
-from shardwise._compat_spmd import ClosedJaxpr
+from shardwise import _compat
+from shardwise._compat import ClosedJaxpr
 from shardwise._spmd import transpose as transpose  # Registers the rule.
 from shardwise._spmd.collectives import NAMED, communicates, named_axes
 from shardwise._spmd.flow import NONE, join, split_while
@@ -83,7 +83,7 @@ class _Builder:
         self.site, self.origin = site, origin
         self.typing = Typing(site.axes)
         self.eqns: list[JaxprEqn] = []
-        self._source = compat.no_source()
+        self._source = _compat.no_source()
         self._contexts: dict[Any, Any] = {}
 
     def add(self, eqn: JaxprEqn, args: list) -> list:
@@ -135,7 +135,7 @@ class _Builder:
             return atom
         missing = tuple(a for a in self.site.mesh.axis_names if a in axes - present)
         aval = self.site.typed(atom.aval, present | axes)
-        return self._emit(compat.pvary_p, [atom], [aval], axes=missing)[0]
+        return self._emit(_compat.pvary_p, [atom], [aval], axes=missing)[0]
 
     def cast(self, atom: Any, axes: frozenset) -> Any:
         """Give a value the type `axes`, knowing that it differs along no others."""
@@ -154,7 +154,7 @@ class _Builder:
     def _opaque(self, eqn: JaxprEqn, args: list) -> list:
         operands = {v: x for v, x in zip(eqn.invars, args) if isinstance(v, Var)}
         results = [Var(var.aval) for var in eqn.outvars]
-        source = eqn.source_info.replace(name_stack=compat.no_source().name_stack)
+        source = eqn.source_info.replace(name_stack=_compat.no_source().name_stack)
         eqns = [eqn.replace(outvars=results, source_info=source)]
         jaxpr = Jaxpr((), list(operands), results, eqns, eqn.effects, self.origin)
         outs = self.typing.run(jaxpr, [varying_axes(x.aval) for x in operands.values()])
@@ -174,7 +174,7 @@ class _Builder:
         outs = self.typing.equation(eqn, ins, NONE)
         if eqn.primitive.name == "psum":
             params = {"axes": eqn.params["axes"]}
-            eqn = eqn.replace(primitive=compat.psum_invariant_p, params=params)
+            eqn = eqn.replace(primitive=_compat.psum_invariant_p, params=params)
         return self.copy(eqn, args, [axes] * len(args), outs)
 
     def _should_open(self, eqn: JaxprEqn, ins: list) -> bool:

@@ -11,7 +11,7 @@ from jax.errors import (
 )
 from jax.extend.core import Jaxpr
 
-from shardwise import _compat_spmd as compat
+from shardwise import _compat
 from shardwise._spmd.call import Call
 from shardwise._spmd.gradients import (
     check_per_shard_gradients,
@@ -51,7 +51,7 @@ def run(call: Call) -> Any:
             return _settle(traced).run()
         failure = None
 
-    if isinstance(failure, _NEEDS_VALUES) and compat.is_eager():
+    if isinstance(failure, _NEEDS_VALUES) and _compat.is_eager():
         return jax_shard_map(call, call.check)(*call.inputs.arrays)
     return _trace_with_mesh(call, failure).run()
 

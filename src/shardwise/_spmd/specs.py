@@ -9,7 +9,7 @@ import jax
 from jax.sharding import AbstractMesh, AxisType, Mesh, PartitionSpec
 from jax.tree_util import keystr
 
-from shardwise import _compat_spmd as compat
+from shardwise import _compat
 from shardwise._trace.types import is_key, plain_type
 
 
@@ -99,7 +99,7 @@ def spec_for_each_leaf(side: str, specs: Any, tree: Any) -> list:
     try:
         jax.tree.map_with_path(spread, specs, tree, is_leaf=is_static)
     except ValueError:
-        make_error, *_ = compat.prefix_errors(specs, tree, is_static)
+        make_error, *_ = _compat.prefix_errors(specs, tree, is_static)
         raise make_error(f"shard_map {side}_specs") from None
     return flat
 

@@ -12,8 +12,8 @@ from jax import lax
 from jax.extend.core import Jaxpr, JaxprEqn
 from jax.interpreters.ad import Zero
 
-from shardwise import _compat_spmd as compat
-from shardwise._compat_spmd import ClosedJaxpr, ad
+from shardwise import _compat
+from shardwise._compat import ClosedJaxpr, ad
 from shardwise._spmd.collectives import SUMS, communicates, is_collective, named_axes
 from shardwise._spmd.flow import Tags, join
 from shardwise._spmd.gradients import differentiated
@@ -65,7 +65,7 @@ def _backward(jaxpr, args, cotangents, divisors, site) -> tuple[ClosedJaxpr, lis
 
     avals = [plain_type(jax.typeof(value)) for value in _operands(args, cotangents)]
     with site.hide():
-        return cleaned(compat.stage(backward, avals, jaxpr.jaxpr.debug_info)), reached
+        return cleaned(_compat.stage(backward, avals, jaxpr.jaxpr.debug_info)), reached
 
 
 def _operands(args, cotangents) -> list:

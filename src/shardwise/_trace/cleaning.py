@@ -13,8 +13,8 @@ import numpy as np
 from jax.core import Tracer
 from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
-from shardwise import _compat_spmd as compat
-from shardwise._compat_spmd import ClosedJaxpr
+from shardwise import _compat
+from shardwise._compat import ClosedJaxpr
 from shardwise._trace.jaxprs import (
     cached_per_jaxpr,
     children,
@@ -66,7 +66,7 @@ def clean(jaxpr: Jaxpr | ClosedJaxpr) -> ClosedJaxpr:
     """Trace a jaxpr again with plain types, pmaps as vmaps, and keys moved as words."""
     body = opened(jaxpr)
     avals = [plain_type(var.aval) for var in body.invars]
-    return compat.stage(lambda *args: _evaluate(jaxpr, args), avals, body.debug_info)
+    return _compat.stage(lambda *args: _evaluate(jaxpr, args), avals, body.debug_info)
 
 
 def _evaluate(jaxpr: Jaxpr | ClosedJaxpr, args: Sequence) -> list:

@@ -10,7 +10,7 @@ from jax.extend import source_info_util
 from jax.extend.core import Jaxpr, JaxprEqn, Literal
 from jax.sharding import NamedSharding
 
-from shardwise._compat_spmd import ClosedJaxpr
+from shardwise._compat import ClosedJaxpr
 
 _JAXPRS = Jaxpr, ClosedJaxpr
 Rule = Callable[[JaxprEqn, list], Sequence]

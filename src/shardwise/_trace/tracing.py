@@ -6,7 +6,7 @@ from typing import Any
 import jax
 from jax.extend.core import Jaxpr
 
-from shardwise import _compat_spmd as compat
+from shardwise import _compat
 from shardwise._trace.cleaning import clean, needs_cleaning
 
 
@@ -19,12 +19,12 @@ def trace(
     before its other arguments. `origin` is JAX's debug information for `fn`.
     """
     with (
-        compat.without_mesh(tuple(axis_sizes)),
-        compat.bind_axes(list(axis_sizes.items())),
+        _compat.without_mesh(tuple(axis_sizes)),
+        _compat.extend_axis_env_nd(list(axis_sizes.items())),
         jax.disable_jit(False),
     ):
-        jaxpr, consts = compat.lift_consts(compat.stage(fn, avals, origin))
+        jaxpr, consts = _compat.lift_consts(_compat.stage(fn, avals, origin))
         if not needs_cleaning(jaxpr):
             return jaxpr, consts
-        jaxpr, more_consts = compat.lift_consts(clean(jaxpr))
+        jaxpr, more_consts = _compat.lift_consts(clean(jaxpr))
         return jaxpr, more_consts + consts

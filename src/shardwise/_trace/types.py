@@ -5,7 +5,7 @@ from typing import Any
 from jax.core import ShapedArray
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
-from shardwise import _compat_spmd as compat
+from shardwise import _compat
 from shardwise._compat import is_key_dtype
 
 
@@ -41,7 +41,7 @@ def plain_type(aval: Any, shape: tuple | None = None) -> Any:
     )
 
 
-@compat.cached_per_config
+@_compat.cached_per_config
 def with_mesh(aval: Any, mesh: AbstractMesh, varying: frozenset) -> Any:
     """`aval` as it would be inside `jax.shard_map`, varying along `varying`."""
     if not isinstance(aval, ShapedArray):

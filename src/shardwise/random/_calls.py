@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from shardwise import _lanes
-from shardwise._compat_rand import ShardingTypeError, no_mesh
+from shardwise._compat import ShardingTypeError, no_mesh
 from shardwise.random._draw import like
 from shardwise.random._keys import typed_key
 

@@ -16,7 +16,7 @@ from jax.extend.core import ClosedJaxpr, Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 
 from shardwise import _lanes
-from shardwise._compat_rand import apply_primitive, auto_insert_reshard, no_mesh
+from shardwise._compat import apply_primitive, auto_insert_reshard, no_mesh
 from shardwise.random import _execution
 
 draw_p = Primitive("draw")

@@ -16,7 +16,7 @@ from jax.extend.mlir.dialects import sdy
 from jax.interpreters import mlir
 
 from shardwise import _lanes
-from shardwise._compat_rand import no_mesh, partitioned_devices
+from shardwise._compat import no_mesh, partitioned_devices
 
 # Below this, every device makes the whole draw sooner than they could exchange parts.
 _WORTH_SHARING = 4096

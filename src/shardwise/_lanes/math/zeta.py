@@ -3,7 +3,7 @@
 import numpy as np
 from jax import Array, lax
 
-from ..._compat_maths import SPECIAL_FUNCTIONS_TAKE_LIMITS
+from ..._compat import SPECIAL_FUNCTIONS_TAKE_LIMITS
 from . import coefficients
 from .floats import (
     INF,
