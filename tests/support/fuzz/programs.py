@@ -85,11 +85,14 @@ def _while(s, extra_steps=0):
     stop = _trips(s) if extra_steps or s.chance(0.7) else np.int32(4)
     start = _trips(s, 1) if s.chance(0.2) else np.int32(0)
 
+    seed = s.rng.random()
+
     def test(carry):
         count, state = carry
-        go = lax.lt(count, stop)
-        if s.chance(0.4):
-            wanted = lax.ne(s.inner(*state).index(3), np.int32(0))
+        go, inner = lax.lt(count, stop), s.inner(*state)
+        inner.rng = random.Random(seed)  # Equinox traces this several times.
+        if inner.chance(0.4):
+            wanted = lax.ne(inner.index(3), np.int32(0))
             go = lax.bitwise_and(go, wanted)
         return go
 
