@@ -53,10 +53,6 @@ def _worthwhile(first: Op, second: Op, keep_parallel: bool) -> bool:
     pair = (first, second)
     if keep_parallel and (first.period > 1) != (second.period > 1):
         return False
-    # An array that the first reads could no longer be updated in place by the second.
-    updated = {value for value in second.args if value.size}
-    if not updated.isdisjoint(operands(first.blocks[0].ops)):
-        return False
     scalars = sum(result.size is None for op in pair for result in op.results)
     inside = nested(pair)
     # Two loops' errors must keep their order, and one's might end the other.
