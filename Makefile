@@ -11,6 +11,9 @@ VENV ?= .venv
 JAX ?= jax
 BIN := $(VENV)/bin
 
+# Tests start many interpreters, and each would otherwise compile JAX's source anew.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lint docs installs clean
 
 demo: $(VENV)/has-examples

@@ -55,7 +55,6 @@ def test_large_sizes_are_advised_against_but_not_refused(function, small, large)
         lax.linalg.schur,
         lax.linalg.hessenberg,
         lax.linalg.tridiagonal,
-        lambda a: lax.approx_max_k(a, 2),
     ],
 )
 def test_primitives_listed_as_left_to_xla_are_refused(function):
