@@ -16,6 +16,8 @@ from jax import lax
 from jax.extend import core
 from support.lanes import Case
 
+from shardwise._lanes.math import fma
+
 FLOATS = ["float32", "float64"]
 INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 REALS = ["bool", *INTEGERS, *FLOATS]
@@ -153,6 +155,7 @@ def fused_products(dtype):
     def member(x, y, z):
         results = {"add": x * y + z, "sub": x * z - y, "subtracted": x - y * z}
         results["add_any"] = jax.grad(lambda a: a * y + a * z)(x), add_any.bind(x, y)
+        results["the math library's"] = fma(x, y, z)
         return results | applying("fma fmuladd", x, y, z)
 
     values = np.array([-0.0, 0, 1, -3, 0.5, 1024, np.inf, -np.inf, np.nan], dtype)

@@ -27,6 +27,24 @@ def append(
     return result
 
 
+def values_like(values: list[Value], block: Block) -> list[Value]:
+    made = [Value(value.dtype, block, value.size) for value in values]
+    for new, old in zip(made, values):
+        new.bounds = old.bounds
+    return made
+
+
+def branch(
+    block: Block, test: Value, ops: list[Op], yes: list[Value], no: list[Value]
+) -> list[Value]:
+    """Adds an `if` to the end of a block: `ops` and then `yes`, or else `no`."""
+    sides = Block("if", block.depth + 1), Block("if", block.depth + 1)
+    sides[0].ops, sides[0].results, sides[1].results = ops, list(yes), list(no)
+    block.ops.append(op := Op("if", [test], None, sides))
+    op.results = values_like(no, block)
+    return list(op.results)
+
+
 def nested(ops: Iterable[Op]) -> list[Op]:
     """Some operations, and all those inside them."""
     return [o for op in ops for o in (op, *(i for b in op.blocks for i in walk(b)))]

@@ -6,12 +6,14 @@ from ..ir import Program
 from .buffers import assign_buffers
 from .counters import align_counters
 from .dead_code import remove_dead_code
+from .last_values import defer_last_values
 from .loop_fusion import fuse_loops
 from .refill import refill_lanes
 from .verify import verify
 
 _PASSES = (
     remove_dead_code,
+    defer_last_values,
     fuse_loops,
     remove_dead_code,
     align_counters,

@@ -12,7 +12,7 @@ That is still a program for one lane, so masks and buffers are found as for any 
 """
 
 from ..ir import BOOL, INDEX, UNDEFINED, Block, Op, Program, Value
-from ..ir.editing import append, literal, operands, substitute
+from ..ir.editing import append, branch, literal, operands, substitute, values_like
 from .cost import cost
 
 _LEAST_STEP = 100  # A shorter step is not worth the bookkeeping.
@@ -30,29 +30,12 @@ def refillable(program: Program) -> Op | None:
     return loop if step >= _LEAST_STEP and around <= _MOST_AROUND * step else None
 
 
-def _like(values: list[Value], block: Block) -> list[Value]:
-    made = [Value(value.dtype, block, value.size) for value in values]
-    for new, old in zip(made, values):
-        new.bounds = old.bounds
-    return made
-
-
 def _blank(value: Value, block: Block) -> Value:
     if value.size is None:
         return literal(block, value.bounds[0] if value.bounds else 0, value.dtype)
     blank = Value(value.dtype, block, value.size)
     blank.const = UNDEFINED
     return blank
-
-
-def _branch(
-    block: Block, test: Value, ops: list[Op], yes: list[Value], no: list[Value]
-) -> list[Value]:
-    sides = Block("if", block.depth + 1), Block("if", block.depth + 1)
-    sides[0].ops, sides[0].results, sides[1].results = ops, list(yes), list(no)
-    block.ops.append(branch := Op("if", [test], None, sides))
-    branch.results = _like(no, block)
-    return list(branch.results)
 
 
 def refill_lanes(program: Program) -> None:
@@ -77,14 +60,12 @@ def refill_lanes(program: Program) -> None:
     # A lane's state is `go`, the loop's carries, and what else is needed from `before`.
     worker, body = Block("members", old.depth), Block("while", old.depth + 1)
     started = [*loop.args, *kept]
-    body.params = _like([loop.args[0], *loop.results, *kept], body)
+    body.params = values_like([loop.args[0], *loop.results, *kept], body)
     go, true = body.params[0], literal(body, True, BOOL)
     go.bounds = None
 
     started[0] = append(start, "and", real, started[0])
-    state = _branch(
-        body, append(body, "xor", go, true), start.ops, started, body.params
-    )
+    state = branch(body, append(body, "xor", go, true), start.ops, started, body.params)
 
     count = len(loop.args)
     substitute([loop, *after], dict(zip(kept, state[count:])))
@@ -99,10 +80,10 @@ def refill_lanes(program: Program) -> None:
     go = append(body, "and", paused, append(body, "healthy", dtype=BOOL))
     real, member = state[count : count + 2]
     done = append(body, "and", real, append(body, "xor", go, true))
-    _branch(body, done, [*after, Op("retire", [member])], [], [])
+    branch(body, done, [*after, Op("retire", [member])], [], [])
     body.results = [append(body, "busy", go), go, *finished, *state[count:]]
 
     outer = Op("while", [true, *(_blank(p, worker) for p in body.params)], None, [body])
-    outer.results, outer.role = _like(body.params, worker), "feeds"
+    outer.results, outer.role = values_like(body.params, worker), "feeds"
     worker.ops.append(outer)
     members.blocks = [worker]
