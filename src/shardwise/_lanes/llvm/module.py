@@ -31,9 +31,11 @@ _ARM = (
     call void @llvm.aarch64.set.fpcr(i64 %flushing)""",
     "call void @llvm.aarch64.set.fpcr(i64 %mode)",
 )
+# Without a frame pointer LLVM does not align spilled vectors, so they span cache lines.
 _ATTRIBUTES = (
     'attributes #0 = { noinline nounwind "min-legal-vector-width"="512"'
-    ' "prefer-vector-width"="512" "denormal-fp-math"="preserve-sign" }'
+    ' "prefer-vector-width"="512" "denormal-fp-math"="preserve-sign"'
+    ' "frame-pointer"="all" }'
 )
 
 
