@@ -11,6 +11,7 @@ from ..plan import Plan
 from . import structure
 from .arithmetic import OPERATIONS, convert
 from .feeding import Blocks, Lanes
+from .lockstep import meeting_points, tie
 from .memory import Memory
 from .text import I32, I64, Operand, Writer, constant, sequence
 from .values import Values
@@ -36,7 +37,8 @@ class _Emitter:
             self.used.update(op.args, *(block.results for block in op.blocks))
 
     def block(self, block: Block, mask: Operand | None) -> None:
-        outer, self.mask = self.mask, mask
+        outer, self.mask, target = self.mask, mask, self.plan.target
+        tied = meeting_points(block) if target.registers <= 16 else set()
         for op in block.ops:
             if self.w.since_label > _LONGEST_BLOCK and op.name not in ("or", "lshr"):
                 self._break_block()
@@ -44,6 +46,9 @@ class _Emitter:
                 self.arithmetic(op)
             else:
                 getattr(self, f"_{op.name}")(op)
+            for result in tied.intersection(op.results):
+                x = self.values.get(result)
+                self.bind([result], [tie(self.w, x, target.vector_bytes)])
         self.mask = outer
 
     def _break_block(self) -> None:
