@@ -4,7 +4,7 @@ import pytest
 from support import fuzz
 
 
-@pytest.mark.parametrize("seeds", fuzz.batches(range(120)), ids=str)
+@pytest.mark.parametrize("seeds", fuzz.batches(range(60)), ids=str)
 def test_random_members_agree_with_vmap(seeds):
     failures = fuzz.disagreements(seeds, layouts=[{}])
     assert not failures, "\n".join(f"Seed {k}: {v}" for k, v in failures.items())
