@@ -1,10 +1,13 @@
 import functools
+import pathlib
 import subprocess
+import types
 
 import jax
 import jax.numpy as jnp
 import jax.random as jr
 import numpy as np
+import pandas
 import pytest
 from support.runs import python
 
@@ -31,6 +34,27 @@ def long_table(c):
     return table
 
 
+def reading(make):
+    def family(c):
+        state = make(c)
+        return on_host(lambda x: state)
+
+    return family
+
+
+def script(source):
+    """A callback from a script, which may import the user's own module `config`."""
+
+    def family(c):
+        config = types.ModuleType("config")
+        vars(config).update(__file__="config.py", RATE=c)
+        names = {"__name__": "__main__", "config": config, "c": c, "np": np}
+        exec(source, names)
+        return on_host(names["f"])
+
+    return family
+
+
 FAMILIES = {
     "scalar": lambda c: lambda x: x * (1 + c * 2e-7),
     "signed zero": lambda c: lambda x: x * (0.0, -0.0)[c - 1],
@@ -49,6 +73,18 @@ FAMILIES = {
     "callback's partial": lambda c: on_host(functools.partial(np.multiply, c)),
     "callback's code": lambda c: on_host((lambda x: x + 1, lambda x: x - 1)[c - 1]),
     "callback's ufunc": lambda c: on_host((np.sin, np.cos)[c - 1]),
+    "callback's dictionary": reading(lambda c: {"rates": [0, c]}),
+    "callback's object": reading(lambda c: types.SimpleNamespace(rate=c)),
+    "callback's path": reading(lambda c: pathlib.Path(f"{c}.csv")),
+    "callback's table": reading(lambda c: pandas.DataFrame({"a": long_table(c)})),
+    "callback's bound method": reading(lambda c: {"rate": c}.get),
+    "callback's keyword": lambda c: on_host(functools.partial(np.dot, b=[c])),
+    "callback's global": script("RATES = [c]\ndef f(x): return RATES"),
+    "callback's import": script("g = (np.sum, np.prod)[c - 1]\ndef f(x): return g(x)"),
+    "callback's module": script("def f(x): return config.RATE"),
+    "callback's class": script(
+        "class A: rate = c\nclass B(A): pass\ndef f(x): return B().rate"
+    ),
 }
 
 
@@ -65,12 +101,9 @@ def test_names_and_prints_do_not_count():
     assert digest(jax.jit(printing)) == digest(jax.jit(lambda x: x + 1))
 
 
-def test_a_callbacks_log_does_not_count():
-    log = []
-    f = lambda: on_host(lambda x: log.append(x) or x)
-    before = digest(f())
-    log.append(1)
-    assert digest(f()) == before
+def test_a_global_that_shares_an_attributes_name_does_not_count():
+    family = script("real = c\ndef f(x): return x.real")
+    assert digest(family(1)) == digest(family(2))
 
 
 def test_a_setting_that_changes_draws_counts():

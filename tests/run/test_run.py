@@ -105,7 +105,7 @@ def test_chunks_share_one_compilation_and_so_do_calls():
 
     for seed, n in (0, 95), (1, 31):
         sw.run(member, n, key=jr.key(seed), chunk=10)
-    assert list(engine._CODE[member].by_size) == [10]
+    assert list(engine._CODE[member][1].by_size) == [10]
 
 
 def test_a_second_call_uses_its_own_key_and_closure():
@@ -118,6 +118,20 @@ def test_a_second_call_uses_its_own_key_and_closure():
         table["offsets"] = np.full(2, offset)
         expected = jax.vmap(member)(keys_of(jr.key(seed), 4))
         assert_array_equal(sw.run(member, 4, key=jr.key(seed)).outputs, expected)
+
+
+@pytest.mark.filterwarnings("ignore:`member` runs partly")
+def test_a_second_call_uses_its_own_callbacks():
+    def member(x):
+        jax.debug.callback(logs[-1].append, x)
+        return x
+
+    logs = []
+    for _ in range(2):
+        logs.append([])
+        sw.run(member, 1, inputs=np.ones(1))
+    jax.effects_barrier()
+    assert logs == [[1], [1]]
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
@@ -171,7 +185,7 @@ def test_chunks_shrink_to_fit_the_members_working_memory(monkeypatch):
     monkeypatch.setattr(chunks, "available_cores", lambda: 4)
     with pytest.warns(RuntimeWarning, match="through XLA"):
         assert sw.run(member, 128, inputs=np.ones(128), backend="xla").mean == 1
-    assert min(engine._CODE[member].by_size) * 4000 <= 200_000
+    assert min(engine._CODE[member][1].by_size) * 4000 <= 200_000
 
 
 BAD_CALLS = [

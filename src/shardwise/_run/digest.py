@@ -6,10 +6,9 @@ what cannot change a result: names, source lines, addresses and placement.
 
 import dataclasses
 import enum
-import functools
 import hashlib
+import random
 import re
-import types
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -19,6 +18,7 @@ from jax.core import ShapedArray, Tracer
 from jax.extend import core
 from jax.extend.core import ClosedJaxpr  # pyright: ignore[reportPrivateImportUsage]
 
+from shardwise._run import references
 from shardwise._run.leaves import as_bytes, to_host
 
 # Parameters of equations that name, place or differentiate, but do not compute.
@@ -128,56 +128,12 @@ def _set(value: Any) -> Iterable[Any]:
 
 
 def _treedef(value: Any) -> Iterable[Any]:
-    return value.node_data(), value.children()
-
-
-def _named(value: Any) -> Iterable[Any]:
-    return [value.__name__]
+    kind, data = value.node_data() or (None, None)
+    return getattr(kind, "__name__", None), data, value.children()
 
 
 def _nothing(value: Any) -> Iterable[Any]:
     return ()
-
-
-def _partial(value: functools.partial[Any]) -> Iterable[Any]:
-    return value.func, _constants([*value.args, *value.keywords.values()])
-
-
-def _method(value: types.MethodType) -> Iterable[Any]:
-    return value.__func__, value.__self__
-
-
-def _code(value: types.CodeType) -> Iterable[Any]:
-    return value.co_code, value.co_consts, value.co_names
-
-
-def _function(value: types.FunctionType) -> Iterable[Any]:
-    """A host callback, which is not traced: its code and the constants it names."""
-    named = [*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()]
-    for cell in value.__closure__ or ():
-        if cell != types.CellType():
-            named.append(cell.cell_contents)
-    for name in _global_names(value.__code__):
-        found = value.__globals__.get(name)
-        # Following functions into other modules would hash whole libraries.
-        if not callable(found) or getattr(found, "__module__", 0) == value.__module__:
-            named.append(found)
-    return value.__code__, _constants(named)
-
-
-def _global_names(code: types.CodeType) -> list[str]:
-    inner = (c for c in code.co_consts if isinstance(c, types.CodeType))
-    return [*code.co_names, *(name for c in inner for name in _global_names(c))]
-
-
-def _constants(values: Iterable[Any]) -> list[Any]:
-    """Lists, dictionaries and the like are left out: they may be logs or caches."""
-    kinds = (int, float, complex, str, tuple, np.ndarray, np.generic, jax.Array)
-    return [v for v in values if isinstance(v, kinds) or callable(v) or _is_frozen(v)]
-
-
-def _is_frozen(value: Any) -> bool:
-    return getattr(getattr(value, "__dataclass_params__", None), "frozen", False)
 
 
 def _text(value: Any) -> str:
@@ -189,22 +145,25 @@ def _printed(value: Any) -> Iterable[Any]:
 
 
 def _object(value: Any) -> Iterable[Any]:
-    name = type(value).__name__
+    kind = type(value)
     if dataclasses.is_dataclass(value):
         fields = dataclasses.fields(value)
-        return name, [getattr(value, field.name, None) for field in fields]
+        return kind, [getattr(value, field.name, None) for field in fields]
     if hasattr(value, "__wrapped__"):
-        return name, value.__wrapped__
+        return kind, value.__wrapped__
     if hasattr(value, "__array__") and hasattr(value, "dtype"):
-        return name, np.asarray(value)
-    if type(value).__repr__ is not object.__repr__:
+        return kind, np.asarray(value)
+    if not references.is_plumbing(kind):
+        return kind, references.of_instance(value)
+    if kind.__repr__ is not object.__repr__:
         return _printed(value)
     attributes = getattr(value, "__dict__", {})
-    call = type(value).__call__ if callable(value) else None
-    return name, call, _constants(attributes[k] for k in sorted(attributes))
+    return kind, references.constants(attributes[k] for k in sorted(attributes))
 
 
 _PLACEMENT = (jax.sharding.Sharding, jax.sharding.Mesh, jax.sharding.AbstractMesh)
+# SciPy's distributions hold NumPy's global generator, which each process seeds anew.
+_STREAMS = (np.random.RandomState, np.random.Generator, random.Random)
 _RULES: list[tuple[Any, Callable[[Any], Iterable[Any]]]] = [
     ((core.Jaxpr, ClosedJaxpr), _jaxpr),
     ((Tracer, ShapedArray, jax.ShapeDtypeStruct), _abstract),
@@ -214,11 +173,7 @@ _RULES: list[tuple[Any, Callable[[Any], Iterable[Any]]]] = [
     (Mapping, _mapping),
     ((set, frozenset), _set),
     (jax.tree_util.PyTreeDef, _treedef),
-    ((type, types.ModuleType, types.BuiltinFunctionType), _named),
-    ((*_PLACEMENT, jax.Device), _nothing),
-    (functools.partial, _partial),
-    (types.MethodType, _method),
-    (types.CodeType, _code),
-    (types.FunctionType, _function),
+    ((*_PLACEMENT, jax.Device, *_STREAMS), _nothing),
+    *references.RULES,
     (object, _object),
 ]

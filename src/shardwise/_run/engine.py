@@ -34,7 +34,6 @@ class Batch(NamedTuple):
 class Code:
     """What compiling a program has given. It serves any key and any inputs."""
 
-    signature: Any
     many: Any
     one: Any
     report: _ensemble.Report
@@ -43,7 +42,7 @@ class Code:
 
 
 # Each member's latest code, so that calling `run` again compiles nothing.
-_CODE: weakref.WeakKeyDictionary[Any, Code] = weakref.WeakKeyDictionary()
+_CODE: weakref.WeakKeyDictionary[Any, tuple[Any, Code]] = weakref.WeakKeyDictionary()
 
 
 class Engine:
@@ -110,10 +109,13 @@ class Engine:
 
     def _find_code(self, member: Any, backend: Any) -> Code:
         program = self._program
+        # Compiled code would go on calling the callbacks of the trace that made it.
+        if program.calls_python:
+            return self._compile(backend)
         signature = (
             program.digest,
             program.valid_digest,
-            program.key is None,
+            program.key and program.key.leaf,
             self._mesh,
             backend,
             _lanes.current_settings(),
@@ -121,10 +123,16 @@ class Engine:
         )
         # Some callables cannot be hashed or weakly referenced. Those go uncached.
         with contextlib.suppress(KeyError, TypeError):
-            if _CODE[member].signature == signature:
-                return _CODE[member]
+            known, code = _CODE[member]
+            if known == signature:
+                return code
+        code = self._compile(backend)
+        with contextlib.suppress(TypeError):
+            _CODE[member] = signature, code
+        return code
 
-        f = program.function
+    def _compile(self, backend: Any) -> Code:
+        f = self._program.function
         one = _ensemble.ensemble(f, _IN_AXES, backend=backend)
         many = _ensemble.recording_ensemble(
             f, _IN_AXES, mesh=self._mesh, backend=backend
@@ -132,10 +140,7 @@ class Engine:
         report = many.explain(*self._arguments(self.devices))
         # Every process keeps the statistics, so every process needs every row.
         whole = {} if self.team.alone else {"out_shardings": self._sharding()}
-        code = Code(signature, jax.jit(lambda *args: many(*args), **whole), one, report)
-        with contextlib.suppress(TypeError):
-            _CODE[member] = code
-        return code
+        return Code(jax.jit(lambda *args: many(*args), **whole), one, report)
 
     def _executable(self, size: int) -> Any:
         code = self.code

@@ -11,10 +11,12 @@ import numpy as np
 from jax.core import eval_jaxpr
 from jax.extend.core import ClosedJaxpr  # pyright: ignore[reportPrivateImportUsage]
 
+from shardwise._compat import callback_function
 from shardwise._run import structure
 from shardwise._run.digest import function_digest
 from shardwise._run.inputs import Inputs
 from shardwise._run.leaves import Leaf, is_key, to_data, to_host
+from shardwise._trace.jaxprs import find
 
 # Under vmap, the draws of these generators depend on the first key of the batch.
 _BATCH_DEPENDENT = ("rbg", "unsafe_rbg")
@@ -85,12 +87,20 @@ class Program:
         types, self.treedef = jax.tree.flatten(outputs)
         self.leaves = [Leaf.of(x) for x in types]
         self.structure = structure.describe(outputs)
-        self.digest = function_digest(traced)
-        self.valid_digest = function_digest(judge) if valid else None
+        self._traced, self._judge = traced, judge if valid else None
+        self.calls_python = _calls_python(traced) or _calls_python(judge)
         self.shared = (key.data if key else None, traced.consts, judge.consts)
         derive = key and functools.partial(_member_key, key.leaf, key.raw)
         self.function = _assemble(derive, inputs.leaves, traced, judge)
         self._settings = [(switch, switch.value) for switch in _SWITCHES]
+
+    @functools.cached_property
+    def digest(self) -> str:
+        return function_digest(self._traced)
+
+    @functools.cached_property
+    def valid_digest(self) -> str | None:
+        return None if self._judge is None else function_digest(self._judge)
 
     @contextlib.contextmanager
     def settings(self) -> Iterator[None]:
@@ -131,6 +141,13 @@ def _trace(f: Callable[..., Any], arguments: Sequence[Any]) -> tuple[ClosedJaxpr
         return f(*args)
 
     return jax.make_jaxpr(afresh, return_shape=True)(*arguments)
+
+
+def _calls_python(closed: ClosedJaxpr) -> bool:
+    """Whether it prints, or has a host callback besides those of `error_if`."""
+    callbacks = map(callback_function, find(closed.jaxpr, {"pure_callback"}))
+    homes = {getattr(f, "__module__", None) for f in callbacks}
+    return bool(closed.effects or homes - {"equinox._errors"})
 
 
 def _has_no_nan(outputs: Any) -> jax.Array:
