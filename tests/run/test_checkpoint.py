@@ -46,10 +46,18 @@ def test_arrays_and_keys_keep_their_bits_and_types(path):
 
 def test_python_scalars_and_weak_types_survive(path):
     scalars = [True, 2**70, 0.1, float("inf"), 1j, "text"]
-    sw.save(path, (scalars, jnp.asarray(1.5)))
-    loaded, weak = sw.load(path)
-    assert [(type(x), x) for x in loaded] == [(type(x), x) for x in scalars]
-    assert weak.weak_type and weak == 1.5
+    sharding = NamedSharding(jax.make_mesh((2,), ("i",)), P("i"))
+    weak = {
+        np.int64(1): jnp.asarray(1.5),
+        2: jax.device_put(jnp.full(2, 1.5), sharding),
+    }
+    sw.save(path, (scalars, weak))
+    for like in None, (scalars, weak):
+        loaded, arrays = sw.load(path, like=like)
+        assert [(type(x), x) for x in loaded] == [(type(x), x) for x in scalars]
+        assert arrays[1].weak_type and arrays[2].weak_type
+        assert bits(arrays) == bits(weak)
+    assert arrays[2].sharding == sharding
 
 
 def test_float64_is_never_rounded_when_x64_is_off(path):

@@ -148,11 +148,16 @@ def _restore(entry: dict[str, Any], stored: Any) -> Any:
     # With x64 off, JAX would round 64-bit values without a word.
     if entry["kind"] == "numpy" or not _fits_jax(leaf):
         return data
-    if entry["weak"] and data.ndim == 0:
-        scalar = jax.numpy.asarray(data.item())
-        if scalar.dtype == leaf.dtype:
-            return scalar
-    return leaf.wrap(jax.device_put(data))
+    return _as_saved(entry, jax.device_put(data))
+
+
+def _as_saved(entry: dict[str, Any], data: jax.Array) -> jax.Array:
+    """Keys are typed again, and a weak type promotes as it did before."""
+    if entry.get("weak"):
+        return jax.lax.convert_element_type_p.bind(
+            data, new_dtype=data.dtype, weak_type=True, sharding=None
+        )
+    return Leaf.from_json(entry).wrap(data)
 
 
 def _restore_like(entry: dict[str, Any], stored: Any, model: Any, where: str) -> Any:
@@ -169,15 +174,15 @@ def _restore_like(entry: dict[str, Any], stored: Any, model: Any, where: str) ->
             f"`{where}` asks for a JAX array of {leaf.dtype}, but 64-bit types are "
             'off. Call jax.config.update("jax_enable_x64", True) first.'
         )
-    sharding = getattr(model, "sharding", None)
+    data, sharding = _data(leaf, stored), getattr(model, "sharding", None)
     if sharding is None or not getattr(model, "committed", True):
-        return _restore({"weak": False} | entry | {"kind": "jax"}, stored)
+        return _as_saved(entry, jax.device_put(data))
     if isinstance(sharding, NamedSharding) and not isinstance(
         sharding.mesh, jax.sharding.Mesh
     ):
         # jax.eval_shape names only the axes; the devices are the current mesh's.
-        return jax.device_put(leaf.wrap(_data(leaf, stored)), sharding.spec)
-    return leaf.wrap(place(_data(leaf, stored), sharding))
+        return _as_saved(entry, jax.device_put(data, sharding.spec))
+    return _as_saved(entry, place(data, sharding))
 
 
 def _require(matches: bool, where: str, expected: str, found: str) -> None:

@@ -1,10 +1,12 @@
 """A pytree's structure as JSON, which can be rebuilt without the user's classes."""
 
 import collections
+import functools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
+import numpy as np
 
 Structure = dict[str, Any]
 Path = tuple[Any, ...]
@@ -17,6 +19,8 @@ def _plain(entry: Any) -> Any:
 
 
 def _plain_key(key: Any) -> Any:
+    if isinstance(key, np.generic):
+        key = key.item()
     if type(key) is tuple:
         return [_plain_key(part) for part in key]
     return key if key is None or type(key) in (str, int, bool, float) else str(key)
@@ -63,9 +67,11 @@ def show(root: str, path: Path) -> str:
     return root + "".join(f"[{key!r}]" for key in path)
 
 
-def _namedtuple(node: Structure, children: list[Any]) -> Any:
-    name = node["type"] if node["type"].isidentifier() else "Node"
-    return collections.namedtuple(name, node["keys"], rename=True)(*children)
+# Trees match in `jax.tree.map` only if their nodes are of the very same class.
+@functools.cache
+def _namedtuple(name: str, *fields: str) -> Any:
+    name = name if name.isidentifier() else "Node"
+    return collections.namedtuple(name, fields, rename=True)
 
 
 _BUILDERS = {
@@ -73,7 +79,7 @@ _BUILDERS = {
     "list": lambda node, children: children,
     "tuple": lambda node, children: tuple(children),
     "dict": lambda node, children: dict(zip(map(_hashable, node["keys"]), children)),
-    "namedtuple": _namedtuple,
+    "namedtuple": lambda node, xs: _namedtuple(node["type"], *node["keys"])(*xs),
 }
 
 

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import jax.random as jr
 import numpy as np
@@ -141,8 +142,9 @@ def test_custom_nodes_are_rebuilt_without_their_classes(store):
         lambda x: Fit(Pair(x, 2 * x), -x), 3, inputs=np.arange(3.0), store=store
     )
     assert isinstance(result.mean, Fit)
-    mean = sw.open_run(store).mean
-    assert (mean["slope"].z, mean["slope"].a, mean["bias"]) == (1, 2, -1)
+    opened = sw.open_run(store)
+    total = jax.tree.map(np.add, opened.mean, opened.max)
+    assert (total["slope"].z, total["slope"].a, total["bias"]) == (3, 6, -1)
 
 
 def test_a_store_without_keep_stays_small_and_cannot_replay(store):
