@@ -5,7 +5,7 @@ import jax.random as jr
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from support.runs import bits, result_bits, walk
+from support.runs import bits, identity, result_bits, walk
 
 import shardwise as sw
 
@@ -47,6 +47,13 @@ def test_without_keep_the_dataset_holds_the_statistics():
     result = sw.run(walk, 10, key=jr.key(0), keep=False)
     ups = result.to_xarray()["path.ups"]
     assert_array_equal(ups.sel(statistic="var"), result.var["path"]["ups"])
+
+
+@pytest.mark.parametrize("name", ["chain", "draw", "statistic"])
+def test_an_output_may_be_named_like_a_dimension(name):
+    keep = name != "statistic"
+    result = sw.run(identity, 2, inputs={name: np.full((2, 3), 7)}, keep=keep)
+    assert result.to_xarray(chains=keep)[f"{name}~2"][0, 0] == 7
 
 
 @pytest.mark.parametrize("stored", [False, True])

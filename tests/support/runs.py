@@ -26,6 +26,10 @@ def walk(key):
     }
 
 
+def identity(x):
+    return x
+
+
 def scaled(key, scale):
     return scale * jr.uniform(key)
 

@@ -53,6 +53,7 @@ def of_members(
 def of_chains(
     labels: Sequence[str], leaves: Sequence[Leaf], rows: Sequence[Any], failed: Any
 ) -> xarray.Dataset:
+    labels = names.apart_from(labels, "chain", "draw")
     sampled = [x for x in zip(labels, leaves, rows) if x[1].shape and not x[1].is_key]
     draws = {name: leaf.shape[0] for name, leaf, _ in sampled}
     if len(set(draws.values())) != 1:
@@ -78,6 +79,7 @@ def of_statistics(
         fields = [np.full(leaf.shape, np.nan) if x is None else x for x in summary]
         return np.stack([np.asarray(x, summary.mean.dtype) for x in fields])
 
+    labels = names.apart_from(labels, "statistic")
     variables = {
         name: (["statistic", *names.dimensions(name, leaf)[1:]], stacked(leaf, summary))
         for name, leaf, summary in zip(labels, leaves, summaries)

@@ -34,6 +34,11 @@ def variables(paths: Iterable[Path]) -> list[str]:
     return _distinct(map(label, paths), (), str)
 
 
+def apart_from(names: Iterable[str], *dimensions: str) -> list[str]:
+    """Variables' names, changed where a dataset has a dimension of that name."""
+    return _distinct(names, dimensions, str)
+
+
 def folders(names: Iterable[str], reserved: Iterable[str], fold: bool) -> list[str]:
     """Distinct, harmless file names. With `fold`, "A" and "a" count as the same."""
     return _distinct(map(_escape, names), reserved, _folded if fold else str)
