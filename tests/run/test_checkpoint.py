@@ -119,6 +119,11 @@ def test_what_would_need_pickle_is_refused(path, leaf):
     assert not path.parent.exists()
 
 
+def test_a_mask_is_not_dropped(path):
+    with pytest.raises(ValueError, match="masked values"):
+        sw.save(path, np.ma.array([1, 2], mask=[0, 1]))
+
+
 def test_saving_under_jit_is_refused(path):
     with pytest.raises(TypeError, match="outside jit"):
         jax.jit(lambda x: sw.save(path, x))(1.0)

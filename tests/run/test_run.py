@@ -4,11 +4,12 @@ import jax.numpy as jnp
 import jax.random as jr
 import numpy as np
 import pytest
+import scipy.sparse
 import zarr
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from numpy.testing import assert_allclose, assert_array_equal
-from support.runs import bits, keys_of, result_bits, scaled, unbroken, walk
+from support.runs import bits, identity, keys_of, result_bits, scaled, unbroken, walk
 
 import shardwise as sw
 from shardwise._run import chunks, engine
@@ -205,6 +206,8 @@ BAD_CALLS = [
     ({"inputs": np.float32(1)}, ValueError, "is a scalar"),
     ({"inputs": [1, 2, 3, 4]}, TypeError, "numpy.asarray"),
     ({"inputs": np.array(list("abcd"))}, TypeError, "must hold numbers"),
+    ({"member": lambda _: [np.zeros((), jax.float0)]}, TypeError, r"outputs\[0\]"),
+    ({"member": lambda _, r=jax.new_ref(1.0): r[...]}, TypeError, "mutable"),  # noqa: B008
     ({"mesh": 8}, TypeError, "`mesh` must be"),
     ({"backend": "gpu"}, ValueError, "backend"),
     ({"on_error": "skip"}, ValueError, "`on_error` must be"),
@@ -224,9 +227,17 @@ def test_bad_arguments_are_named_and_make_no_store(tmp_path, change, error, mess
     assert not any(tmp_path.iterdir())
 
 
-def test_integers_that_would_wrap_are_refused():
-    with pytest.raises(ValueError, match="do not fit in int32"):
-        sw.run(lambda x: x, 2, inputs=np.array([1, 2**40]))
+@pytest.mark.parametrize(
+    ("inputs", "error", "message"),
+    [
+        (np.array([1, 2**40]), ValueError, "do not fit in int32"),
+        (np.ma.array([1, 2], mask=[0, 1]), ValueError, "masked values"),
+        (scipy.sparse.coo_array(np.eye(2)).tocsr(), TypeError, "dense array"),
+    ],
+)
+def test_rows_that_jax_would_get_wrong_are_refused(inputs, error, message):
+    with pytest.raises(error, match=message):
+        sw.run(identity, 2, inputs=inputs, chunk=2)
 
 
 def test_outputs_too_big_for_memory_are_refused_before_starting():

@@ -10,7 +10,14 @@ from jax.core import Tracer
 from jax.sharding import NamedSharding
 
 from shardwise._run import archive, files, structure
-from shardwise._run.leaves import Leaf, is_key, is_numeric, to_host, widened
+from shardwise._run.leaves import (
+    Leaf,
+    is_key,
+    is_numeric,
+    refuse_masked,
+    to_host,
+    widened,
+)
 from shardwise._run.team import Team, place
 
 FORMAT = 1
@@ -97,6 +104,7 @@ def _entry(x: Any, path: structure.Path) -> dict[str, Any]:
             f"`{where}` must be a numeric array, a key or a Python scalar, but got "
             f"{found}. Leave it out, for example with equinox.filter."
         )
+    refuse_masked(where, x)
     if isinstance(x, jax.Array):
         weak = getattr(x, "weak_type", False)
         return {"kind": "jax", "weak": weak} | Leaf.of(x).to_json()

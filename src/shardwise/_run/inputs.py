@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from shardwise._run import structure
-from shardwise._run.leaves import Leaf, is_key, is_numeric, to_host
+from shardwise._run.leaves import Leaf, is_key, is_numeric, refuse_masked, to_host
 
 
 class Inputs:
@@ -29,7 +29,7 @@ class Inputs:
     def read(self, start: int, stop: int) -> list[np.ndarray]:
         """Rows of each leaf, in the type that the member gets."""
         return [
-            _narrow(name, to_host(source[start:stop]), leaf.dtype)
+            _convert(name, source[start:stop], leaf.dtype)
             for name, source, leaf in zip(self.names, self._sources, self.leaves)
         ]
 
@@ -38,8 +38,8 @@ def _check(name: str, source: Any, n: int) -> None:
     if not all(hasattr(source, a) for a in ("shape", "dtype", "__getitem__")):
         raise TypeError(
             f"`{name}` must be an array with {n} rows, but got "
-            f"{type(source).__name__}. Convert a list with numpy.asarray, and let "
-            "`member` close over what all members share."
+            f"{type(source).__name__}. Convert a list with numpy.asarray and a table "
+            "with dict, and let `member` close over what all members share."
         )
     if not (is_numeric(source.dtype) or is_key(source)):
         raise TypeError(
@@ -58,7 +58,13 @@ def _row_type(source: Any) -> Leaf:
     return dataclasses.replace(leaf, dtype=jax.dtypes.canonicalize_dtype(leaf.dtype))
 
 
-def _narrow(name: str, rows: np.ndarray, dtype: np.dtype) -> np.ndarray:
+def _convert(name: str, found: Any, dtype: np.dtype) -> np.ndarray:
+    refuse_masked(name, found)
+    rows = to_host(found)
+    if rows.dtype == object:
+        raise TypeError(
+            f"`{name}` must be a dense array, but its rows are {type(found).__name__}."
+        )
     narrowed = np.ascontiguousarray(rows, dtype)
     if rows.dtype != dtype and dtype.kind in "iu" and (narrowed != rows).any():
         raise ValueError(

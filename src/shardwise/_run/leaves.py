@@ -25,6 +25,15 @@ def is_numeric(dtype: Any) -> bool:
     )
 
 
+def refuse_masked(name: str, x: Any) -> None:
+    """Converting such an array would pass off what lies under its mask as data."""
+    if np.ma.isMaskedArray(x) and np.ma.is_masked(x):
+        raise ValueError(
+            f"`{name}` has masked values, which JAX's arrays cannot have. Fill them "
+            "first, as in `x.filled(numpy.nan)`."
+        )
+
+
 def widened(dtype: np.dtype) -> np.dtype:
     """A type of NumPy's own that holds every value of, say, bfloat16 or int4."""
     if dtype.type.__module__ == "numpy":

@@ -87,6 +87,7 @@ class Program:
         types, self.treedef = jax.tree.flatten(outputs)
         self.leaves = [Leaf.of(x) for x in types]
         self.structure = structure.describe(outputs)
+        _check_types(self.structure, types, [*traced.consts, *judge.consts])
         self._traced, self._judge = traced, judge if valid else None
         self.calls_python = _calls_python(traced) or _calls_python(judge)
         self.shared = (key.data if key else None, traced.consts, judge.consts)
@@ -141,6 +142,22 @@ def _trace(f: Callable[..., Any], arguments: Sequence[Any]) -> tuple[ClosedJaxpr
         return f(*args)
 
     return jax.make_jaxpr(afresh, return_shape=True)(*arguments)
+
+
+def _check_types(
+    tree: structure.Structure, outputs: Sequence[Any], consts: Sequence[Any]
+) -> None:
+    if any(isinstance(jax.typeof(x), jax.ref.AbstractRef) for x in consts):
+        raise TypeError(
+            "`member` and `valid` must not close over a mutable `jax.Ref`, or a run "
+            "could be neither resumed nor replayed. Close over `ref[...]`."
+        )
+    for path, x in zip(structure.paths(tree), outputs):
+        if x.dtype == jax.dtypes.float0:
+            raise TypeError(
+                f"`{structure.show('outputs', path)}` must hold numbers or keys, but "
+                "it is the gradient of an integer, which has no values. Leave it out."
+            )
 
 
 def _calls_python(closed: ClosedJaxpr) -> bool:
