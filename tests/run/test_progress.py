@@ -4,6 +4,7 @@ import sys
 import types
 from concurrent.futures import ThreadPoolExecutor
 
+import jax
 import jax.random as jr
 import numpy as np
 import pytest
@@ -79,6 +80,18 @@ def test_ctrl_c_with_a_store_raises_once_the_chunks_are_written(
         sw.run(scaled, 50, key=jr.key(0), inputs=inputs, chunk=10, store=tmp_path)
     partial = sw.open_run(tmp_path)
     assert (partial.done, partial.n, len(partial.outputs)) == (done, 50, done)
+
+
+@pytest.mark.filterwarnings("ignore:`member` runs partly")
+def test_ctrl_c_in_a_host_callback_is_not_recorded_as_a_failure():
+    def pressed(x):
+        raise KeyboardInterrupt
+
+    def member(x):
+        return jax.pure_callback(pressed, x, x, vmap_method="sequential")
+
+    with pytest.raises(KeyboardInterrupt):
+        sw.run(member, 1, inputs=np.ones(1), on_error="record")
 
 
 def test_a_run_works_off_the_main_thread():

@@ -78,7 +78,7 @@ class Engine:
         # Only a call through jit can look for the operation that made a NaN.
         debugging = jax.debug_nans.value or jax.debug_infs.value
         execute = self.code.many if debugging else self._executable(size)
-        results = jax.block_until_ready(execute(*mapped, self._shared))
+        results = _finish(execute, *mapped, self._shared)
         (outputs, valid), raised = jax.tree.map(
             lambda x: np.asarray(x)[: len(members)], results
         )
@@ -94,7 +94,7 @@ class Engine:
         with program.settings():
             shared = jax.tree.map(_local_copy, self._shared)
             try:
-                outputs, _ = jax.block_until_ready(self.code.one(*arguments, shared))
+                outputs, _ = _finish(self.code.one, *arguments, shared)
             except (RuntimeError, ValueError) as error:
                 if not is_members_error(error):
                     raise
@@ -170,6 +170,16 @@ class Engine:
 def is_members_error(error: Exception) -> bool:
     """Whether a member reached `error_if`, or JAX reports that a callback raised."""
     return isinstance(error, MemberError) or "callback" in str(error).lower()
+
+
+def _finish(execute: Any, *arguments: Any) -> Any:
+    try:
+        return jax.block_until_ready(execute(*arguments))
+    except (RuntimeError, ValueError) as error:
+        # Ctrl-C can land in a host callback, and is not the fault of that member.
+        if re.search(r"^KeyboardInterrupt\b|: KeyboardInterrupt\b", str(error), re.M):
+            raise KeyboardInterrupt from None
+        raise
 
 
 def _indices(members: range) -> np.ndarray:
