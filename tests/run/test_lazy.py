@@ -1,3 +1,5 @@
+import tracemalloc
+
 import jax.numpy as jnp
 import jax.random as jr
 import numpy as np
@@ -14,6 +16,7 @@ INDICES = [
     *(s_[2, 1], s_[:, 0, -1], s_[..., 1], s_[4, ...], s_[1:7, None], s_[None, 2]),
     *([9, 0, 9, -2], [], np.array([[1], [6]]), ROWS[:, 0, 0] % 4 == 0, ROWS > 30),
     *(s_[[1, 8], [0, 2]], s_[2:7, [2, 0]], s_[[1, 8], :, [0, 1]], s_[:, True]),
+    *(s_[:, [0, 2], None, [1, 0]], s_[1:9, ..., np.int64(1)], s_[:, ROWS[0] > 2]),
 ]
 
 
@@ -43,12 +46,26 @@ def test_only_the_blocks_that_are_needed_are_read():
     assert reads == [0, 2]
 
 
+@pytest.mark.parametrize("index", [s_[:, np.int64(1)], s_[:, [0, 2]], s_[:, ..., 1]])
+def test_a_part_of_each_row_needs_no_memory_for_the_rest(index):
+    block = np.zeros((4, 1000, 3))
+    huge = LazyRows(Leaf((1000, 3), block.dtype), 400, 4, lambda _: block)
+    tracemalloc.start()
+    try:
+        part = huge[index]
+        assert tracemalloc.get_traced_memory()[1] < part.nbytes + 10 * block.nbytes
+    finally:
+        tracemalloc.stop()
+
+
 def test_rows_convert_and_iterate():
     assert_array_equal(np.asarray(lazy(ROWS)), ROWS)
     assert_array_equal(jnp.asarray(lazy(ROWS)), ROWS)
     assert_array_equal(2 * lazy(ROWS) == 6, ROWS == 3)
     with pytest.raises(TypeError, match="read-only"):
         np.negative(ROWS, out=lazy(ROWS))
+    with pytest.raises(AttributeError, match=r"x\[:\].mean"):
+        lazy(ROWS).mean()
     assert_array_equal(list(lazy(ROWS)), ROWS)
 
 

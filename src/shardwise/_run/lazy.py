@@ -9,6 +9,8 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from shardwise._run.leaves import Leaf
 
+_SIMPLE = (int, np.integer, slice)
+
 
 class LazyRows(NDArrayOperatorsMixin):
     """One output of every finished member, on disk.
@@ -53,12 +55,12 @@ class LazyRows(NDArrayOperatorsMixin):
     def data(self, index: tuple[Any, ...]) -> np.ndarray:
         """Index the stored data, in which keys have their axes of words."""
         first, *rest = index or (slice(None),)
-        if first is Ellipsis and all(isinstance(i, int | slice) for i in rest):
+        if first is Ellipsis and all(isinstance(i, _SIMPLE) for i in rest):
             skipped = 1 + len(self._leaf.data_shape) - len(rest)
             return self.data((slice(None),) * skipped + tuple(rest))
         if isinstance(first, slice):
             members = range(len(self))[first]
-            if all(isinstance(i, int | slice) for i in rest):
+            if self._keeps_members_first(rest):
                 return self._take_range(members, tuple(rest))
             return self._take_range(members)[:, *rest]
         chosen = np.asarray(first)
@@ -74,6 +76,11 @@ class LazyRows(NDArrayOperatorsMixin):
             )
         rows = self._take(members % max(len(self), 1))
         return rows[np.arange(len(rows)).reshape(chosen.shape), *rest]
+
+    def _keeps_members_first(self, part: list[Any]) -> bool:
+        """NumPy moves the axes of index arrays to the front if a slice parts them."""
+        probes = (np.broadcast_to(0, (n, *self._leaf.data_shape)) for n in (0, 1))
+        return [len(probe[:, *part]) for probe in probes] == [0, 1]
 
     def _take_range(self, members: range, part: tuple[Any, ...] = ()) -> np.ndarray:
         """The same part of each row, with no more than a block held beside it."""
@@ -111,6 +118,10 @@ class LazyRows(NDArrayOperatorsMixin):
             raise TypeError("Stored rows are read-only. Copy them first, as in `x[:]`.")
         arrays = (np.asarray(x) if isinstance(x, LazyRows) else x for x in args)
         return getattr(ufunc, method)(*arrays, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        hint = f" Read them first, as in `x[:].{name}`." * hasattr(np.ndarray, name)
+        raise AttributeError(f"Stored rows have no attribute {name!r}.{hint}")
 
     def __repr__(self) -> str:
         return f"<{len(self)} stored rows of {self._leaf}>"
