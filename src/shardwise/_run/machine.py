@@ -4,12 +4,13 @@ import contextlib
 import os
 import re
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
-_CONTAINER_LIMITS = (
-    "/sys/fs/cgroup/memory.max",
-    "/sys/fs/cgroup/memory/memory.limit_in_bytes",
-)
+_OWN_GROUPS = Path("/proc/self/cgroup")
+_GROUPS = Path("/sys/fs/cgroup")
+# By a control group's controllers, of which version 2 names none.
+_LIMIT_FILES = {"": "memory.max", "memory": "memory.limit_in_bytes"}
 
 
 def available_cores() -> int:
@@ -27,7 +28,16 @@ def available_memory() -> int:
     with contextlib.suppress(OSError):
         free = re.findall(r"MemAvailable: *(\d+) kB", Path("/proc/meminfo").read_text())
         limits.extend(int(kilobytes) * 1024 for kilobytes in free)
-    for path in _CONTAINER_LIMITS:
+    for path in _limit_files():
         with contextlib.suppress(OSError, ValueError):
-            limits.append(int(Path(path).read_text()))
+            limits.append(int(path.read_text()))
     return min(limits)
+
+
+def _limit_files() -> Iterator[Path]:
+    """A container limits the root group, and a batch job one above the process."""
+    with contextlib.suppress(OSError):
+        own = re.findall(r"^\d+:(memory|):/(.*)", _OWN_GROUPS.read_text(), re.M)
+        for controller, group in own:
+            for folder in Path(group), *Path(group).parents:
+                yield _GROUPS / controller / folder / _LIMIT_FILES[controller]
