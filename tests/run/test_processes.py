@@ -43,6 +43,10 @@ sharding = NamedSharding(mesh, P("i"))
 spread = jax.make_array_from_callback((8,), sharding, lambda at: values[at])
 alone = sw.run(scaled, 8, key=jr.key(0), inputs=values)
 assert result_bits(sw.run(scaled, 8, inputs=spread, **options)) == result_bits(alone)
+for name, value in ("key", jr.key(rank)), ("inputs", values + rank), ("n", 8 + rank):
+    call = options | {"n": 8, "inputs": np.ones(8 + rank * (name == "n")), name: value}
+    with pytest.raises(ValueError, match=f"`{name}` must be the same on every process"):
+        sw.run(scaled, **call)
 
 sw.save(folder / "state", spread)
 loaded = sw.load(folder / "state", like=spread)

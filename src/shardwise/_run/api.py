@@ -72,6 +72,9 @@ def run(
         seed = None if key is None else Key.of(key)
         program = Program(member, seed, Inputs(inputs, n), valid)
         engine = Engine(member, program, mesh, backend)
+        if not engine.team.alone:
+            options = {"n": n, "chunk": chunk, "store": path is None}
+            _require_same_call(engine, program, options | {"on_error": on_error}, force)
         chunker = Chunker(program, engine, chunk, record=on_error == "record")
         sweep = Sweep(program, engine, chunker, n, progress)
         if path is None:
@@ -112,6 +115,20 @@ def open_run(store: str | os.PathLike[str]) -> Result:
     return Result(
         record, record.structure, record.leaves, n=n, reproducible=reproducible
     )
+
+
+def _require_same_call(
+    engine: Engine, program: Program, options: dict[str, Any], force: bool
+) -> None:
+    """Otherwise the processes would hang, or each contribute to a different run."""
+    # A digest may gather an array, so all must take it, even if it is not compared.
+    functions = {"member": program.digest, "valid": program.valid_digest}
+    call = options | {
+        "key": program.key and (program.key.leaf, program.key.data.tolist()),
+        "inputs": program.inputs.leaves,
+        **{name: force or digest for name, digest in functions.items()},
+    }
+    engine.team.require_same({name: [repr(x).encode()] for name, x in call.items()})
 
 
 def _store_path(store: Any) -> Path:

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from shardwise._run.engine import Batch, Engine, is_members_error
-from shardwise._run.leaves import blank
+from shardwise._run.leaves import as_bytes, blank
 from shardwise._run.machine import available_cores, available_memory
 from shardwise._run.program import Program
 from shardwise._run.sizing import QUICK_SECONDS, Sizer
@@ -97,6 +97,8 @@ class Chunker:
     def _compute(self, members: range, size: int) -> Chunk:
         with self._engine.team.together():
             inputs = self._program.inputs.read(members.start, members.stop)
+        if inputs:
+            self._engine.team.require_same({"inputs": map(as_bytes, inputs)})
         outputs, valid, raised = self._attempt(members, inputs, size)
         if raised.any():
             outputs = [_blanked(rows, raised) for rows in outputs]

@@ -70,7 +70,7 @@ class Leaf:
     generator: str | None = None
     words: tuple[int, ...] = ()
     # Known unless read from a file. With it, a generator needs no registered name.
-    key_dtype: Any = dataclasses.field(default=None, compare=False)
+    key_dtype: Any = dataclasses.field(default=None, compare=False, repr=False)
 
     @classmethod
     def of(cls, x: Any, *, skip: int = 0) -> "Leaf":

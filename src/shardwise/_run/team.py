@@ -1,7 +1,9 @@
 """The processes that share a set of devices, and how they stay in step."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Sequence
+import functools
+import zlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -56,6 +58,24 @@ class Team:
         # JAX may have no 64-bit integers, and a count of members can need 33 bits.
         words = self.exchange(mine.view(np.uint32).tolist())[0] if count else mine
         return np.ascontiguousarray(words).view(np.int64).tolist()
+
+    def require_same(self, arguments: Mapping[str, Iterable[Any]]) -> None:
+        """Raise on all processes unless each argument has the same buffers on all."""
+        if self.alone:
+            return
+        checksums = [
+            functools.reduce(lambda crc, part: zlib.crc32(part, crc), parts, 0)
+            for parts in arguments.values()
+        ]
+        for name, column in zip(arguments, self.exchange(checksums).T):
+            if (differs := column != column[0]).any():
+                first, other = (self._delegates[i] for i in (0, differs.argmax()))
+                raise ValueError(
+                    f"`{name}` must be the same on every process of the mesh, but it "
+                    f"differs between processes {first.process_index} and "
+                    f"{other.process_index}. Make the same call on all: `run` splits "
+                    "the members among them."
+                )
 
     @contextlib.contextmanager
     def together(self) -> Iterator[None]:
