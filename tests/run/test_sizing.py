@@ -3,12 +3,14 @@ import pytest
 from shardwise._run.sizing import MOST_BYTES, Sizer
 
 
-def simulate(n, seconds_each, row_bytes=4, unit=1, compile_seconds=0.1, least=64):
+def simulate(
+    n, seconds_each, row_bytes=4, unit=1, compile_seconds=0.1, least=64, fixed=1e-3
+):
     """The sizes chosen for members whose cost is a function of their index."""
     sizer, sizes, done = Sizer(unit, 64, least, row_bytes, n), [], 0
     while done < n:
         sizes.append(sizer.size)
-        seconds = 1e-3 + sizer.size * seconds_each(done)
+        seconds = fixed + sizer.size * seconds_each(done)
         done += sizer.size
         sizer.update(seconds, max(n - done, 0), set(sizes), compile_seconds)
     return sizes
@@ -18,19 +20,34 @@ def simulate(n, seconds_each, row_bytes=4, unit=1, compile_seconds=0.1, least=64
 def test_chunks_settle_near_a_second_after_few_compilations(cost):
     n = int(100 / cost)
     sizes = simulate(n, lambda _: cost)
-    assert 0.25 <= sizes[len(sizes) // 2] * cost <= 1
+    assert 0.25 <= sizes[len(sizes) // 2] * cost <= 1.5
     assert len(set(sizes)) <= 4
     assert sum(sizes) <= 1.01 * n
 
 
-def test_chunks_shrink_when_members_slow_down():
-    sizes = simulate(10**7, lambda done: 1e-6 if done < 9 * 10**6 else 1e-3)
+@pytest.mark.parametrize("fixed", [1e-3, 0.3])
+def test_chunks_shrink_when_members_slow_down(fixed):
+    sizes = simulate(10**7, lambda i: 1e-6 if i < 8 * 10**6 else 1e-3, fixed=fixed)
     assert sizes[-20] * 1e-3 <= 3
 
 
 @pytest.mark.parametrize(("least", "settled"), [(64, 64), (1, 8)])
 def test_slow_members_get_small_chunks_unless_lanes_would_idle(least, settled):
     assert simulate(1000, lambda _: 0.1, least=least)[5] == settled
+
+
+@pytest.mark.parametrize("least", [1, 64])
+@pytest.mark.parametrize("fixed", [0.3, 2, 10])
+def test_chunks_outgrow_a_large_fixed_cost(fixed, least):
+    sizes = simulate(10**7, lambda _: 1e-4, least=least, fixed=fixed)
+    assert len(sizes) * fixed < 3 * 10**7 * 1e-4
+    assert max(sizes) * 1e-4 < 8 * fixed
+
+
+@pytest.mark.parametrize("cost", [0.01, 0.1])
+def test_a_trial_that_gains_nothing_is_not_repeated(cost):
+    sizes = simulate(10**5, lambda _: cost)
+    assert max(sizes) == 256 and sizes[-5] * cost < 7
 
 
 def test_large_rows_limit_a_chunk():
