@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.core import eval_jaxpr
 from jax.extend.core import ClosedJaxpr  # pyright: ignore[reportPrivateImportUsage]
+from jax.ref import AbstractRef
 
 from shardwise._compat import callback_function
 from shardwise._run import structure
@@ -147,7 +148,7 @@ def _trace(f: Callable[..., Any], arguments: Sequence[Any]) -> tuple[ClosedJaxpr
 def _check_types(
     tree: structure.Structure, outputs: Sequence[Any], consts: Sequence[Any]
 ) -> None:
-    if any(isinstance(jax.typeof(x), jax.ref.AbstractRef) for x in consts):
+    if any(isinstance(jax.typeof(x), AbstractRef) for x in consts):
         raise TypeError(
             "`member` and `valid` must not close over a mutable `jax.Ref`, or a run "
             "could be neither resumed nor replayed. Close over `ref[...]`."
