@@ -1,4 +1,5 @@
 import json
+import shutil
 import sys
 
 import jax
@@ -89,6 +90,14 @@ def test_a_strangers_folder_is_left_alone(tmp_path, name):
     with pytest.raises(ValueError, match="is a file"):
         call(tmp_path / name)
     assert [path.name for path in tmp_path.iterdir()] == [name]
+
+
+def test_a_new_run_takes_nothing_from_a_partly_deleted_store(store):
+    call(store, keep=False)
+    (store / "zarr.json").unlink()
+    shutil.rmtree(store / "member_failed")
+    options = {"key": jr.key(1), "keep": False}
+    assert call(store, **options).mean == call(None, **options).mean
 
 
 def test_opening_nothing_makes_nothing(store):

@@ -39,6 +39,8 @@ def writing(
     with _locked(path):
         stored = read_manifest(path)
         if stored is None:
+            # Left by a store that was partly deleted, this describes another run.
+            (path / PRIVATE / PROGRESS).unlink(missing_ok=True)
             ignores_case = (path / PRIVATE.upper()).exists()
             stored = manifest.create(program, keep, [PRIVATE, METADATA], ignores_case)
         manifest.check(path, stored, manifest.identify(program, keep), force)
