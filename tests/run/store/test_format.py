@@ -15,6 +15,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 from support.runs import bits, keys_of, plain, result_bits, walk
 
 import shardwise as sw
+from shardwise._run.inputs import Inputs
+from shardwise._run.program import Program
+from shardwise._run.store import manifest
 
 # Written by release 0.1.0, from `first_format(20)`. Never write it again.
 FORMAT_1 = Path(__file__).parent / "format_1.zarr"
@@ -91,6 +94,12 @@ def test_every_kind_of_leaf_comes_back_as_it_went_in(store):
     assert result_bits(sw.open_run(store)) == result_bits(in_memory)
     xarray.testing.assert_equal(xarray.open_zarr(store), in_memory.to_xarray())
     assert zarr.open_array(store / "output.1").chunks == (4, 2, 20_000)
+
+
+def test_many_leaves_get_smaller_blocks():
+    member = lambda x: [x] * 64
+    program = Program(member, None, Inputs(np.ones((1, 2**14)), 1), lambda _: True)
+    assert manifest.create(program, True, [], False)["block"] * 64 * 2**16 == 2**24
 
 
 def test_keys_of_a_registered_generator_come_back_typed(store):

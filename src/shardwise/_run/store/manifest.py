@@ -17,6 +17,8 @@ Manifest = dict[str, Any]
 # A block of the widest leaf has at most this many rows and, but for one row, bytes.
 BLOCK_ROWS = 2**16
 BLOCK_BYTES = 2**20
+# Each commit rewrites the last block of every leaf, so those are bounded together too.
+_ALL_BLOCKS_BYTES = 2**24
 _LIBRARIES = ("shardwise", "jax", "jaxlib", "llvmlite", "numpy", "zarr")
 _ELSEWHERE = "To start afresh, choose another `store` or delete this one."
 
@@ -45,7 +47,8 @@ def create(program: Program, keep: bool, reserved: list[str], fold: bool) -> Man
         for leaf in program.leaves
         if keep
     ]
-    rows = min(max(BLOCK_BYTES // max([1, *sizes]), 1), BLOCK_ROWS)
+    fit = min(BLOCK_BYTES // max([1, *sizes]), _ALL_BLOCKS_BYTES // max(sum(sizes), 1))
+    rows = min(max(fit, 1), BLOCK_ROWS)
     variables = names.variables(structure.paths(program.structure)) if keep else []
     return identify(program, keep) | {
         "block": 1 << (rows.bit_length() - 1),
