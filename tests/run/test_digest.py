@@ -95,7 +95,7 @@ def test_the_digest_changes_only_with_the_computation(family):
 
 def test_names_and_prints_do_not_count():
     def printing(y):
-        jax.debug.print("{}", y)
+        jax.debug.print("{}", 2 * y)
         return y + 1
 
     assert digest(jax.jit(printing)) == digest(jax.jit(lambda x: x + 1))

@@ -88,11 +88,21 @@ def _jaxpr(value: Any) -> Iterable[Any]:
         ]
 
     yield define([*jaxpr.constvars, *jaxpr.invars])
-    for eqn in jaxpr.eqns:
-        if not _only_reports(eqn):
-            params = {k: v for k, v in eqn.params.items() if k not in _IGNORED_PARAMS}
-            yield eqn.primitive.name, use(eqn.invars), params, define(eqn.outvars)
+    for eqn in _needed(jaxpr):
+        params = {k: v for k, v in eqn.params.items() if k not in _IGNORED_PARAMS}
+        yield eqn.primitive.name, use(eqn.invars), params, define(eqn.outvars)
     yield use(jaxpr.outvars)
+
+
+def _needed(jaxpr: Any) -> list[core.JaxprEqn]:
+    """The equations, but for prints and what is computed only to be printed."""
+    live, kept = set(map(id, jaxpr.outvars)), []
+    for eqn in reversed(jaxpr.eqns):
+        is_used = not live.isdisjoint(map(id, eqn.outvars))
+        if is_used or (eqn.effects and not _only_reports(eqn)):
+            live.update(map(id, eqn.invars))
+            kept.append(eqn)
+    return kept[::-1]
 
 
 def _only_reports(eqn: core.JaxprEqn) -> bool:
