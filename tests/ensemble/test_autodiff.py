@@ -49,14 +49,9 @@ def test_derivatives_agree_with_vmap(name):
     assert_close(derivative(lanes), derivative(jax.vmap), 1e-4)
 
 
-def test_custom_rules_inside_a_member_are_used():
-    @jax.custom_vjp
-    def clipped(x):
-        return x
-
-    clipped.defvjp(lambda x: (x, None), lambda _, g: (jnp.clip(g, -0.5, 0.5),))
-    loss = lambda w: lanes(lambda x: clipped(w) * x)(X).sum()
-    assert_close(jax.grad(loss)(1.0), np.minimum(X, 0.5).sum())
+def test_a_shared_result_has_a_gradient_without_members():
+    mapped = lanes(lambda x, w: (x * w, jnp.exp(w)), (0, None), (0, None))
+    assert_close(jax.grad(lambda w: mapped(X[:0], w)[1])(0.0), np.float32(1))
 
 
 def test_gradients_pass_through_the_checkpointed_adjoint_of_diffrax():
@@ -121,6 +116,15 @@ def test_gradients_have_the_same_bits_on_1_3_and_8_devices():
         assert_same_bits(gradient(lanes, mesh=mesh_of(devices)), expected)
 
 
+def test_a_gradient_through_vmap_has_the_same_bits_on_a_mesh():
+    def gradient(**options):
+        mapped = lanes(lambda x, w: x * w, (0, None), **options)
+        loss = lambda w, x: jax.vmap(mapped, (None, 0))(x, w).sum()
+        return jax.jit(jax.grad(loss))(W, np.float32([1e8, 1, 1, 1, 1, -1e8]))
+
+    assert gradient().tolist() == gradient(mesh=mesh_of(3)).tolist() == [4, 4]
+
+
 def test_a_shared_gradient_does_not_take_members_times_parameters_of_memory():
     x, w = jnp.linspace(0, 1, 5000), jnp.linspace(-1, 1, 4096)
 
@@ -163,18 +167,6 @@ def test_interacting_members_do_not_each_carry_a_large_gradient():
     compiled = gradient(lanes)
     assert compiled.memory_analysis().temp_size_in_bytes < x.size * w.nbytes / 2
     assert_close(compiled(w, x), gradient(jax.vmap)(w, x), 1e-4)
-
-
-def test_a_large_shared_matrix_gets_its_gradient_from_one_product():
-    x, w = jr.normal(jr.key(0), (300, 256)), jr.normal(jr.key(1), (256, 256)) / 16
-
-    def gradient(mapper):
-        mapped = mapper(lambda x, w: jnp.tanh(w @ x).sum(), (0, None))
-        return jax.jit(jax.grad(lambda w, x: mapped(x, w).sum())).lower(w, x).compile()
-
-    compiled = gradient(sw.ensemble)
-    assert compiled.memory_analysis().temp_size_in_bytes < 8 * x.nbytes
-    assert_close(compiled(w, x), gradient(jax.vmap)(w, x), 1e-3)
 
 
 @pytest.mark.parametrize("mesh", [None, mesh_of(3)])

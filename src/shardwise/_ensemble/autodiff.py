@@ -18,32 +18,13 @@ from .._compat import (
     jvp_jaxpr,
     no_mesh,
 )
-from .backends import plan_for
-from .jaxprs import Mask, has_effects, invert, merge
+from .custom_gradients import has_custom_vjp, with_shared_rules
+from .jaxprs import Mask, has_effects, invert, merge, prune
 from .layout import Layout
 from .primitive import bind, bind_pruned, ensemble_p
-from .regions import vmapped
-from .report import describe
 from .transposition import split_linear, transposed
 from .variation import Variation
-
-# With more shared parameters than this, a gradient for each member is too dear.
-_MANY = 1024
-
-
-def _better_left_to_jax(jaxpr: ClosedJaxpr, layout: Layout, moving: Mask) -> bool:
-    """Whether to differentiate plain vmap, which sums over members as it goes.
-
-    That is one matrix product for a shared weight, where we would make an outer product
-    for each member. It is an option when XLA's regions forfeit equal bits anyway.
-    """
-    avals: Any = jaxpr.in_avals
-    shared = [a for a, t, m in zip(avals, moving, layout.mapped) if t and not m]
-    typed = layout.placement and layout.placement.is_typed
-    if sum(a.size for a in shared) <= _MANY or typed or layout.record:
-        return False
-    plan = plan_for(jaxpr, layout, layout.platform)
-    return not has_effects(jaxpr) and not describe([(plan, layout)]).reproducible
+from .weights import better_left_to_jax, through_vmap
 
 
 def _jvp(
@@ -55,13 +36,14 @@ def _jvp(
 ) -> tuple[list[Any], list[Any]]:
     moving = tuple(type(t) is not ad.Zero for t in tangents)
     tangents = list(compress(tangents, moving))
-    if _better_left_to_jax(jaxpr, layout, moving):
-        f = vmapped(jaxpr, layout.mapped, layout.out_mapped, layout.size, layout.axis)
+    if better_left_to_jax(jaxpr, layout, moving):
+        f = through_vmap(jaxpr, layout, moving)
         fixed = list(compress(primals, invert(moving)))
         g = lambda *xs: f(*merge(moving, fixed, xs))
         return jax.jvp(g, list(compress(primals, moving)), tangents)
+    member = with_shared_rules(jaxpr, layout.mapped, layout.axis, layout.size)
     with no_mesh(), extend_axis_env_nd([(layout.axis, layout.size)]):
-        both, moved = jvp_jaxpr(jaxpr, moving, False)
+        both, moved = jvp_jaxpr(member, moving, False)
     rule = _with_residuals if has_effects(both) else _with_recomputation
     outs, out_tangents = rule(
         jaxpr, both, layout, primals, tangents, moving, tuple(moved)
@@ -70,6 +52,15 @@ def _jvp(
         ad.Zero(jax.typeof(x).to_tangent_aval()) for x in compress(outs, invert(moved))
     )
     return outs, merge(moved, zeros, out_tangents)
+
+
+def _split(
+    both: ClosedJaxpr, layout: Layout, moved: Mask
+) -> tuple[ClosedJaxpr, ClosedJaxpr]:
+    """The part of a `jvp` that gives results and residuals, and its linear part."""
+    linear = tuple(i >= len(layout.mapped) for i in range(len(both.in_avals)))
+    tangents = [False] * len(layout.out_mapped) + [True] * sum(moved)
+    return split_linear(both, linear, layout, tangents)
 
 
 def _with_recomputation(
@@ -81,7 +72,17 @@ def _with_recomputation(
     moving: Mask,
     moved: Mask,
 ) -> tuple[list[Any], list[Any]]:
-    outs = bind(jaxpr, layout, primals)
+    operands, first = primals, layout
+    if has_custom_vjp(jaxpr):
+        # The results come from its forward rule, which has a `jvp` of its own.
+        known, _ = _split(both, layout, moved)
+        count = len(layout.out_mapped)
+        jaxpr, kept = prune(
+            known, tuple(i < count for i in range(len(known.out_avals)))
+        )
+        operands = list(compress(primals, kept))
+        first = layout.replace(mapped=tuple(compress(layout.mapped, kept)))
+    outs = bind(jaxpr, first, operands)
     if not any(moved):
         return outs, []
     extended = layout.replace(
@@ -104,10 +105,7 @@ def _with_residuals(
 ) -> tuple[list[Any], list[Any]]:
     """For a member that prints or calls the host, which must not happen twice."""
     count = len(layout.out_mapped)
-    linear = (False,) * len(primals) + (True,) * len(tangents)
-    known, rest = split_linear(
-        both, linear, layout, [False] * count + [True] * sum(moved)
-    )
+    known, rest = _split(both, layout, moved)
     saved = Variation(layout.axis, pooled=False)(known, layout.mapped)[count:]
     first = layout.replace(out_mapped=layout.out_mapped + saved, record=False)
     outs = bind(known, first, primals)

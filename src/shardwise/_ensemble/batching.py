@@ -11,6 +11,7 @@ from jax.extend.core import ClosedJaxpr
 from jax.interpreters import batching
 
 from .._compat import NamedAxisEffect
+from .custom_gradients import with_shared_rules
 from .jaxprs import Mask, evaluate, invert, merge, struct, trace
 from .layout import Layout
 from .primitive import bind, ensemble_p
@@ -22,6 +23,25 @@ _FULL = 256
 _MOST_COPIED = 1 << 26
 
 
+def _for_each_member(x: Any, layout: Layout) -> Any:
+    """Copies of a shared value, whose cotangents have the same sum on any layout."""
+    copy = lambda x: lax.broadcast(x, (layout.size,))
+    if not jnp.issubdtype(x.dtype, jnp.inexact):
+        return copy(x)
+
+    def rule(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
+        avals = list(map(jax.typeof, tangents))
+        identity = trace(lambda x: [x], avals, layout.axis, layout.size)
+        spread = layout.replace(
+            mapped=(False,), out_mapped=(True,), record=False, sites=None
+        )
+        return copies(*primals), bind(identity, spread, tangents)[0]
+
+    copies = jax.custom_jvp(copy)
+    copies.defjvp(rule)
+    return copies(x)
+
+
 def _flattened(
     jaxpr: ClosedJaxpr, layout: Layout, args: Sequence[Any], batched: Mask, count: int
 ) -> list[Any]:
@@ -30,9 +50,10 @@ def _flattened(
     def flatten(x: Any, outer: bool, inner: bool) -> Any:
         if not (outer or inner):
             return x
-        x = x if outer else x[None]
-        x = x if inner else x[:, None]
-        x = jnp.broadcast_to(x, (count, layout.size, *x.shape[2:]))
+        if not outer:
+            x = lax.broadcast(x, (count,))
+        if not inner:
+            x = jnp.swapaxes(_for_each_member(x, layout), 0, 1)
         return lax.collapse(x, 0, 2)
 
     mapped = tuple(map(any, zip(batched, layout.mapped)))
@@ -53,7 +74,7 @@ def _in_turn(
 def _inside(
     jaxpr: ClosedJaxpr, layout: Layout, args: Sequence[Any], batched: Mask, axis: Any
 ) -> list[Any]:
-    """One ensemble whose member is vmapped, for collectives over vmap's own axis."""
+    """One ensemble whose member is vmapped, for what ranges over vmap's own axis."""
     member = jax.vmap(
         lambda *args: evaluate(jaxpr, *args),
         in_axes=tuple(0 if bit else None for bit in batched),
@@ -70,6 +91,13 @@ def _inside(
     ]
     outs = bind(trace(member, avals, layout.axis, layout.size), layout, args)
     return [jnp.swapaxes(x, 0, 1) if m else x for x, m in zip(outs, layout.out_mapped)]
+
+
+def _has_shared_rules(jaxpr: ClosedJaxpr, layout: Layout) -> bool:
+    """Whether a `custom_vjp` must see the sum of several members' cotangents."""
+    return (
+        with_shared_rules(jaxpr, layout.mapped, layout.axis, layout.size) is not jaxpr
+    )
 
 
 def _led_by(x: Any, mesh_axes: Any) -> Any:
@@ -99,7 +127,8 @@ def _batch(
     copied = sum(a.size for a, b, m in zip(in_avals, batched, layout.mapped) if b != m)
     typed = layout.placement and layout.placement.is_typed  # Reshapes need a spec.
     cheap = copied * axis.size * layout.size <= _MOST_COPIED and not typed
-    if axis.name != layout.axis and NamedAxisEffect(axis.name) in jaxpr.effects:
+    talking = axis.name != layout.axis and NamedAxisEffect(axis.name) in jaxpr.effects
+    if talking or (any(batched) and _has_shared_rules(jaxpr, layout)):
         outs = _inside(jaxpr, layout, args, batched, axis)
     elif not any(batched):
         outs = ensemble_p.bind(*args, jaxpr=jaxpr, layout=layout)

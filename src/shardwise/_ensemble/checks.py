@@ -8,12 +8,11 @@ from jax.extend.core import ClosedJaxpr
 from .._compat import checkify_through
 from .layout import Layout
 from .primitive import ensemble_p
-from .regions import vmapped
+from .regions import as_vmap
 
 
-def _as_vmap(*args: Any, jaxpr: ClosedJaxpr, layout: Layout) -> ClosedJaxpr:
-    f = vmapped(jaxpr, layout.mapped, layout.out_mapped, layout.size, layout.axis)
-    return jax.make_jaxpr(f)(*args)
+def _plain(*args: Any, jaxpr: ClosedJaxpr, layout: Layout) -> ClosedJaxpr:
+    return jax.make_jaxpr(as_vmap(jaxpr, layout))(*args)
 
 
-checkify_through(ensemble_p, _as_vmap)
+checkify_through(ensemble_p, _plain)

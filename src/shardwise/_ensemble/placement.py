@@ -1,7 +1,7 @@
 """Choose the devices for an ensemble, and put arrays on them."""
 
 import functools
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -9,7 +9,7 @@ from jax.core import Tracer
 from jax.sharding import AxisType, NamedSharding
 
 from .._compat import mesh_is_hidden
-from .layout import Placement
+from .layout import Layout, Placement
 
 
 def sharding_of(x: Any) -> NamedSharding | None:
@@ -89,6 +89,22 @@ def constrain(x: Any, placement: Placement, size: int, mapped: bool) -> Any:
 @functools.lru_cache(maxsize=64)
 def _pin(sharding: NamedSharding) -> Any:
     return jax.jit(lambda x: x, out_shardings=sharding)
+
+
+def without_sharded_types(f: Callable[..., Any], layout: Layout) -> Callable[..., Any]:
+    """Run `f`, the vmap of a member that was traced with no mesh, on Auto axes."""
+    placement = layout.placement
+    if placement is None or not placement.is_typed:
+        return f
+    mesh = placement.mesh.abstract_mesh
+    types = [placement.typed(layout.size, mapped) for mapped in layout.out_mapped]
+    auto: Any = jax.sharding.auto_axes(f, axes=mesh.explicit_axes, out_sharding=types)
+
+    def placed(*args: Any) -> Any:
+        with jax.sharding.use_abstract_mesh(mesh):
+            return auto(*args)
+
+    return placed
 
 
 def release(arrays: Sequence[Any], placement: Placement) -> list[Any]:

@@ -14,6 +14,7 @@ from jax.extend.core import ClosedJaxpr
 from .. import _lanes
 from .faults import FaultLog
 from .jaxprs import Mask, evaluate, has_effects, invert, merge, primitives_in, prune
+from .layout import Layout
 from .shard import Shard
 from .steps import Region
 from .sums import Sum
@@ -46,6 +47,11 @@ def vmapped(
         axis_size=size,
         axis_name=axis,
     )
+
+
+def as_vmap(jaxpr: ClosedJaxpr, layout: Layout) -> Callable[..., list[Any]]:
+    """An `ensemble` equation as plain JAX code."""
+    return vmapped(jaxpr, layout.mapped, layout.out_mapped, layout.size, layout.axis)
 
 
 def run_region(

@@ -39,7 +39,7 @@ def split_linear(
         return partial_eval_jaxpr_nounits(jaxpr, linear, instantiate)[:2]
 
 
-def _for_first_member(x: Any, axis: Hashable) -> Any:
+def for_first_member(x: Any, axis: Hashable) -> Any:
     return lax.select(lax.axis_index(axis) == 0, x, jnp.zeros_like(x))
 
 
@@ -88,7 +88,7 @@ def _summing_each_step(
                 old, *(lax.psum(x, axis) if m else x for x, m in zip(xs, mask))
             )
 
-        args = [_for_first_member(x, axis) if m else x for x, m in zip(args, mask)]
+        args = [for_first_member(x, axis) if m else x for x, m in zip(args, mask)]
         return rebind(eqn, args, jaxpr=trace(body, old.in_avals, axis, layout.size))
 
     return trace(
@@ -120,7 +120,7 @@ def transposed(
         cotangents = merge(
             given,
             map(ad.Zero, compress(out_avals, invert(given))),
-            (x if mapped else _for_first_member(x, axis) for x, mapped in seeds),
+            (x if mapped else for_first_member(x, axis) for x, mapped in seeds),
         )
         inputs = [*residuals, *map(ad.UndefinedPrimal, compress(in_avals, linear))]
         results = backward_pass(rest.jaxpr, False, rest.consts, inputs, cotangents)
