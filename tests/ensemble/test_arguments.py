@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import jax.numpy as jnp
 import jax.random as jr
 import numpy as np
@@ -71,3 +73,13 @@ def test_a_column_that_is_no_array_is_not_silently_shared(column):
 def test_a_single_key_gets_the_advice_to_split_it():
     with pytest.raises(ValueError, match=r"jax.random.split\(key, n\)"):
         sw.ensemble(jr.normal)(KEYS[0])
+
+
+@pytest.mark.parametrize("hide", [lambda x: SimpleNamespace(x=x), lambda x: lambda: x])
+def test_a_result_that_hides_its_arrays_is_refused(hide):
+    with pytest.raises(TypeError, match="holds arrays, but it is not a pytree"):
+        sw.ensemble(hide)(np.ones(3))
+
+
+def test_a_numpy_string_is_static():
+    assert sw.ensemble(lambda x, name: name)(np.ones(3), np.str_("a")) == "a"

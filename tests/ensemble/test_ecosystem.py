@@ -66,12 +66,13 @@ def test_debug_print_prints_each_member_and_keeps_the_bits(capsys, ordered):
     assert mapped.explain(X).reproducible
 
 
-def test_debug_nans_points_at_the_operation():
+@pytest.mark.parametrize("mesh", [None, mesh_of(2, explicit=True)])
+def test_debug_nans_points_at_the_operation(mesh):
     def member(x):
         return jnp.log(x - 0.5) + 1
 
     with jax.debug_nans(True), pytest.raises(FloatingPointError, match="log") as caught:
-        sw.ensemble(member)(jnp.asarray(X))
+        sw.ensemble(member, mesh=mesh)(jnp.asarray(X))
     assert "jnp.log(x - 0.5)" in "".join(traceback.format_exception(caught.value))
 
 
@@ -80,22 +81,24 @@ def test_disable_jit_runs_the_members_python_on_every_call():
 
     def member(x, scale):
         calls.append(float(scale))
-        return x - lax.pmean(x * scale, "i")
+        return x - lax.pmean(x * scale, "i"), "label"
 
     mapped = sw.ensemble(member, (0, None), axis_name="i")
     with jax.disable_jit():
         results = [mapped(X, 1.0), mapped(X, 1.0)]
     assert calls == [1.0, 1.0]
-    assert_close(results[1], X - X.mean(axis=0))
+    assert_close(results[1][0], X - X.mean(axis=0))
+    assert results[1][1] == "label"
 
 
-def test_checkify_sees_inside_the_member():
+@pytest.mark.parametrize("mesh", [None, mesh_of(2, explicit=True)])
+def test_checkify_sees_inside_the_member(mesh):
     def member(x, i):
         checkify.check(i >= 0, "negative index {}", i)
         return x[i]
 
     errors = checkify.user_checks | checkify.index_checks
-    checked = jax.jit(checkify.checkify(sw.ensemble(member), errors))
+    checked = jax.jit(checkify.checkify(sw.ensemble(member, mesh=mesh), errors))
     error, values = checked(X, jnp.array([0, 1, 2, 0]))
     assert error.get() is None
     assert_close(values, X[range(4), [0, 1, 2, 0]])

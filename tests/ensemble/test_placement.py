@@ -158,3 +158,18 @@ def test_vmap_may_run_along_an_explicit_axis():
         result = jax.vmap(sw.ensemble(jnp.sin))(jax.device_put(x, P("x")))
     assert_close(result, np.sin(x))
     assert jax.typeof(result).sharding.spec == P("x", None)
+
+
+def test_an_inner_ensemble_runs_where_its_caller_does():
+    mesh, x = mesh_of(2), np.arange(12, dtype=np.float32).reshape(4, 3)
+    inner = sw.ensemble(jnp.negative, mesh=mesh)
+    assert_close(sw.ensemble(inner, mesh=mesh)(x), -x)
+    per_shard = jax.shard_map(inner, mesh=mesh, in_specs=P("x"), out_specs=P("x"))
+    assert_close(jax.jit(per_shard)(x), -x)
+
+
+def test_a_mesh_that_cannot_be_used_here_is_refused():
+    with jax.set_mesh(mesh_of(2)), pytest.raises(ValueError, match="set_mesh` has"):
+        sw.ensemble(jnp.sin, mesh=mesh_of(3))(np.ones(3))
+    with pytest.raises(ValueError, match="`mesh` is an AbstractMesh"):
+        sw.ensemble(jnp.sin, mesh=mesh_of(3).abstract_mesh)(np.ones(3))

@@ -136,7 +136,9 @@ def test_a_result_of_unvmap_covers_all_members(mesh):
     assert_close(sw.ensemble(member, mesh=mesh)(x), jax.vmap(member)(x))
 
 
-def test_a_member_with_mutable_references_runs_through_vmap():
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit])
+def test_a_member_with_mutable_references_runs_through_vmap(wrap):
+    @wrap
     def member(x):
         total = jax.new_ref(x)
         total[...] += 2
@@ -144,6 +146,20 @@ def test_a_member_with_mutable_references_runs_through_vmap():
 
     assert_close(sw.ensemble(member)(X), X + 2)
     assert "references" in str(sw.ensemble(member).explain(X))
+    with pytest.raises(ValueError, match="references"):
+        sw.ensemble(member, backend="lanes")(X)
+
+
+def test_a_symbolic_member_count_runs_through_vmap():
+    any_count = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n"), np.float32)
+    exported = jax.export.export(jax.jit(sw.ensemble(jnp.sin)))(any_count)
+    assert_close(exported.call(X), np.sin(X))
+
+
+def test_a_custom_rule_for_vmap_is_used():
+    share = jax.custom_batching.custom_vmap(lambda x: x / x)
+    share.def_vmap(lambda size, batched, x: (x / x.sum(), True))
+    assert_close(sw.ensemble(share)(X), X / X.sum())
 
 
 def test_an_unsupported_platform_falls_back_with_one_warning(monkeypatch):

@@ -1,7 +1,9 @@
 """Sort a call's arguments into traced and static, and into mapped and shared."""
 
 import dataclasses
+import gc
 import operator
+import types
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -60,7 +62,7 @@ def _split(tree: Any, kinds: tuple[type, ...]) -> tuple[Call, list[Any]]:
     leaves, treedef = jax.tree.flatten(tree)
     traced, static = [], []
     for leaf in leaves:
-        if isinstance(leaf, kinds):
+        if isinstance(leaf, kinds) and not isinstance(leaf, str):  # NumPy has strings.
             traced.append(leaf)
             static.append(None)
         else:
@@ -82,7 +84,24 @@ class Mixed:
 
 def split_result(result: Any) -> tuple[Call, list[Any]]:
     """As `split`, for a member's result. Its Python numbers are arrays, as in vmap."""
-    return _split(result, (*_TRACED, int))
+    rest, arrays = _split(result, (*_TRACED, int))
+    for kind, leaf in filter(None, rest.static):
+        if any(isinstance(x, jax.core.Tracer) for x in _held_by(_unwrap(leaf))):
+            raise TypeError(
+                f"The member returns a {kind.__name__} that holds arrays, but it is "
+                "not a pytree, so they cannot be stacked.\nReturn the arrays in a "
+                "tuple, dict or NamedTuple, or register the class, as "
+                "`jax.tree_util.register_dataclass` does."
+            )
+    return rest, arrays
+
+
+def _held_by(leaf: Any) -> list[Any]:
+    """The leaves of an object's attributes, or of what a function closes over."""
+    if isinstance(leaf, types.FunctionType):
+        return jax.tree.leaves(gc.get_referents(*(leaf.__closure__ or ())))
+    held = gc.get_referents(leaf)
+    return jax.tree.leaves([list(x.values()) if type(x) is dict else x for x in held])
 
 
 def check_axes(name: str, axes: Any) -> None:
@@ -165,7 +184,8 @@ def _check_static(
         if call.static[i] is None or (i < len(axes) and axes[i] is None):
             continue
         kind = call.static[i][0]
-        if hasattr(kind, "__array__") or (kind is range and len(path) == 2):
+        column = hasattr(kind, "__array__") and not issubclass(kind, str)
+        if column or (kind is range and len(path) == 2):
             raise ValueError(
                 f"{_name(path, parameters)} is a {kind.__name__}, which cannot be "
                 "mapped.\nConvert it with `numpy.asarray`. To share it instead, "

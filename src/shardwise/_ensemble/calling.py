@@ -1,6 +1,7 @@
 """The callable that `ensemble` returns."""
 
 import functools
+import itertools
 import sys
 import types
 from collections.abc import Sequence
@@ -15,6 +16,7 @@ from .._compat import ARRAY_TYPES, api_boundary, trace_state_clean
 from . import arguments, hosts, placement
 from .arguments import Call, Mixed
 from .faults import Verdict
+from .jaxprs import invert, merge
 from .report import Report, describe, describe_plain_vmap
 from .staging import Options, members_of, stage
 
@@ -68,9 +70,9 @@ class Ensemble(Generic[_P, _R]):
         """
         options, (call, traced) = self._options, arguments.split(args, kwargs)
         found = stage(options, call, _types(traced), _lanes.current_settings())
-        if found is None:
+        if isinstance(found, str):
             size = members_of(options, call, list(map(jax.typeof, traced)))[1]
-            return describe_plain_vmap(size, "the member uses mutable references")
+            return describe_plain_vmap(size, found)
         return describe(found[0].plans())
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
@@ -108,7 +110,7 @@ def _run(
     """The results. If `eager`, the caller must enforce the verdict on their errors."""
     debugging = _config.jax_disable_jit and not options.record
     found = None if debugging else stage(options, call, _types(traced), settings)
-    if found is None:
+    if found is None or isinstance(found, str):
         return _plain_vmap(options, call, traced), None
     staged, consts = found
     operands = [*consts, *traced]
@@ -116,7 +118,8 @@ def _run(
         hosts.check_agreement(staged.layout)
         operands = placement.release(operands, staged.layout.placement)
     try:
-        return staged.launcher(eager)(*operands)
+        with placement.context(staged.layout.placement, operands):
+            return staged.launcher(eager)(*operands)
     except FloatingPointError:
         # `jax_debug_nans` cannot see into a kernel. Let it find the operation at fault.
         _plain_vmap(options, call, traced)
@@ -126,9 +129,20 @@ def _run(
 def _plain_vmap(options: Options, call: Call, traced: Sequence[Any]) -> Any:
     """Run the member's Python under vmap, without tracing it ahead."""
     leaves, _ = members_of(options, call, list(map(jax.typeof, traced)))
-    return jax.vmap(
-        lambda *traced: options.apply(call, traced),
+    found: list[Call] = []
+
+    def member(*traced: Any) -> Any:
+        rest, arrays = arguments.split_result(options.apply(call, traced))
+        found.append(rest)
+        # vmap returns arrays only. A number takes the place of each other leaf.
+        return rest.treedef.unflatten(merge(rest.static, arrays, itertools.repeat(0)))
+
+    results = jax.vmap(
+        member,
         in_axes=tuple(leaf.axis for leaf in leaves),
         out_axes=options.out_axes,
         axis_name=options.axis_name,
     )(*traced)
+    (rest,) = found
+    arrays = itertools.compress(jax.tree.leaves(results), invert(rest.static))
+    return Mixed(list(arrays), rest)

@@ -155,11 +155,13 @@ def trace(
         return jax.make_jaxpr(f, axis_env=[(axis, size)])(*map(struct, avals))
 
 
-def merge(mask: Sequence[bool], false: Iterable[Any], true: Iterable[Any]) -> list[Any]:
+def merge(
+    mask: Sequence[object], false: Iterable[Any], true: Iterable[Any]
+) -> list[Any]:
     """Interleave two sequences, taking from `true` where `mask` is set."""
     sources = iter(false), iter(true)
     return [next(sources[bool(bit)]) for bit in mask]
 
 
-def invert(mask: Iterable[bool]) -> Mask:
+def invert(mask: Iterable[object]) -> Mask:
     return tuple(not bit for bit in mask)

@@ -2,13 +2,14 @@
 
 import functools
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import jax
 from jax.core import Tracer
 from jax.sharding import AxisType, NamedSharding
 
-from .._compat import mesh_is_hidden
+from .._compat import mesh_is_hidden, trace_state_clean
 from .layout import Layout, Placement
 
 
@@ -41,13 +42,26 @@ def _same(a: Any, b: Any) -> bool:
     return a == b if concrete else a.abstract_mesh == b.abstract_mesh
 
 
+def _check_context(mesh: Any) -> None:
+    current = jax.sharding.get_abstract_mesh()
+    if not current.empty and current.size != mesh.size:
+        raise ValueError(
+            f"`mesh` is {_describe(mesh)}, but `jax.set_mesh` has chosen "
+            f"{_describe(current)}.\nPass that mesh, or make the call outside its "
+            "context."
+        )
+
+
 def choose(
     mesh: Any, inputs: Iterable[tuple[str, NamedSharding | None, int | None]]
 ) -> Placement | None:
     """The placement for inputs given by name, sharding and member axis."""
+    if mesh_is_hidden() or jax.sharding.get_abstract_mesh().manual_axes:
+        return None  # The enclosing ensemble or shard_map has chosen the device.
     placed = [(name, s, axis) for name, s, axis in inputs if s is not None]
     lying = next(filter(None, (_member_axes(s, axis) for _, s, axis in placed)), ())
     if mesh is not None:
+        _check_context(mesh)
         for name, sharding, _ in placed:
             if not _same(sharding.mesh, mesh):
                 raise ValueError(
@@ -60,7 +74,7 @@ def choose(
         return Placement(
             mesh, (*lying, *(a for a in mesh.axis_names if a not in lying))
         )
-    if not placed or mesh_is_hidden() or jax.sharding.get_abstract_mesh().manual_axes:
+    if not placed:
         return None
     mesh = next(
         (s for _, s, axis in placed if _member_axes(s, axis)), placed[0][1]
@@ -70,6 +84,27 @@ def choose(
     # On an Explicit mesh the sharding is part of the result's type, which follows vmap.
     may_shard = bool(lying) or AxisType.Explicit not in mesh.axis_types
     return Placement(mesh, lying or tuple(mesh.axis_names), may_shard)
+
+
+def context(
+    placement: Placement | None, operands: Sequence[Any]
+) -> AbstractContextManager[Any]:
+    """What an eager call needs around it, so that JAX knows the devices."""
+    if placement is None or not trace_state_clean():
+        return nullcontext()
+    if not jax.sharding.get_abstract_mesh().empty:
+        return nullcontext()
+    if isinstance(placement.mesh, jax.sharding.Mesh):
+        # On finding a NaN, JAX runs each equation alone, and a type holds no devices.
+        config: Any = jax.config
+        debugging = config.jax_debug_nans or config.jax_debug_infs
+        return jax.set_mesh(placement.mesh) if debugging else nullcontext()
+    if not any(map(sharding_of, operands)):
+        raise ValueError(
+            "`mesh` is an AbstractMesh, and nothing says which devices it stands for.\n"
+            "Pass a jax.sharding.Mesh, or make the call under `jax.set_mesh`."
+        )
+    return nullcontext()
 
 
 def constrain(x: Any, placement: Placement, size: int, mapped: bool) -> Any:

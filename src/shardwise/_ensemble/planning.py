@@ -88,8 +88,8 @@ def _opens(eqn: JaxprEqn) -> bool:
 def _find_barriers(closed: ClosedJaxpr, policy: Policy) -> list[bool]:
     """Which equations cannot be part of a region of ordinary work.
 
-    A kernel may take Equinox's `unvmap_*` over one block of members, which is only
-    right when the result does no more than steer a loop or a branch of that kernel.
+    A kernel takes Equinox's `unvmap_*` over each member alone, which is only right
+    when the result does no more than steer a loop or a branch of that kernel.
     """
     escaping = set(variables(closed.jaxpr.outvars))
     barriers = []

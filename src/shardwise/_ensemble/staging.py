@@ -15,7 +15,7 @@ from .. import _trace
 from .._compat import weakref_lru_cache
 from . import placement
 from .arguments import Call, Leaf, broadcast_axes, find_members, split_result
-from .jaxprs import build
+from .jaxprs import build, primitives_in
 from .launching import Staged
 from .layout import UNNAMED_AXIS, Layout
 from .prelude import split_prelude
@@ -23,6 +23,8 @@ from .variation import Variation
 
 # Closed-over arrays up to this size stay in the jaxpr, where a compiler can fold them.
 _SMALL = 256
+# They cannot cross from one region to the next.
+_REFERENCES = "the member uses mutable references"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -135,22 +137,33 @@ def _output_axes(
     return axes
 
 
+def _left_to_vmap(options: Options, reason: str) -> str:
+    if options.backend == "lanes":
+        raise ValueError(
+            f'backend="lanes" cannot run this member: {reason}.\n'
+            'Pass backend="auto" to leave it to XLA.'
+        )
+    return reason
+
+
 @weakref_lru_cache
 def stage(
     options: Options,
     call: Call,
     types: tuple[tuple[Any, Any], ...],
     settings: Any,
-) -> tuple[Staged, list[Any]] | None:
+) -> tuple[Staged, list[Any]] | str:
     """Trace the member, and give the arrays that it closes over.
 
-    `types` has each traced leaf's type and sharding. The result is None for a member
-    that only plain vmap can run.
+    `types` has each traced leaf's type and sharding. For a member that only plain
+    vmap can run, the result is the reason.
     """
     avals, shardings = zip(*types) if types else ((), ())
     leaves, size = members_of(options, call, avals)
     if not all(isinstance(aval, ShapedArray) for aval in avals):
-        return None
+        return _left_to_vmap(options, _REFERENCES)
+    if any(jax.export.is_symbolic_dim(n) for aval in avals for n in aval.shape):
+        return _left_to_vmap(options, "a shape is symbolic")
     axis = UNNAMED_AXIS if options.axis_name is None else options.axis_name
     rows = [
         _trace.plain_type(a, tuple(n for i, n in enumerate(a.shape) if i != leaf.axis))
@@ -158,8 +171,9 @@ def stage(
     ]
     jaxpr, consts, rest = _trace_member(options, call, rows, axis, size)
     made = [*jaxpr.invars, *(var for eqn in jaxpr.eqns for var in eqn.outvars)]
-    if not all(isinstance(var.aval, ShapedArray) for var in made):
-        return None  # Mutable references cannot cross from one region to the next.
+    inside = any(primitives_in(eqn) & {"new_ref", "empty_ref"} for eqn in jaxpr.eqns)
+    if inside or not all(isinstance(var.aval, ShapedArray) for var in made):
+        return _left_to_vmap(options, _REFERENCES)
 
     closed, consts = _keep_small(jaxpr, consts)
     in_axes = [None] * len(consts) + [leaf.axis for leaf in leaves]

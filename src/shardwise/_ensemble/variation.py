@@ -100,7 +100,7 @@ class Variation(NamedTuple):
     Attributes:
         axis: The axis.
         pooled: Whether Equinox's `unvmap_*` give one value for all members, as they
-            do under vmap. On lanes they give one for each block of members.
+            do under vmap. On lanes they give one for each member.
     """
 
     axis: Hashable

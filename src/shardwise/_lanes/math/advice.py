@@ -63,4 +63,6 @@ ADVICE: dict[str, Advice] = {
     "triangular_solve": _triangular_solve,
     "conv_general_dilated": _convolution,
     "fft": _fft,
+    # Lanes would run the function itself, and its rule may compute something else.
+    "custom_vmap_call": lambda *_, **__: "it has a rule of its own for vmap",
 }
