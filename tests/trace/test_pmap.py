@@ -2,8 +2,10 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from jax import lax
+from jax.sharding import PartitionSpec as P
 from support.shards import assert_close, mapped, ramp
 
 
@@ -50,3 +52,26 @@ def test_values_and_gradients_are_those_of_vmap(program):
 @pytest.mark.parametrize("rows", [1, 8])
 def test_any_leading_size_that_pmap_accepts(rows):
     assert_like_vmap(normalise, rows)
+
+
+def test_gradient_inside_passes_through_a_pmap():
+    gradient = jax.grad(lambda x: jax.pmap(jnp.sin)(x).sum())
+    assert_close(mapped(gradient)(ramp(8)), np.cos(ramp(8)))
+
+
+def test_what_vmap_lacks_or_changes_means_what_it_does_in_pmap():
+    halves = {"axis_name": "p", "axis_index_groups": [[0, 2], [3, 1]]}
+
+    def device(key, x):
+        shifted = lambda _, y: lax.ppermute(y, "p", [(0, 1), (1, 2)])
+        return (
+            jax.random.bits(key),
+            jax.pure_callback(np.sin, jax.ShapeDtypeStruct((2,), x.dtype), x),
+            lax.fori_loop(0, 2, shifted, x),
+            lax.psum(x, **halves),
+            lax.all_gather(x, tiled=True, **halves),
+        )
+
+    fn = jax.pmap(device, "p")
+    args = jax.random.split(jax.random.key(0, impl="rbg"), 4), ramp(4, 2)
+    assert_close(mapped(fn, P(), P())(*args), fn(*args))

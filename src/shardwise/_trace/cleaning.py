@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
 from jax.extend.core import Jaxpr, JaxprEqn, Literal
@@ -24,24 +23,26 @@ from shardwise._trace.jaxprs import (
     opened,
     rebind,
 )
+from shardwise._trace.pmaps import as_vmap, is_pmap
 from shardwise._trace.types import constrains_layout, has_mesh, is_key, plain_type
 
 _MOVES = frozenset({"all_gather", "all_to_all", "pbroadcast", "ppermute"})
-
-
-def is_pmap(eqn: JaxprEqn) -> bool:
-    """Whether an equation is the unchecked 1-D `shard_map` that `jax.pmap` makes."""
-    if eqn.primitive.name != "shard_map" or eqn.params["check_vma"]:
-        return False
-    return len(eqn.params["mesh"].axis_names) == 1
 
 
 def _moves_keys(eqn: JaxprEqn) -> bool:
     return eqn.primitive.name in _MOVES and is_key(eqn.invars[0].aval)
 
 
+def _only_names_a_mesh(eqn: JaxprEqn) -> bool:
+    """Whether this is the cast by which a cotangent gets the mesh of a pmap."""
+    if eqn.primitive.name != "reshard":
+        return False
+    target = eqn.params["dst_sharding"]
+    return target.mesh.are_all_axes_auto and not any(target.spec)
+
+
 def _is_rewritten(eqn: JaxprEqn) -> bool:
-    return is_pmap(eqn) or _moves_keys(eqn)
+    return is_pmap(eqn) or _moves_keys(eqn) or _only_names_a_mesh(eqn)
 
 
 @cached_per_jaxpr
@@ -88,7 +89,9 @@ def _off_mesh(value: Any) -> Any:
 def _clean_equation(eqn: JaxprEqn, args: list) -> Sequence:
     args = [_off_mesh(arg) for arg in args]
     if is_pmap(eqn):
-        return _pmap_as_vmap(eqn, args)
+        return as_vmap(eqn, args, clean)
+    if _only_names_a_mesh(eqn):
+        return args
     if _moves_keys(eqn):
         (words,) = rebind(eqn, [jax.random.key_data(args[0])])
         return [jax.random.wrap_key_data(words, impl=jax.random.key_impl(args[0]))]
@@ -106,28 +109,3 @@ def _is_affected(jaxpr: Jaxpr) -> bool:
 
 def _clean_child(jaxpr: Jaxpr | ClosedJaxpr) -> Jaxpr | ClosedJaxpr:
     return clean(jaxpr) if isinstance(jaxpr, ClosedJaxpr) else clean(jaxpr).jaxpr
-
-
-def _pmap_as_vmap(eqn: JaxprEqn, args: list) -> list:
-    ((name, size),) = eqn.params["mesh"].shape.items()
-
-    def split_dims(specs):
-        return [next((d for d, s in enumerate(spec) if s), None) for spec in specs]
-
-    def to_blocks(x, dim):
-        return x.reshape(*x.shape[:dim], size, -1, *x.shape[dim + 1 :])
-
-    def from_blocks(x, dim):
-        if dim is None:
-            return x[0]
-        return jax.lax.collapse(jnp.moveaxis(x, 0, dim), dim, dim + 2)
-
-    in_dims = split_dims(eqn.params["in_specs"])
-    blocks = [x if d is None else to_blocks(x, d) for x, d in zip(args, in_dims)]
-    results = jax.vmap(
-        lambda blocks: _evaluate(eqn.params["jaxpr"], blocks),
-        in_axes=(in_dims,),
-        axis_name=name,
-        axis_size=size,
-    )(blocks)
-    return list(map(from_blocks, results, split_dims(eqn.params["out_specs"])))

@@ -25,9 +25,9 @@ def children(eqn: JaxprEqn) -> list[Jaxpr]:
     """The jaxprs among an equation's parameters."""
     found = []
     for param in eqn.params.values():
-        if isinstance(param, _JAXPRS):
+        if type(param) in _JAXPRS:
             found.append(opened(param))
-        elif isinstance(param, tuple) and param and isinstance(param[0], _JAXPRS):
+        elif isinstance(param, tuple) and param and type(param[0]) in _JAXPRS:
             found += [opened(item) for item in param if isinstance(item, _JAXPRS)]
     return found
 
@@ -88,6 +88,12 @@ def find(jaxpr: Jaxpr, names: Set[str]) -> Iterator[JaxprEqn]:
     if primitives(jaxpr).isdisjoint(names):
         return iter(())
     return (eqn for eqn in equations(jaxpr) if eqn.primitive.name in names)
+
+
+def named_axes(eqn: JaxprEqn) -> frozenset:
+    """The axes in an equation's own parameters."""
+    axes = eqn.params.get("axes", eqn.params.get("axis_name", ()))
+    return frozenset(axes if isinstance(axes, tuple | list) else (axes,))
 
 
 def unsharded_params(eqn: JaxprEqn) -> dict[str, Any]:

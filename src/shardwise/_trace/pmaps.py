@@ -1,0 +1,156 @@
+"""Run a `jax.pmap` as a `vmap`, with the meaning that it has on several devices."""
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import JaxprEqn
+
+from shardwise import _compat
+from shardwise._compat import ClosedJaxpr
+from shardwise._trace.jaxprs import (
+    children,
+    equations,
+    interpret,
+    map_children,
+    named_axes,
+    opened,
+    rebind,
+)
+from shardwise._trace.types import is_key
+
+
+class _Axis(NamedTuple):
+    name: Hashable
+    size: int
+
+
+def is_pmap(eqn: JaxprEqn) -> bool:
+    """Whether an equation is the unchecked 1-D `shard_map` that `jax.pmap` makes."""
+    if eqn.primitive.name != "shard_map" or eqn.params["check_vma"]:
+        return False
+    return len(eqn.params["mesh"].axis_names) == 1
+
+
+def as_vmap(eqn: JaxprEqn, args: list, clean: Callable) -> list:
+    """Apply a pmap's equation. `clean` takes the mesh out of its body."""
+    (axis,) = map(_Axis._make, eqn.params["mesh"].shape.items())
+    with _compat.extend_axis_env_nd([axis]):
+        body = clean(eqn.params["jaxpr"])
+
+    def split_dims(specs):
+        return [next((d for d, s in enumerate(spec) if s), None) for spec in specs]
+
+    def to_blocks(x, dim):
+        block = x.shape[dim] // axis.size
+        return x.reshape(*x.shape[:dim], axis.size, block, *x.shape[dim + 1 :])
+
+    def from_blocks(x, dim):
+        if dim is None:
+            return x[0]
+        return lax.collapse(jnp.moveaxis(x, 0, dim), dim, dim + 2)
+
+    in_dims = split_dims(eqn.params["in_specs"])
+    blocks = [x if d is None else to_blocks(x, d) for x, d in zip(args, in_dims)]
+    results = jax.vmap(
+        functools.partial(_evaluate, axis, body),
+        in_axes=(in_dims,),
+        axis_name=axis.name,
+        axis_size=axis.size,
+    )(blocks)
+    return list(map(from_blocks, results, split_dims(eqn.params["out_specs"])))
+
+
+def _evaluate(axis: _Axis, jaxpr: Any, args: Sequence) -> list:
+    return interpret(jaxpr, args, functools.partial(_equation, axis))
+
+
+def _equation(axis: _Axis, eqn: JaxprEqn, args: list) -> Sequence:
+    if _lacks_rule(axis, eqn):
+        return [_BY_GATHERING[eqn.primitive.name](axis, x, eqn.params) for x in args]
+    inner = [eqn, *equations(*children(eqn))]
+    if not any(_lacks_rule(axis, e) or _is_changed_by_vmap(e) for e in inner):
+        return rebind(eqn, args)
+    if not any(axis.name in named_axes(e) for e in inner):
+        return _in_turn(axis, eqn, args)
+
+    def rewritten(child):
+        body = opened(child)
+        staged = _compat.stage(
+            lambda *args: _evaluate(axis, child, args),
+            [var.aval for var in body.invars],
+            body.debug_info,
+        )
+        return staged if isinstance(child, ClosedJaxpr) else staged.jaxpr
+
+    return rebind(eqn, args, **map_children(eqn, rewritten))
+
+
+def _is_changed_by_vmap(eqn: JaxprEqn) -> bool:
+    """Callbacks, and draws from `rbg` keys, which would depend on the first key."""
+    name = eqn.primitive.name
+    if name.endswith("_callback") or name in ("debug_print", "rng_bit_generator"):
+        return True
+    avals: list[Any] = [atom.aval for atom in eqn.invars]
+    return name.startswith("random_") and any(
+        is_key(aval) and _compat.key_generator(aval.dtype).name.endswith("rbg")
+        for aval in avals
+    )
+
+
+def _in_turn(axis: _Axis, eqn: JaxprEqn, args: list) -> list:
+    """Run an equation for one device after another. Gathered values are unbatched."""
+    everyone = [lax.all_gather(x, axis.name) for x in args]
+    step = lambda _, own: (None, rebind(eqn, own))
+    _, results = lax.scan(step, None, everyone, length=axis.size)
+    return [x[lax.axis_index(axis.name)] for x in results]
+
+
+def _lacks_rule(axis: _Axis, eqn: JaxprEqn) -> bool:
+    """Whether this is a collective over `axis` that `vmap` does not implement."""
+    params = eqn.params
+    if eqn.primitive.name not in _BY_GATHERING or named_axes(eqn) != {axis.name}:
+        return False
+    is_partial = "perm" in params and len(params["perm"]) < axis.size
+    return is_partial or bool(params.get("axis_index_groups"))
+
+
+def _own_group(axis: _Axis, x: Any, params: dict) -> Any:
+    """The values of the devices in this one's group, along a new first axis."""
+    groups = {k: group for group in params["axis_index_groups"] for k in group}
+    table = jnp.array([groups[k] for k in range(axis.size)])
+    return lax.all_gather(x, axis.name)[table[lax.axis_index(axis.name)]]
+
+
+def _reduction(reduce: Callable) -> Callable:
+    return lambda axis, x, params: reduce(_own_group(axis, x, params), 0).astype(
+        x.dtype
+    )
+
+
+def _all_gather(axis: _Axis, x: Any, params: dict) -> Any:
+    dim = params["all_gather_dimension"]
+    stacked = jnp.moveaxis(_own_group(axis, x, params), 0, dim)
+    return lax.collapse(stacked, dim, dim + 2) if params["tiled"] else stacked
+
+
+def _ppermute(axis: _Axis, x: Any, params: dict) -> Any:
+    sources = np.full(axis.size, axis.size, np.int32)
+    for source, target in params["perm"]:
+        sources[target] = source
+    everyone = lax.all_gather(x, axis.name)
+    padded = jnp.concatenate([everyone, jnp.zeros_like(everyone[:1])])
+    return padded[jnp.asarray(sources)[lax.axis_index(axis.name)]]
+
+
+_BY_GATHERING = {
+    "all_gather": _all_gather,
+    "pmax": _reduction(jnp.max),
+    "pmin": _reduction(jnp.min),
+    "ppermute": _ppermute,
+    "psum": _reduction(jnp.sum),
+}
