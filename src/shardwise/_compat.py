@@ -176,7 +176,8 @@ class _HiddenMesh(mesh_lib.AbstractMesh):
     """An empty mesh that shows its manual axes to `lax.pcast` alone.
 
     Seeing them, the cast returns its operand unchanged. That operand matters to
-    gradients, so it is read from the cast's frame and marked in the trace.
+    gradients, so it is read from the cast's frame and marked in the trace. Nothing
+    else tells this cast from those to `reduced` and `unreduced`, which must not pass.
     """
 
     hidden_axes: tuple
@@ -184,11 +185,14 @@ class _HiddenMesh(mesh_lib.AbstractMesh):
     @property
     def manual_axes(self) -> tuple:  # pyright: ignore[reportIncompatibleVariableOverride]
         frame: Any = inspect.currentframe()
-        cast = frame.f_back.f_back  # It asks from within a generator expression.
-        if cast is None or cast.f_code is not core.pvary.__code__:
+        caller, cast = frame.f_back, core.pvary.__code__
+        while caller.f_code in cast.co_consts:  # A generator expression of the cast.
+            caller = caller.f_back
+        if caller.f_code is not cast:
             return ()
-        for axis in cast.f_locals["axes"]:
-            checkpoint_name(cast.f_locals["x"], f"{CAST}{axis}")
+        operand, axes = (caller.f_locals[name] for name in cast.co_varnames[:2])
+        for axis in axes if isinstance(axes, tuple) else (axes,):
+            checkpoint_name(operand, f"{CAST}{axis}")
         return self.hidden_axes
 
 
@@ -266,9 +270,12 @@ def is_eager() -> bool:
     return not any(isinstance(trace, pe.DynamicJaxprTrace) for trace in traces)
 
 
-def stage(fn: Callable, avals: Sequence, origin: Any) -> ClosedJaxpr:
+def stage(
+    fn: Callable, avals: Sequence, origin: Any, names: tuple | None = None
+) -> ClosedJaxpr:
     """Trace a function of flat arguments. `origin` is JAX's debug information."""
-    wrapped = lu.wrap_init(fn, debug_info=origin.with_unknown_names())
+    named = origin.with_unknown_names()._replace(arg_names=names)
+    wrapped = lu.wrap_init(fn, debug_info=named)
     jaxpr, _, consts = pe.trace_to_jaxpr_dynamic(wrapped, list(avals))
     return ClosedJaxpr(jaxpr, consts)
 

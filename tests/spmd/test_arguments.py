@@ -1,5 +1,7 @@
 """What may go into the mapped function, be closed over by it, and come out."""
 
+import dataclasses
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -191,3 +193,60 @@ def test_works_with_strict_promotion_and_64_bits():
         gradient = jax.grad(lambda w: fn(w, x).sum())(2.0)
     assert gradient.dtype == np.float64
     assert_close(gradient, x.sum(), 1e-12)
+
+
+def test_python_number_beside_split_arrays_reaches_every_shard():
+    fn = mapped(lambda batch: jnp.tile(batch["x"], batch["copies"]))
+    assert_close(fn({"x": ramp(4), "copies": 2}), np.repeat(ramp(4), 2))
+
+
+def test_function_that_needs_the_mesh_keeps_closures_numbers_and_other_leaves():
+    mesh = explicit_mesh()
+    table = place(ramp(4), mesh, "i")
+
+    def body(n, x):
+        ref = jax.new_ref(jnp.zeros(n))
+        ref[...] += x * table[3]
+        return ref[...], "done"
+
+    y, label = mapped(body, (P(), P("i")), mesh=mesh)(2, ramp(8))
+    assert label == "done"
+    assert_close(y, 2 * ramp(8))
+
+
+def test_gradient_inside_may_update_a_module_with_functions():
+    def loss(model, x):
+        return jnp.sum(model["activation"](model["w"] * x))
+
+    def step(model, x):
+        shared = eqx.filter_grad(lambda m: lax.psum(loss(m, x), "i"))(model)
+        return eqx.apply_updates(model, shared)
+
+    model = {"w": jnp.ones(()), "activation": jnp.square}
+    new = mapped(step, (P(), P("i")), P())(model, ramp(4))
+    assert new["activation"] is jnp.square
+    assert_close(new["w"], 1 + 2 * np.sum(ramp(4) ** 2))
+
+
+def test_closure_may_be_on_other_devices():
+    other = place(ramp(8), explicit_mesh(k=8), "k")
+    assert_close(jax.jit(mapped(lambda x: x * other.sum()))(ramp(4)), 10 * ramp(4))
+    far = jax.device_put(np.float32(2), jax.devices()[6])
+    _, tangent = jax.jvp(mapped(lambda x: x * far), (ramp(4),), (ramp(4),))
+    assert_close(tangent, 2 * ramp(4))
+
+
+def test_closure_may_be_held_in_a_slot():
+    @dataclasses.dataclass(frozen=True, slots=True)
+    class Table:
+        rows: jax.Array
+
+    table = Table(place(ramp(4), explicit_mesh(), "i"))
+    fn = mapped(lambda x: x * table.rows[3], mesh=explicit_mesh())
+    assert_close(fn(ramp(4)), 2 * ramp(4))
+
+
+def test_tracer_error_names_the_argument():
+    fn = mapped(lambda w, batch: w if batch["flag"].all() else -w)
+    with pytest.raises(TypeError, match=r"argument batch\['flag'\]"):
+        jax.eval_shape(fn, ramp(4), {"flag": ramp(4)})

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from jax import lax
 from jax.experimental import io_callback
+from jax.scipy.sparse.linalg import cg
 from jax.sharding import PartitionSpec as P
 from support.shards import assert_close, auto_mesh, mapped, ramp, running_total
 
@@ -145,3 +146,10 @@ def test_error_names_the_output_and_the_line_that_made_it_vary():
     assert f"test_replication.py:{lines['guilty']} " in message
     assert f"test_replication.py:{lines['innocent']} " not in message
     assert "lax.psum" in message
+
+
+def test_linear_solve_whose_operator_sums_over_shards_is_replicated():
+    def solve(x):
+        return cg(lambda v: lax.psum(v * x, "i"), jnp.ones(1))[0]
+
+    assert_close(mapped(solve, out_specs=P())(ramp(4)), np.float32([0.2]))

@@ -1,8 +1,9 @@
 """One call of a mapped function: its arrays, their specs, and the rest."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -10,8 +11,10 @@ from jax.sharding import PartitionSpec
 
 from shardwise import _compat
 from shardwise._spmd.specs import Layout, Port, check_port, spec_for_each_leaf
+from shardwise._trace.closures import captured_arrays, substitute
 
 _NUMBERS = (bool, int, float, complex)
+_T = TypeVar("_T")
 
 
 def is_array(leaf: Any) -> bool:
@@ -46,6 +49,20 @@ class Leaves:
         leaves = [None if k in self.ports else x for k, x in enumerate(self.leaves)]
         return dataclasses.replace(self, leaves=leaves)
 
+    def with_static_numbers(self) -> "Leaves":
+        """The same tree with its Python numbers left untraced."""
+        ports = {
+            index: port
+            for index, port in self.ports.items()
+            if type(self.leaves[index]) not in _NUMBERS
+        }
+        return dataclasses.replace(self, ports=ports)
+
+    def only_arrays(self) -> Any:
+        """The pytree with None for each leaf that stays in Python."""
+        leaves = [x if k in self.ports else None for k, x in enumerate(self.leaves)]
+        return self.tree.unflatten(leaves)
+
     def rebuild(self, arrays: Sequence) -> Any:
         """The pytree with other arrays in place of its own."""
         leaves = list(self.leaves)
@@ -64,12 +81,40 @@ class Call:
     layout: Layout
     check: bool
     origin: Any
+    # Arrays that the function closes over, to be passed in before the arguments.
+    captured: Sequence = ()
 
-    def apply(self, *arrays: Any) -> Any:
-        args, kwargs = self.inputs.rebuild(arrays)
-        return self.function(*args, **kwargs)
+    @property
+    def name(self) -> str:
+        return getattr(self.function, "__name__", type(self.function).__name__)
 
-    def outputs(self, result: Any) -> Leaves:
+    @property
+    def arrays(self) -> list:
+        return [*self.captured, *self.inputs.arrays]
+
+    @property
+    def specs(self) -> tuple[PartitionSpec, ...]:
+        return (PartitionSpec(),) * len(self.captured) + self.inputs.specs
+
+    @property
+    def array_names(self) -> tuple[str, ...] | None:
+        """What the function's signature calls each of `arrays`."""
+        names = self.origin.arg_names
+        if names is None or len(names) != len(self.inputs.leaves):
+            return None
+        own = (names[index] for index in self.inputs.ports)
+        return *["<closure>"] * len(self.captured), *own
+
+    def apply(self, blocks: Sequence) -> Leaves:
+        """Call the function on one shard's blocks of `arrays`."""
+        count = len(self.captured)
+        parts = self.function, self.inputs.rebuild(blocks[count:])
+        if self.captured:
+            parts = substitute(parts, self.captured, blocks[:count])
+        function, (args, kwargs) = parts
+        return self._outputs(function(*args, **kwargs))
+
+    def _outputs(self, result: Any) -> Leaves:
         """Match what the function returned to `out_specs`."""
         specs = spec_for_each_leaf("out", self.out_specs, result)
         keyed, tree = jax.tree.flatten_with_path(result)
@@ -81,21 +126,29 @@ class Call:
         return Leaves(tree, [leaf for _, leaf in keyed], ports)
 
     def check_ports(self, leaves: Leaves) -> None:
-        name = getattr(self.function, "__name__", type(self.function).__name__)
         for port in leaves.ports.values():
-            check_port(port, self.layout, name)
+            check_port(port, self.layout, self.name)
 
-    def with_static_numbers(self) -> "Call | None":
-        """The same call with its Python numbers left untraced, if it has any."""
-        ports = {
-            index: port
-            for index, port in self.inputs.ports.items()
-            if type(self.inputs.leaves[index]) not in _NUMBERS
-        }
-        if len(ports) == len(self.inputs.ports):
-            return None
-        inputs = dataclasses.replace(self.inputs, ports=ports)
-        return dataclasses.replace(self, inputs=inputs)
+    def attempt(self, trace: Callable[["Call"], _T]) -> _T:
+        """`trace` of this call or, if that fails, of one that means the same."""
+        try:
+            return trace(self)
+        except Exception as error:
+            failure = error
+        # A closure's sharding may be in the way, or a Python number may be a shape.
+        call = self
+        captured = captured_arrays((self.function, self.inputs.statics))
+        if captured and not self.captured:
+            call = dataclasses.replace(self, captured=captured)
+            try:
+                return trace(call)
+            except Exception as error:
+                failure = error
+        inputs = self.inputs.with_static_numbers()
+        if len(inputs.ports) < len(self.inputs.ports):
+            with contextlib.suppress(Exception):
+                return trace(dataclasses.replace(call, inputs=inputs))
+        raise failure
 
 
 def split_arguments(args: tuple, kwargs: dict, in_specs: Any, layout: Layout) -> Leaves:
@@ -103,11 +156,19 @@ def split_arguments(args: tuple, kwargs: dict, in_specs: Any, layout: Layout) ->
     infer = in_specs is _compat.Infer
     specs = spec_for_each_leaf("in", PartitionSpec() if infer else in_specs, args)
     keyed, tree = jax.tree.flatten_with_path((args, kwargs))
+    # A spec that splits arrays cannot be meant for the Python numbers beside them.
+    splitting = {
+        id(spec)
+        for spec, (_, leaf) in zip(specs, keyed)
+        if spec is not None and spec.partitions and getattr(leaf, "ndim", 0)
+    }
     ports = {}
     for index, (path, leaf) in enumerate(keyed):
         if index >= len(specs):
             if isinstance(leaf, jax.Array):
                 ports[index] = Port("in", path[1:], PartitionSpec(), jax.typeof(leaf))
+        elif type(leaf) in _NUMBERS and id(specs[index]) in splitting:
+            continue
         elif specs[index] is not None and is_array(leaf):
             aval = jax.typeof(leaf)
             spec = placed_spec(aval, layout) if infer else specs[index]

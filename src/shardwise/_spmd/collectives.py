@@ -2,7 +2,7 @@
 
 from jax.extend.core import Jaxpr, JaxprEqn
 
-from shardwise._trace.jaxprs import find
+from shardwise._trace.jaxprs import find, named_axes
 
 SUMS = frozenset({"psum", "psum_invariant", "psum_invariant_start"})
 REDUCTIONS = SUMS | {
@@ -22,12 +22,6 @@ EXCHANGES = frozenset(
 COLLECTIVES = REDUCTIONS | BROADCASTS | EXCHANGES
 ASYNCHRONOUS = frozenset(name for name in COLLECTIVES if name.endswith("_start"))
 NAMED = COLLECTIVES | {"axis_index"}
-
-
-def named_axes(eqn: JaxprEqn) -> frozenset:
-    """The axes in an equation's own parameters."""
-    axes = eqn.params.get("axes", eqn.params.get("axis_name", ()))
-    return frozenset(axes if isinstance(axes, tuple | list) else (axes,))
 
 
 def bound_axes(eqn: JaxprEqn) -> frozenset:

@@ -155,6 +155,14 @@ def _cond(flow: Flow, eqn: JaxprEqn, ins: list[Tags], control: Tags) -> list[Tag
     return [index | join(outs) for outs in zip(*branches)]
 
 
+def _linear_solve(flow: Flow, eqn: JaxprEqn, ins: list[Tags], control: Tags):
+    # Only `solve` runs. Each of the four jaxprs has its constants, and then comes `b`.
+    counts = eqn.params["const_lengths"]
+    first = counts.matvec + counts.vecmat
+    own = ins[first : first + counts.solve] + ins[sum(counts) :]
+    return flow.jaxpr(eqn.params["jaxprs"].solve, own, control)
+
+
 def _one_to_one(flow: Flow, eqn: JaxprEqn, ins: list[Tags], control: Tags):
     return ins
 
@@ -163,6 +171,7 @@ _RULES = {
     "closed_call": _call,
     "cond": _cond,
     "custom_jvp_call": _call,
+    "custom_linear_solve": _linear_solve,
     "custom_vjp_call": _call,
     "ensemble": _call,
     "jit": _call,

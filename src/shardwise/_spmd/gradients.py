@@ -12,16 +12,12 @@ import jax.numpy as jnp
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 
 from shardwise import _compat
-from shardwise._spmd.collectives import (
-    SUMS,
-    is_collective,
-    named_axes,
-)
+from shardwise._spmd.collectives import SUMS, is_collective
 from shardwise._spmd.flow import NONE, Tags, join
 from shardwise._spmd.replication import quoted, source_line, user_frame
 from shardwise._spmd.variance import Variance
 from shardwise._trace import varying_axes
-from shardwise._trace.jaxprs import children, find, opened
+from shardwise._trace.jaxprs import children, find, named_axes, opened
 
 _AUTODIFF = frozenset({"jvp", "transpose"})
 

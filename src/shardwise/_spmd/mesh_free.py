@@ -13,12 +13,12 @@ from shardwise import _compat
 from shardwise._spmd.call import Call, Leaves
 from shardwise._spmd.collectives import ASYNCHRONOUS
 from shardwise._spmd.per_shard import Site
-from shardwise._spmd.placement import conform, run_compiled
+from shardwise._spmd.placement import conform
+from shardwise._spmd.program import Program
 from shardwise._spmd.retyping import retype
 from shardwise._spmd.specs import block_type, spec_axes
 from shardwise._spmd.variance import Typing
 from shardwise._trace import plain_type, trace, varying_axes
-from shardwise._trace.closures import substitute
 from shardwise._trace.jaxprs import primitives
 
 # Primitives that speak of the mesh, or that JAX transforms only in its own shard_map.
@@ -40,26 +40,21 @@ class MeshFree:
     outputs: Leaves
 
     @classmethod
-    def trace(cls, call: Call, captured: Sequence = ()) -> "MeshFree":
-        """Trace a call, passing in the `captured` arrays that it closes over."""
-        results, count = [], len(captured)
+    def trace(cls, call: Call) -> "MeshFree":
+        results = []
 
         def body(*blocks):
-            parts = call.function, call.inputs.rebuild(blocks[count:])
-            if captured:
-                parts = substitute(parts, captured, blocks[:count])
-            function, (args, kwargs) = parts
-            outputs = call.outputs(function(*args, **kwargs))
+            outputs = call.apply(blocks)
             results.append(outputs.emptied())
             return outputs.arrays
 
         layout = call.layout
-        avals = [plain_type(jax.typeof(array)) for array in captured]
+        avals = [plain_type(jax.typeof(array)) for array in call.captured]
         avals += [block_type(port, layout) for port in call.inputs.ports.values()]
-        jaxpr, consts = trace(body, avals, layout.manual_sizes, call.origin)
-        shared = [*consts, *captured]
-        specs = (PartitionSpec(),) * len(shared) + call.inputs.specs
-        return cls(call, jaxpr, shared + call.inputs.arrays, specs, results[0])
+        sizes, names = layout.manual_sizes, call.array_names
+        jaxpr, consts = trace(body, avals, sizes, call.origin, names)
+        specs = (PartitionSpec(),) * len(consts) + call.specs
+        return cls(call, jaxpr, consts + call.arrays, specs, results[0])
 
     @property
     def needs_mesh(self) -> bool:
@@ -72,30 +67,33 @@ class MeshFree:
 
     def run(self) -> Any:
         specs = self.in_specs, self.outputs.specs
-        results = run_compiled(self._mapped, self.args, *specs, self.call.layout)
-        return self.outputs.rebuild(results)
+        program = Program(
+            _mapped, self.jaxpr, *specs, self.call.layout, self.call.check
+        )
+        return self.outputs.rebuild(program.run(self.args))
 
-    def _mapped(self, *args: Any) -> list:
-        layout = self.call.layout
-        tracked = layout.axes if self.call.check else frozenset()
-        if self.call.check and _compat.types_track_variance():
-            tracked |= set(layout.mesh.manual_axes)
-        return jax.shard_map(
-            lambda *blocks: self._body(blocks, tracked),
-            mesh=layout.mesh,
-            in_specs=self.in_specs,
-            out_specs=list(self.outputs.specs),
-            axis_names=layout.axes,
-            check_vma=self.call.check,
-        )(*(conform(x, s, layout, True) for x, s in zip(args, self.in_specs)))
 
-    def _body(self, blocks: Sequence, tracked: frozenset) -> list:
-        mesh = jax.sharding.get_abstract_mesh()
-        site = Site.on(mesh, tracked)
-        ins = tuple(varying_axes(jax.typeof(block)) for block in blocks)
-        outs = tuple(spec_axes(spec) & site.axes for spec in self.outputs.specs)
-        if outer := site.axes - self.call.layout.axes:
-            # Along an enclosing call's axes, each result varies as it happens to.
-            found = Typing(site.axes).run(self.jaxpr, ins)
-            outs = tuple(axes | (tags & outer) for axes, tags in zip(outs, found))
-        return _compat.inline(retype(self.jaxpr, site, ins, outs), blocks)
+def _mapped(program: Program, args: Sequence) -> list:
+    layout = program.layout
+    tracked = layout.axes if program.check else frozenset()
+    if program.check and _compat.types_track_variance():
+        tracked |= set(layout.mesh.manual_axes)
+    return jax.shard_map(
+        lambda *blocks: _body(program, blocks, tracked),
+        mesh=layout.mesh,
+        in_specs=program.in_specs,
+        out_specs=list(program.out_specs),
+        axis_names=layout.axes,
+        check_vma=program.check,
+    )(*(conform(x, s, layout, True) for x, s in zip(args, program.in_specs)))
+
+
+def _body(program: Program, blocks: Sequence, tracked: frozenset) -> list:
+    site = Site.on(jax.sharding.get_abstract_mesh(), tracked)
+    ins = tuple(varying_axes(jax.typeof(block)) for block in blocks)
+    outs = tuple(spec_axes(spec) & site.axes for spec in program.out_specs)
+    if outer := site.axes - program.layout.axes:
+        # Along an enclosing call's axes, each result varies as it happens to.
+        found = Typing(site.axes).run(program.jaxpr, ins)
+        outs = tuple(axes | (tags & outer) for axes, tags in zip(outs, found))
+    return _compat.inline(retype(program.jaxpr, site, ins, outs), blocks)

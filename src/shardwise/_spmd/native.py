@@ -1,7 +1,7 @@
 """Trace the function inside `jax.shard_map` itself, with the mesh in view."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -10,24 +10,38 @@ from jax.sharding import PartitionSpec
 
 from shardwise import _compat
 from shardwise._spmd.call import Call, Leaves
-from shardwise._spmd.placement import conform, run_compiled
-from shardwise._spmd.replication import check_replication
+from shardwise._spmd.placement import conform
+from shardwise._spmd.program import Program
+from shardwise._spmd.replication import check_replication, check_shards_agree
 
 
-def jax_shard_map(call: Call, check: bool) -> Callable:
-    """JAX's mapping of the call, as a function of its arrays."""
-    layout, specs = call.layout, call.inputs.specs
-    mapped = jax.shard_map(
-        call.apply,
+def _map(call: Call, check: bool, arrays: Sequence) -> tuple[list, Leaves]:
+    """JAX's mapping of a call: the resulting arrays, and the tree they belong in."""
+    layout, specs, trees = call.layout, call.specs, []
+
+    def body(*blocks):
+        outputs = call.apply(blocks)
+        trees.append(outputs.emptied())
+        return outputs.only_arrays()
+
+    body.__name__ = call.name
+    results = jax.shard_map(
+        body,
         mesh=layout.mesh,
         in_specs=specs,
         out_specs=call.out_specs,
         axis_names=layout.axes,
         check_vma=check,
-    )
-    return lambda *arrays: mapped(
-        *(conform(array, spec, layout, False) for array, spec in zip(arrays, specs))
-    )
+    )(*(conform(array, spec, layout, False) for array, spec in zip(arrays, specs)))
+    return jax.tree.leaves(results), trees[0]
+
+
+def run_eagerly(call: Call) -> Any:
+    """Run a call one operation at a time, so that Python can read shared values."""
+    results, outputs = _map(call, call.check, call.arrays)
+    if call.check:
+        check_shards_agree(results, list(outputs.ports.values()))
+    return outputs.rebuild(results)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,20 +55,20 @@ class Native:
 
     @classmethod
     def trace(cls, call: Call, typed: bool) -> "Native":
-        results = []
+        trees = []
 
         def mapped(*arrays):
-            outputs = call.outputs(jax_shard_map(call, typed)(*arrays))
-            results.append(outputs.emptied())
-            return outputs.arrays
+            results, outputs = _map(call, typed, arrays)
+            trees.append(outputs)
+            return results
 
-        avals = [port.aval for port in call.inputs.ports.values()]
+        avals = list(map(jax.typeof, call.arrays))
         # Otherwise arrays that a library computes at once would span the devices.
         with _compat.without_devices():
             outer, consts = _compat.lift_consts(
                 _compat.stage(mapped, avals, call.origin)
             )
-        return cls(call, outer, consts + call.inputs.arrays, results[0])
+        return cls(call, outer, consts + call.arrays, trees[0])
 
     @property
     def equation(self) -> JaxprEqn:
@@ -73,10 +87,12 @@ class Native:
         check_replication(self.jaxpr, self.in_specs, outputs, self.call.layout)
 
     def run(self) -> Any:
-        def evaluate(*args):
-            return _compat.inline(self.outer, args)
+        call = self.call
+        consts = len(self.args) - len(call.specs)
+        specs = (PartitionSpec(),) * consts + call.specs, self.outputs.specs
+        program = Program(_inline, self.outer, *specs, call.layout, call.check)
+        return self.outputs.rebuild(program.run(self.args))
 
-        consts = len(self.args) - len(self.call.inputs.specs)
-        specs = (PartitionSpec(),) * consts + self.call.inputs.specs, self.outputs.specs
-        results = run_compiled(evaluate, self.args, *specs, self.call.layout)
-        return self.outputs.rebuild(results)
+
+def _inline(program: Program, args: Sequence) -> list:
+    return _compat.inline(program.jaxpr, args)

@@ -26,12 +26,19 @@ from jax.sharding import AbstractMesh
 
 from shardwise import _compat
 from shardwise._compat import ClosedJaxpr, ad, batching, pe
-from shardwise._spmd.collectives import NAMED, named_axes
+from shardwise._spmd.collectives import NAMED
 from shardwise._spmd.flow import join
 from shardwise._spmd.variance import is_impure
 from shardwise._trace import plain_type, varying_axes, with_mesh
 from shardwise._trace.cleaning import cleaned
-from shardwise._trace.jaxprs import equations, like, map_children, opened, primitives
+from shardwise._trace.jaxprs import (
+    equations,
+    like,
+    map_children,
+    named_axes,
+    opened,
+    primitives,
+)
 
 per_shard_p = Primitive("per_shard")
 per_shard_p.multiple_results = True

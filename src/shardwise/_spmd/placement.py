@@ -1,14 +1,13 @@
-"""Put arguments on the mesh, and compile calls that are made outside `jit`."""
+"""Put arguments on the mesh."""
 
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 from jax.core import Tracer
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from shardwise import _compat
 from shardwise._spmd.specs import Layout, spec_axes
+from shardwise._trace.types import has_mesh
 
 
 def is_split_elsewhere(aval: Any, layout: Layout) -> bool:
@@ -40,32 +39,22 @@ def conform(value: Any, spec: PartitionSpec, layout: Layout, exactly: bool) -> A
     return jax.sharding.reshard(value, NamedSharding(layout.mesh, wanted))
 
 
-def _moved(value: Any, spec: PartitionSpec, mesh: Mesh) -> Any:
+def moved(value: Any, spec: PartitionSpec, mesh: Mesh) -> Any:
     """Bring over an array that is committed to other devices or to another mesh."""
-    if isinstance(value, Tracer) or not isinstance(value, jax.Array):
+    known = value.to_concrete_value() if isinstance(value, Tracer) else value
+    if isinstance(known, Tracer) or not isinstance(known, jax.Array):
         return value
-    if not value.committed or getattr(value.sharding, "mesh", None) == mesh:
+    if not known.committed or getattr(known.sharding, "mesh", None) == mesh:
         return value
     return jax.device_put(value, NamedSharding(mesh, spec))
 
 
-def run_compiled(
-    fn: Callable[..., list],
-    args: Sequence,
-    in_specs: Sequence[PartitionSpec],
-    out_specs: Sequence[PartitionSpec],
-    layout: Layout,
-) -> list:
-    """Call a function of flat arguments, under a `jit` if there is none yet."""
-    if not _compat.is_eager():
-        return fn(*args)
-    mesh, options = layout.mesh, {}
-    if not any(isinstance(arg, Tracer) for arg in args) and not mesh.manual_axes:
-        if not isinstance(mesh, Mesh):
-            ambient = _compat.concrete_mesh()
-            mesh = _compat.mesh_of_arguments(args, mesh if ambient.empty else ambient)
-        args = [_moved(arg, spec, mesh) for arg, spec in zip(args, in_specs)]
-        if not layout.is_partial:
-            options["out_shardings"] = [NamedSharding(mesh, s) for s in out_specs]
-    with jax.disable_jit(False):
-        return jax.jit(fn, **options)(*args)
+def moved_constant(value: Any, spec: PartitionSpec, mesh: Mesh) -> Any:
+    """Under `jit`, bring over a constant whose type names another mesh."""
+    aval = jax.typeof(value)
+    if isinstance(value, Tracer) or not has_mesh(aval):
+        return value
+    if aval.sharding.mesh == mesh.abstract_mesh:
+        return value
+    with jax.ensure_compile_time_eval():
+        return moved(value, spec, mesh)

@@ -5,13 +5,18 @@ from collections.abc import Hashable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import jax
+import numpy as np
+from jax.core import Tracer
 from jax.extend.core import Jaxpr, JaxprEqn
 
 from shardwise._compat import user_frames
-from shardwise._spmd.collectives import is_collective, named_axes
+from shardwise._spmd.collectives import is_collective
 from shardwise._spmd.flow import Tags
 from shardwise._spmd.specs import Layout, Port, spec_axes
 from shardwise._spmd.variance import Variance
+from shardwise._trace.jaxprs import named_axes
+from shardwise._trace.types import is_key
 
 _LIBRARIES = (sysconfig.get_path("purelib"), str(Path(__file__).parents[1]))
 _LINES_SHOWN = 4
@@ -87,6 +92,27 @@ def check_replication(
             lines = blame.run(jaxpr, [tags & blame.axes for tags in ins])[index]
             trail = [line.where for line in blame.order if line in lines]
             raise ReplicationError(_not_replicated(output, extra, trail))
+
+
+def check_shards_agree(arrays: Sequence, outputs: Sequence[Port]) -> None:
+    """Raise if devices that hold the same part of a computed output disagree."""
+    for array, output in zip(arrays, outputs):
+        if isinstance(array, Tracer):
+            continue
+        words = jax.random.key_data(array) if is_key(output.aval) else array
+        parts = {}
+        for shard in words.addressable_shards if _is_repeated(words) else ():
+            data = np.asarray(shard.data).tobytes()
+            if parts.setdefault(str(shard.index), data) != data:
+                raise ReplicationError(
+                    f"{output.describe()}, but its shards differ along a mesh axis "
+                    "that this spec leaves out.\nName the axis in out_specs, or "
+                    "combine the shards with lax.psum, lax.pmean or lax.all_gather."
+                )
+
+
+def _is_repeated(array: jax.Array) -> bool:
+    return any(shard.replica_id for shard in array.addressable_shards)
 
 
 def _not_replicated(output: Port, axes: frozenset, trail: list[str]) -> str:

@@ -5,6 +5,7 @@ differentiate to the same program. Anything else runs untouched in a `per_shard`
 unless it is control flow that has to be opened to type what is inside.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,7 +21,7 @@ from jax.extend.core import (
 from shardwise import _compat
 from shardwise._compat import ClosedJaxpr
 from shardwise._spmd import transpose as transpose  # Registers the rule.
-from shardwise._spmd.collectives import NAMED, communicates, named_axes
+from shardwise._spmd.collectives import NAMED, communicates
 from shardwise._spmd.flow import NONE, join, split_while
 from shardwise._spmd.gradients import cast_axis, has_casts
 from shardwise._spmd.per_shard import Site, per_shard_p
@@ -30,6 +31,7 @@ from shardwise._trace.jaxprs import (
     cached_per_jaxpr,
     children,
     like,
+    named_axes,
     opened,
     primitives,
     unsharded_params,
@@ -84,7 +86,9 @@ class _Builder:
         self.typing = Typing(site.axes)
         self.eqns: list[JaxprEqn] = []
         self._source = _compat.no_source()
-        self._contexts: dict[Any, Any] = {}
+        self.typed = functools.cache(site.typed)
+        # An equation's settings, with the mesh back in view.
+        self._context = functools.cache(site.reveal)
 
     def add(self, eqn: JaxprEqn, args: list) -> list:
         """Add what stands for `eqn`, and return its results."""
@@ -107,19 +111,13 @@ class _Builder:
     ) -> list:
         """Repeat `eqn` on operands cast to `ins`, typing its results as `outs`."""
         args = list(map(self.widen, args, ins))
-        results = [Var(self.site.typed(v.aval, a)) for v, a in zip(eqn.outvars, outs)]
+        results = [Var(self.typed(v.aval, a)) for v, a in zip(eqn.outvars, outs)]
         params = unsharded_params(eqn) | params
         context = self._context(eqn.ctx)
         self.eqns.append(
             eqn.replace(invars=args, outvars=results, params=params, ctx=context)
         )
         return results
-
-    def _context(self, hidden: Any) -> Any:
-        """An equation's settings, with the mesh back in view."""
-        if hidden not in self._contexts:
-            self._contexts[hidden] = self.site.reveal(hidden)
-        return self._contexts[hidden]
 
     def _emit(self, primitive, args, avals, effects: Any = NONE, **params) -> list:
         results = list(map(Var, avals))
@@ -134,7 +132,7 @@ class _Builder:
         if axes <= present or not hasattr(atom.aval, "mat"):
             return atom
         missing = tuple(a for a in self.site.mesh.axis_names if a in axes - present)
-        aval = self.site.typed(atom.aval, present | axes)
+        aval = self.typed(atom.aval, present | axes)
         return self._emit(_compat.pvary_p, [atom], [aval], axes=missing)[0]
 
     def cast(self, atom: Any, axes: frozenset) -> Any:

@@ -1,6 +1,6 @@
 """Choose how to trace a call: without the mesh if possible, otherwise as JAX does."""
 
-import contextlib
+import functools
 from typing import Any
 
 import jax
@@ -9,7 +9,7 @@ from jax.errors import (
     TracerArrayConversionError,
     TracerIntegerConversionError,
 )
-from jax.extend.core import Jaxpr
+from jax.extend.core import Jaxpr, JaxprEqn
 
 from shardwise import _compat
 from shardwise._spmd.call import Call
@@ -21,11 +21,11 @@ from shardwise._spmd.gradients import (
     transposes_across_shards,
 )
 from shardwise._spmd.mesh_free import MeshFree
-from shardwise._spmd.native import Native, jax_shard_map
+from shardwise._spmd.native import Native, run_eagerly
 from shardwise._spmd.placement import is_split_elsewhere
 from shardwise._spmd.replication import ReplicationError, check_replication
 from shardwise._spmd.specs import spec_axes
-from shardwise._trace.closures import captured_arrays
+from shardwise._trace import varying_axes
 from shardwise._trace.jaxprs import find, primitives
 
 _NEEDS_VALUES = (
@@ -41,37 +41,21 @@ class NestedCall(Exception):
 
 def run(call: Call) -> Any:
     """Trace, check and run a call."""
+    # This trace comes first even where JAX's will be used, so that what libraries
+    # compute once and cache is computed away from the Manual mesh.
     try:
-        traced = _trace_without_mesh(call)
+        traced = call.attempt(MeshFree.trace)
     except Exception as error:
         failure = error
     else:
+        call, failure = traced.call, None
         call.check_ports(traced.outputs)
         if not traced.needs_mesh:
             return _settle(traced).run()
-        failure = None
 
     if isinstance(failure, _NEEDS_VALUES) and _compat.is_eager():
-        return jax_shard_map(call, call.check)(*call.inputs.arrays)
+        return run_eagerly(call)
     return _trace_with_mesh(call, failure).run()
-
-
-def _trace_without_mesh(call: Call) -> MeshFree:
-    try:
-        return MeshFree.trace(call)
-    except Exception as error:
-        failure = error
-    # A closure's sharding may be in the way, or a Python number may be a shape.
-    captured = captured_arrays((call.function, call.inputs.statics))
-    if captured:
-        try:
-            return MeshFree.trace(call, captured)
-        except Exception as error:
-            failure = error
-    if static := call.with_static_numbers():
-        with contextlib.suppress(Exception):
-            return MeshFree.trace(static, captured)
-    raise failure
 
 
 def _settle(traced: MeshFree) -> MeshFree | Native:
@@ -108,7 +92,7 @@ def _casts_meet_rules(jaxpr: Jaxpr) -> bool:
 def _jax_answer(call: Call) -> Native | None:
     """JAX's own trace, unless JAX refuses the call or would get it wrong."""
     try:
-        typed = Native.trace(call, call.check)
+        typed = call.attempt(functools.partial(Native.trace, typed=call.check))
         if call.check:
             typed.check()
     except Exception:
@@ -143,7 +127,7 @@ def _trace_with_mesh(call: Call, failure: Exception | None) -> Native:
     if typed is not None and not _is_safer_untyped(typed.jaxpr, failure):
         return typed
     try:
-        untyped = Native.trace(call, False)
+        untyped = call.attempt(functools.partial(Native.trace, typed=False))
     except Exception:
         if typed is not None:
             return typed
@@ -157,13 +141,21 @@ def _trace_with_mesh(call: Call, failure: Exception | None) -> Native:
 
 
 def _is_safer_untyped(jaxpr: Jaxpr, failure: Exception | None) -> bool:
-    """Whether JAX's types would spoil a gradient taken outside, and add nothing."""
+    """Whether JAX's types would spoil a value or a gradient, and add nothing."""
     if any(differentiated(jaxpr)):
         return False
     # JAX cannot lower the residuals of one checked shard_map inside another.
     if isinstance(failure, NestedCall) and "custom_vjp_call" not in primitives(jaxpr):
         return True
+    if any(map(_stores_more_than_its_type, find(jaxpr, {"addupdate", "swap"}))):
+        return True
     return any(mistyped_branch(eqn, eqn.invars) for eqn in find(jaxpr, {"cond"}))
+
+
+def _stores_more_than_its_type(eqn: JaxprEqn) -> bool:
+    """Whether a varying value is written to a reference that is typed as shared."""
+    ref: Any = eqn.invars[0].aval
+    return not varying_axes(eqn.invars[1].aval) <= varying_axes(ref.inner_aval)
 
 
 def _is_about_mesh(error: Exception) -> bool:

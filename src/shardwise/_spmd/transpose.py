@@ -14,14 +14,14 @@ from jax.interpreters.ad import Zero
 
 from shardwise import _compat
 from shardwise._compat import ClosedJaxpr, ad
-from shardwise._spmd.collectives import SUMS, communicates, is_collective, named_axes
+from shardwise._spmd.collectives import SUMS, communicates, is_collective
 from shardwise._spmd.flow import Tags, join
 from shardwise._spmd.gradients import differentiated
 from shardwise._spmd.per_shard import Site, per_shard, per_shard_p
 from shardwise._spmd.variance import Typing
 from shardwise._trace import plain_type, varying_axes
 from shardwise._trace.cleaning import cleaned
-from shardwise._trace.jaxprs import primitives
+from shardwise._trace.jaxprs import named_axes, primitives
 
 _UNCLEAR_RULE = (
     "Cannot differentiate this shard_map: a custom_vjp rule meets a collective, and "

@@ -2,8 +2,9 @@
 
 from jax.extend.core import JaxprEqn
 
-from shardwise._spmd.collectives import BROADCASTS, NAMED, REDUCTIONS, named_axes
+from shardwise._spmd.collectives import BROADCASTS, NAMED, REDUCTIONS
 from shardwise._spmd.flow import Flow, Tags, join
+from shardwise._trace.jaxprs import named_axes
 
 # Each shard makes its own call, so equal operands need not give equal results.
 _IMPURE = frozenset({"io_callback", "rng_uniform"})

@@ -80,10 +80,11 @@ class _Copier:
         if len(leaves) != 1 or leaves[0] is not value:
             return self._rebuilt(value, leaves, lambda *parts: tree.unflatten(parts))
         is_opaque = isinstance(value, type | types.ModuleType | jax.Ref)
-        changes = {} if is_opaque else self._changed(getattr(value, "__dict__", {}))
+        changes = {} if is_opaque else self._changed(_attributes(value))
         if changes:
             value = copy.copy(value)
-            vars(value).update(changes)
+            for name, new in changes.items():
+                object.__setattr__(value, name, new)
         return value
 
     def _function(self, fn: types.FunctionType) -> types.FunctionType:
@@ -103,6 +104,18 @@ class _Copier:
         for name in ("__defaults__", "__kwdefaults__"):
             setattr(new, name, defaults.get(name, getattr(fn, name)))
         return functools.update_wrapper(new, fn)  # pyright: ignore[reportReturnType]
+
+
+def _attributes(value: Any) -> dict:
+    """What an object holds in its `__dict__` and its `__slots__`."""
+    slots = {
+        name: getattr(value, name)
+        for cls in type(value).__mro__
+        if "__slots__" in vars(cls)
+        for name, member in vars(cls).items()
+        if isinstance(member, types.MemberDescriptorType) and hasattr(value, name)
+    }
+    return {**slots, **getattr(value, "__dict__", {})}
 
 
 def _contents(cell: types.CellType) -> Any:

@@ -11,19 +11,24 @@ from shardwise._trace.cleaning import clean, needs_cleaning
 
 
 def trace(
-    fn: Callable, avals: Sequence, axis_sizes: Mapping, origin: Any
+    fn: Callable,
+    avals: Sequence,
+    axis_sizes: Mapping,
+    origin: Any,
+    names: tuple[str, ...] | None = None,
 ) -> tuple[Jaxpr, list]:
     """Trace `fn` as if on one device, with `axis_sizes` bound for collectives.
 
     Returns a jaxpr and the arrays that `fn` closed over, which the jaxpr takes
-    before its other arguments. `origin` is JAX's debug information for `fn`.
+    before its other arguments. `origin` is JAX's debug information for `fn`, and
+    `names` are what a tracer's errors call the arguments.
     """
     with (
         _compat.without_mesh(tuple(axis_sizes)),
         _compat.extend_axis_env_nd(list(axis_sizes.items())),
         jax.disable_jit(False),
     ):
-        jaxpr, consts = _compat.lift_consts(_compat.stage(fn, avals, origin))
+        jaxpr, consts = _compat.lift_consts(_compat.stage(fn, avals, origin, names))
         if not needs_cleaning(jaxpr):
             return jaxpr, consts
         jaxpr, more_consts = _compat.lift_consts(clean(jaxpr))
