@@ -2,6 +2,7 @@ import gc
 import operator
 import pickle
 import weakref
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 import equinox as eqx
@@ -11,7 +12,7 @@ import jax.random as jr
 import numpy as np
 import pytest
 from jax import lax
-from support.ensembles import assert_close, assert_same_bits
+from support.ensembles import assert_close, assert_same_bits, keys_of
 
 import shardwise as sw
 
@@ -36,15 +37,16 @@ def test_axes_mean_what_they_mean_in_vmap(in_axes, out_axes, backend):
     assert_close(mapped(X, params), jax.vmap(affine, in_axes, out_axes)(X, params))
 
 
-@pytest.mark.parametrize("count", [0, 1, 37])
-@pytest.mark.parametrize("make_key", [jr.key, jr.PRNGKey])
-def test_any_member_count_with_typed_and_raw_keys(count, make_key):
+def test_any_member_count_with_typed_and_raw_keys():
     def member(key):
         key, draw = jr.split(key)
         return key, jr.uniform(draw, (2,))
 
-    keys = jr.split(make_key(0), count)
-    assert_close(sw.ensemble(member)(keys), jax.vmap(member)(keys))
+    mapped, raw = sw.ensemble(member), np.asarray(jr.key_data(keys_of(37)))
+    words, draws = map(np.asarray, jax.jit(jax.vmap(member))(raw))
+    for n in (0, 1, 37):
+        assert_close(mapped(raw[:n]), (words[:n], draws[:n]))
+        assert_close(mapped(keys_of(n)), (jr.wrap_key_data(words[:n]), draws[:n]))
 
 
 def test_results_that_need_no_work_are_still_mapped():
@@ -68,10 +70,17 @@ def test_array_keywords_are_mapped_and_other_keywords_are_shared():
     assert_close(actual, np.tile(X + X[:, :1], 2) * 0.5)
 
 
+class Layer(eqx.Module):
+    weight: jax.Array
+    activation: Callable
+
+    def __call__(self, x):
+        return self.activation(self.weight @ x)
+
+
 def test_an_equinox_module_can_be_shared_or_mapped():
-    make = lambda key: eqx.nn.MLP(6, 2, 4, 1, key=key)
     member = lambda model, x: model(x)
-    one, many = make(jr.key(0)), eqx.filter_vmap(make)(jr.split(jr.key(0), 5))
+    one, many = Layer(X[:2], jax.nn.relu), Layer(X[:, None] * X[:2], jax.nn.relu)
     assert_close(sw.ensemble(member, (None, 0))(one, X), jax.vmap(one)(X))
     assert_close(sw.ensemble(member)(many, X), eqx.filter_vmap(member)(many, X))
 
@@ -136,12 +145,12 @@ def test_it_runs_inside_jit_and_scan_and_closes_over_their_values():
 @pytest.mark.parametrize("in_axes", [(0, 0), (None, 0), (0, None)])
 def test_vmap_of_an_ensemble_gives_the_bits_of_separate_calls(count, in_axes):
     mapped = sw.ensemble(lambda x, w: jnp.exp(x * w), (0, None))
-    xs, ws = jr.normal(jr.key(0), (3, count)), jnp.arange(3.0)
+    xs, ws = np.linspace(-2, 2, 3 * count).reshape(3, count), np.arange(3.0)
     args = [x if axis == 0 else x[1] for x, axis in zip((xs, ws), in_axes)]
     rows = [
         [x[i] if axis == 0 else x for x, axis in zip(args, in_axes)] for i in range(3)
     ]
-    expected = jnp.stack([mapped(*row) for row in rows])
+    expected = np.stack([mapped(*row) for row in rows])
     assert_same_bits(jax.vmap(mapped, in_axes)(*args), expected)
 
 
@@ -180,11 +189,9 @@ def test_a_dropped_ensemble_releases_its_member():
 
 
 def test_a_member_can_return_an_equinox_module():
-    make = lambda key: eqx.nn.MLP(2, 2, 3, 1, key=key)
-    keys = jr.split(jr.key(0), 3)
-    models, expected = sw.ensemble(make)(keys), eqx.filter_vmap(make)(keys)
-    assert models.activation is expected.activation
-    assert_close(eqx.filter(models, eqx.is_array), eqx.filter(expected, eqx.is_array))
+    models = sw.ensemble(lambda x: Layer(x * 2, jax.nn.relu))(X)
+    assert models.activation is jax.nn.relu
+    assert_close(models.weight, X * 2)
 
 
 @sw.ensemble(in_axes=(0, None))

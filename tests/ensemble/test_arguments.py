@@ -6,10 +6,11 @@ import numpy as np
 import pytest
 import xarray
 from jax import lax
+from support.ensembles import keys_of
 
 import shardwise as sw
 
-KEYS = jr.split(jr.key(0), 10)
+KEYS = keys_of(10)
 
 
 def member(keys, params):

@@ -1,7 +1,6 @@
 import diffrax
 import jax
 import jax.numpy as jnp
-import jax.random as jr
 import numpy as np
 import pytest
 from jax import lax
@@ -94,21 +93,22 @@ def test_gradients_pass_through_collectives_and_shared_results(mesh):
             own, shared = mapped(x, w)
             return jnp.sum(own**2) + shared
 
-        with jax.set_mesh(options.get("mesh")):
-            return jax.grad(loss, (0, 1))(X, W)
+        return jax.grad(loss, (0, 1))
 
-    assert_close(gradient(lanes, mesh=mesh), gradient(jax.vmap), 1e-4)
+    with jax.set_mesh(mesh):
+        actual = gradient(lanes, mesh=mesh)(X, W)
+    assert_close(actual, jax.jit(gradient(jax.vmap))(X, W), 1e-4)
 
 
 def test_gradients_have_the_same_bits_on_1_3_and_8_devices():
-    keys = jr.split(jr.key(0), 1001)
+    noise = np.random.default_rng(0).normal(size=1001)
 
     def gradient(mapper, **options):
         def loss(w, scale):
-            member = lambda key, w: path(scale * jr.normal(key), w)[0]
-            return mapper(member, (0, None), **options)(keys, w).mean()
+            member = lambda z, w: path(scale * z, w)[0]
+            return mapper(member, (0, None), **options)(noise, w).mean()
 
-        return jax.grad(loss, (0, 1))(W, 0.5)
+        return jax.jit(jax.grad(loss, (0, 1)))(W, 0.5)
 
     expected = gradient(lanes)
     assert_close(expected, gradient(jax.vmap), 1e-4)

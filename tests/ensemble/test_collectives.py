@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import jax.random as jr
@@ -14,7 +16,7 @@ X = np.random.default_rng(0).normal(size=(COUNT, 3)).astype(np.float32)
 
 
 def everything(x):
-    whole, key = (x * 100).astype(int), jr.fold_in(jr.key(0), lax.axis_index("x"))
+    whole, key = (x * 100).astype(int), jr.key(lax.axis_index("x"))
     return {
         "sums": lax.psum((x, whole, x > 0, x * (1 + 2j), 2.0), "x"),
         "mean": lax.pmean(x, "x"),
@@ -28,6 +30,11 @@ def everything(x):
     }
 
 
+@functools.cache
+def everything_under_vmap():
+    return jax.jit(jax.vmap(everything, axis_name="x"))(X)
+
+
 @pytest.mark.parametrize(
     ("mesh", "backend"),
     [
@@ -39,7 +46,7 @@ def everything(x):
 )
 def test_collectives_range_over_all_members(mesh, backend):
     actual = sw.ensemble(everything, axis_name="x", mesh=mesh, backend=backend)(X)
-    assert_close(actual, jax.vmap(everything, axis_name="x")(X))
+    assert_close(actual, everything_under_vmap())
 
 
 def test_members_that_nobody_sends_to_get_zeros():
@@ -64,12 +71,12 @@ def test_other_collectives_fall_back_to_vmap():
     assert not mapped.explain(X).reproducible
 
 
-def flock(key):
+def flock(noise):
     """Members drift together in a scan, then contract until their spread is small."""
 
-    def drift(x, key):
+    def drift(x, kick):
         centre = lax.pmean(x, "i")
-        return x + 0.1 * (centre - x) + 0.1 * jr.normal(key, (2,)), centre
+        return x + 0.1 * (centre - x) + 0.1 * kick, centre
 
     def spread(state):
         return lax.pmean(jnp.sum((state[0] - lax.pmean(state[0], "i")) ** 2), "i") > 0.1
@@ -79,20 +86,18 @@ def flock(key):
         pull = lambda: (x + lax.pmean(x, "i")) / 2
         return lax.cond(rounds % 2 == 0, pull, lambda: x), rounds + 1
 
-    x, centres = lax.scan(drift, jr.normal(key, (2,)), jr.split(key, 4))
+    x, centres = lax.scan(drift, noise[0], noise[1:])
     return *lax.while_loop(spread, contract, (x, 0)), centres
 
 
 def test_interacting_members_have_the_same_bits_on_1_3_and_8_devices():
-    keys, axes = (
-        jr.split(jr.key(1), 1001),
-        {"out_axes": (0, None, None), "axis_name": "i"},
-    )
-    expected = sw.ensemble(flock, backend="lanes", **axes)(keys)
-    assert_close(expected, jax.vmap(flock, **axes)(keys))
+    noise = np.random.default_rng(1).normal(size=(1001, 5, 2))
+    axes = {"out_axes": (0, None, None), "axis_name": "i"}
+    expected = sw.ensemble(flock, backend="lanes", **axes)(noise)
+    assert_close(expected, jax.jit(jax.vmap(flock, **axes))(noise))
     for devices in (3, 8):
         mapped = sw.ensemble(flock, mesh=mesh_of(devices), backend="lanes", **axes)
-        assert_same_bits(mapped(keys), expected)
+        assert_same_bits(mapped(noise), expected)
 
 
 @pytest.mark.parametrize(

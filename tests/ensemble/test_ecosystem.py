@@ -19,8 +19,19 @@ import shardwise as sw
 X = np.linspace(0.1, 1, 12, dtype=np.float32).reshape(4, 3)
 
 
+def filled(make):
+    """`make(key)` with fixed weights: drawing them would compile threefry for each."""
+    rng = np.random.default_rng(0)
+
+    def fill(x):
+        abstract = isinstance(x, jax.ShapeDtypeStruct)
+        return jnp.asarray(rng.normal(size=x.shape), x.dtype) if abstract else x
+
+    return jax.tree.map(fill, eqx.filter_eval_shape(make, jr.key(0)))
+
+
 def test_filter_jit_and_filter_grad():
-    model = eqx.nn.MLP(3, 1, 4, 1, activation=jnp.tanh, key=jr.key(0))
+    model = filled(lambda key: eqx.nn.MLP(3, 1, 4, 1, activation=jnp.tanh, key=key))
 
     @eqx.filter_jit
     @eqx.filter_grad
@@ -38,12 +49,12 @@ def test_an_ensemble_can_be_wrapped_by_filter_jit_itself():
 
 def test_flax_linen_modules():
     model = linen.Dense(2)
-    params = model.init(jr.key(0), X[0])
+    params = filled(lambda key: model.init(key, X[0]))
     assert_close(sw.ensemble(model.apply, (None, 0))(params, X), model.apply(params, X))
 
 
 def test_flax_nnx_modules_as_arguments_and_as_members():
-    model = nnx.Linear(3, 2, rngs=nnx.Rngs(0))
+    model = filled(lambda key: nnx.Linear(3, 2, rngs=nnx.Rngs(key)))
     assert_close(sw.ensemble(model)(X), model(X))
     loss = lambda model: sw.ensemble(lambda m, x: m(x), (None, 0))(model, X).sum()
     assert_close(nnx.grad(loss)(model), nnx.grad(lambda m: m(X).sum())(model))
@@ -116,7 +127,8 @@ def test_strict_promotion_with_collectives_errors_padding_and_gradients(x64):
 
     def gradient(mapper, **options):
         mapped = mapper(member, (0, None), axis_name="i", **options)
-        return jax.grad(lambda w: mapped(X.astype(w.dtype), w).sum())(jnp.ones(3))
+        loss = lambda w: mapped(X.astype(w.dtype), w).sum()
+        return jax.jit(jax.grad(loss))(jnp.ones(3))
 
     with (
         jax.enable_x64(x64),

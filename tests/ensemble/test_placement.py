@@ -1,3 +1,4 @@
+import functools
 import re
 
 import jax
@@ -8,7 +9,7 @@ import pytest
 from jax import lax
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
-from support.ensembles import assert_close, assert_same_bits, mesh_of
+from support.ensembles import assert_close, assert_same_bits, keys_of, mesh_of
 
 import shardwise as sw
 
@@ -32,7 +33,20 @@ def walk(key, rate):
 
 
 def inputs(count):
-    return jr.split(jr.key(0), count), jnp.linspace(0.5, 1.0, count)
+    return keys_of(count), 0.5 + np.arange(count, dtype=np.float32) / 32
+
+
+@functools.cache
+def _walks():
+    results = sw.ensemble(walk)(*inputs(24))
+    assert_close(results, jax.jit(jax.vmap(walk))(*inputs(24)))
+    return np.asarray(jr.key_data(results[0])), np.asarray(results[1])
+
+
+def expected(count):
+    """The first members' results on one device, which agree with vmap's."""
+    words, totals = _walks()
+    return jr.wrap_key_data(words[:count]), totals[:count]
 
 
 @pytest.mark.parametrize("name", MESHES)
@@ -40,7 +54,7 @@ def inputs(count):
 def test_members_have_the_same_bits_on_any_mesh(name, count):
     mesh, args = MESHES[name], inputs(count)
     keys, totals = result = sw.ensemble(walk, mesh=mesh)(*args)
-    assert_same_bits(result, sw.ensemble(walk)(*args))
+    assert_same_bits(result, expected(count))
     rows = count // mesh.size if count % mesh.size == 0 else count
     for array in (keys, totals):
         assert array.sharding.mesh == mesh
@@ -51,14 +65,14 @@ def test_a_mesh_may_mix_explicit_and_auto_axes():
     kinds = (AxisType.Explicit, AxisType.Auto)
     mesh, args = Mesh(mesh_of(2, 2).devices, ("x", "y"), axis_types=kinds), inputs(24)
     result = sw.ensemble(walk, mesh=mesh)(*args)
-    assert_same_bits(result, sw.ensemble(walk)(*args))
+    assert_same_bits(result, expected(24))
     assert jax.typeof(result[1]).sharding.spec == P("x")
 
 
 @pytest.mark.parametrize("count", [0, 1])
 def test_fewer_members_than_devices(count):
-    args = inputs(count)
-    assert_close(sw.ensemble(walk, mesh=mesh_of(8))(*args), jax.vmap(walk)(*args))
+    result = sw.ensemble(walk, mesh=mesh_of(8))(*inputs(count))
+    assert_same_bits(result, expected(count))
 
 
 @pytest.mark.parametrize("explicit", [False, True])
@@ -69,7 +83,7 @@ def test_sharded_inputs_are_used_where_they_lie(explicit, given):
     args = jax.device_put(inputs(16), sharding)
     mapped = sw.ensemble(walk, mesh=mesh if given else None)
     result = mapped(*args)
-    assert_close(result, jax.vmap(walk)(*inputs(16)))
+    assert_same_bits(result, expected(16))
     assert result[1].sharding.is_equivalent_to(sharding, 1)
     compiled = jax.jit(mapped).lower(*args).compile()
     assert not COMMUNICATION.search(compiled.as_text())
@@ -88,10 +102,10 @@ def test_members_may_lie_along_another_axis():
 @pytest.mark.parametrize("in_context", [False, True])
 def test_a_mesh_works_under_jit(explicit, count, in_context):
     mesh = mesh_of(4, explicit=explicit)
-    f = lambda mapper: jax.jit(lambda: mapper(*inputs(count))[1] * 2)()
+    mapped = sw.ensemble(walk, mesh=mesh)
     with jax.set_mesh(mesh if in_context else None):
-        actual = f(sw.ensemble(walk, mesh=mesh))
-    assert_close(actual, f(jax.vmap(walk)))
+        actual = jax.jit(lambda: mapped(*inputs(count))[1] * 2)()
+    assert_same_bits(actual, expected(count)[1] * 2)
 
 
 def test_replicated_inputs_on_an_explicit_mesh_keep_their_type():

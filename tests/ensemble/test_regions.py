@@ -103,7 +103,7 @@ def test_lanes_refuses_an_obstacle_by_name_and_line():
 
 def test_a_large_product_is_left_to_xla_unless_lanes_are_asked_for():
     member = lambda x, w: jnp.tanh((x * w) @ w).sum()
-    w = jr.normal(jr.key(0), (64, 64)) / 64
+    w = np.random.default_rng(0).normal(size=(64, 64)) / 64
     kinds = {
         backend: [
             r.backend
@@ -125,8 +125,8 @@ def test_a_large_product_is_left_to_xla_unless_lanes_are_asked_for():
 
 def test_rbg_draws_are_those_of_vmap():
     member = lambda key: jnp.exp(jr.normal(key, (2,)))
-    keys = jr.split(jr.key(0, impl="rbg"), 5)
-    assert_close(sw.ensemble(member)(keys), jax.vmap(member)(keys))
+    keys = jr.wrap_key_data(np.arange(20, dtype=np.uint32).reshape(5, 4), impl="rbg")
+    assert_close(sw.ensemble(member)(keys), jax.jit(jax.vmap(member))(keys))
 
 
 @pytest.mark.parametrize("mesh", [None, mesh_of(3)])

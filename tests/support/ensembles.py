@@ -14,6 +14,12 @@ def mesh_of(*shape, explicit=False):
     return Mesh(devices, tuple("xyz"[: len(shape)]), axis_types=(kind,) * len(shape))
 
 
+def keys_of(count):
+    """Distinct keys. `jax.random.split` would compile threefry for each new count."""
+    words = np.arange(2 * count, dtype=np.uint32).reshape(count, 2)
+    return jax.random.wrap_key_data(words)
+
+
 def _pairs(actual, expected):
     assert jax.tree.structure(actual) == jax.tree.structure(expected)
     for pair in zip(jax.tree.leaves(actual), jax.tree.leaves(expected)):
