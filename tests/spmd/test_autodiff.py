@@ -220,3 +220,32 @@ def test_jacrev_inside():
     w = ramp(2)
     each = jax.jacrev(lambda x: recurrence(w, x))
     assert_close(mapped(each)(ramp(12)), jax.vmap(each)(ramp(4, 3)).reshape(8, 3))
+
+
+def rounded_up(x):
+    """A count that JAX types as shared, although each shard's loop has its own."""
+    return lax.while_loop(lambda n: n < x[0], lambda n: n + 1, jnp.int32(0))
+
+
+def on_the_host(x):
+    return jax.pure_callback(np.ceil, jax.ShapeDtypeStruct((), x.dtype), x[0])
+
+
+@pytest.mark.parametrize("factor", [rounded_up, on_the_host])
+def test_gradient_is_right_where_jax_mistakes_a_value_for_shared(factor):
+    def needs_the_mesh(w, x):
+        return jax.new_ref(jnp.zeros(1))[...] + w * factor(x)
+
+    fn = mapped(needs_the_mesh, SHARED_AND_SPLIT)
+    assert jax.jit(jax.grad(lambda w: fn(w, ramp(4)).sum()))(1.0) == 1 + 1 + 2 + 2
+
+    inside = lambda w, x: jax.grad(lambda w: w * factor(x) + w * x[0])(w)[None]
+    expected = np.ceil(ramp(4)) + ramp(4)
+    assert_close(mapped(inside, SHARED_AND_SPLIT)(1.0, ramp(4)), expected)
+
+
+def test_backward_rule_for_one_device_may_stand_beside_a_cast():
+    product = with_rule(jnp.multiply, lambda ct, w, x: (ct * x, ct * w))
+    body = lambda w, x: product(w, x) + lax.pcast(w, "i", to="varying")
+    loss = lambda w: mapped(body, SHARED_AND_SPLIT)(w, ramp(4)).sum()
+    assert_close(jax.jit(jax.grad(loss))(ramp(1)), np.float32([5 + 4]))

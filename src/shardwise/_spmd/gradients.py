@@ -16,7 +16,6 @@ from shardwise._spmd.collectives import SUMS, is_collective
 from shardwise._spmd.flow import NONE, Tags, join
 from shardwise._spmd.replication import quoted, source_line, user_frame
 from shardwise._spmd.variance import Variance
-from shardwise._trace import varying_axes
 from shardwise._trace.jaxprs import children, find, named_axes, opened
 
 _AUTODIFF = frozenset({"jvp", "transpose"})
@@ -71,19 +70,6 @@ def transposes_across_shards(jaxpr: Jaxpr, axes: frozenset) -> bool:
     return any(
         "transpose" in marks and is_collective(eqn, axes)
         for eqn, marks in differentiated(jaxpr)
-    )
-
-
-def mistyped_branch(eqn: JaxprEqn, atoms: Sequence) -> bool:
-    """Whether `eqn` is a per-shard cond, and JAX types any of `atoms` as shared.
-
-    JAX sums the cotangents of such a value without regard to the branch taken.
-    """
-    return eqn.primitive.name == "cond" and any(
-        isinstance(atom, Var)
-        and is_float(atom.aval)
-        and varying_axes(eqn.invars[0].aval) - varying_axes(atom.aval)
-        for atom in atoms
     )
 
 

@@ -10,9 +10,11 @@ from jax.sharding import PartitionSpec
 
 from shardwise import _compat
 from shardwise._spmd.call import Call, Leaves
+from shardwise._spmd.gradients import is_float
 from shardwise._spmd.placement import conform
 from shardwise._spmd.program import Program
 from shardwise._spmd.replication import check_replication, check_shards_agree
+from shardwise._trace.jaxprs import primitives
 
 
 def _map(call: Call, check: bool, arrays: Sequence) -> tuple[list, Leaves]:
@@ -85,6 +87,27 @@ class Native:
     def check(self) -> None:
         outputs = list(self.outputs.ports.values())
         check_replication(self.jaxpr, self.in_specs, outputs, self.call.layout)
+
+    def refuses_a_backward_rule(self) -> bool:
+        """Whether JAX's types would reject a `custom_vjp` written for one device."""
+        if not self.call.check or "custom_vjp_call" not in primitives(self.jaxpr):
+            return False
+
+        def floats(*args):
+            return [x for x in _compat.inline(self.outer, args) if is_float(x)]
+
+        def pull_back(*args):
+            results, pull = jax.vjp(floats, *args)
+            pull(results)
+            return []
+
+        try:
+            with _compat.without_devices():
+                avals = [var.aval for var in self.outer.invars]
+                _compat.stage(pull_back, avals, self.call.origin)
+        except Exception as error:
+            return "bwd rule" in str(error)
+        return False
 
     def run(self) -> Any:
         call = self.call

@@ -83,7 +83,7 @@ def check_replication(
     jaxpr: Jaxpr, in_specs: Sequence, outputs: Sequence[Port], layout: Layout
 ) -> None:
     """Raise unless every output is equal along the axes that its spec leaves out."""
-    axes = frozenset(axis for axis in layout.axes if layout.mesh.shape[axis] > 1)
+    axes = layout.split_axes
     ins = [spec_axes(spec) & axes for spec in in_specs]
     for index, tags in enumerate(_Lockstep(axes).run(jaxpr, ins)):
         output = outputs[index]

@@ -9,7 +9,7 @@ from jax.errors import (
     TracerArrayConversionError,
     TracerIntegerConversionError,
 )
-from jax.extend.core import Jaxpr, JaxprEqn
+from jax.extend.core import Jaxpr
 
 from shardwise import _compat
 from shardwise._spmd.call import Call
@@ -17,16 +17,15 @@ from shardwise._spmd.gradients import (
     check_per_shard_gradients,
     differentiated,
     has_casts,
-    mistyped_branch,
     transposes_across_shards,
 )
 from shardwise._spmd.mesh_free import MeshFree
+from shardwise._spmd.mistyping import spoils_inner_gradient, spoils_outer_gradient
 from shardwise._spmd.native import Native, run_eagerly
 from shardwise._spmd.placement import is_split_elsewhere
 from shardwise._spmd.replication import ReplicationError, check_replication
 from shardwise._spmd.specs import spec_axes
-from shardwise._trace import varying_axes
-from shardwise._trace.jaxprs import find, primitives
+from shardwise._trace.jaxprs import primitives
 
 _NEEDS_VALUES = (
     ConcretizationTypeError,
@@ -66,12 +65,12 @@ def _settle(traced: MeshFree) -> MeshFree | Native:
         is_split_elsewhere(jax.typeof(arg), layout) for arg in traced.args
     )
     typed = _jax_answer(call) if has_autodiff or keeps_types else None
-    if typed is not None and (
-        keeps_types
-        or transposes_across_shards(typed.jaxpr, layout.axes)
-        or transposes_across_shards(traced.jaxpr, layout.axes)
+    if typed is not None and any(
+        transposes_across_shards(trace.jaxpr, layout.axes) for trace in (typed, traced)
     ):
         return typed
+    if typed is not None and keeps_types and not typed.refuses_a_backward_rule():
+        return _trace_with_mesh(call, None) if _is_safer_untyped(typed) else typed
     if not call.check:
         return traced
     try:
@@ -97,9 +96,8 @@ def _jax_answer(call: Call) -> Native | None:
             typed.check()
     except Exception:
         return None
-    is_wrong = any(
-        "transpose" in marks and mistyped_branch(eqn, eqn.outvars)
-        for eqn, marks in differentiated(typed.jaxpr)
+    is_wrong = call.check and spoils_inner_gradient(
+        typed.jaxpr, typed.in_specs, call.layout.split_axes
     )
     return None if is_wrong else typed
 
@@ -116,15 +114,14 @@ def _check(traced: MeshFree | Native, has_gradients: bool) -> None:
             )
         raise
     if has_gradients:
-        axes = frozenset(axis for axis in layout.axes if layout.mesh.shape[axis] > 1)
         ins = [spec_axes(spec) for spec in traced.in_specs]
-        check_per_shard_gradients(traced.jaxpr, ins, axes)
+        check_per_shard_gradients(traced.jaxpr, ins, layout.split_axes)
 
 
 def _trace_with_mesh(call: Call, failure: Exception | None) -> Native:
     """Use JAX's types if they work, and otherwise our own check alone."""
     typed = _jax_answer(call) if call.check else None
-    if typed is not None and not _is_safer_untyped(typed.jaxpr, failure):
+    if typed is not None and not _is_safer_untyped(typed, failure):
         return typed
     try:
         untyped = call.attempt(functools.partial(Native.trace, typed=False))
@@ -140,22 +137,15 @@ def _trace_with_mesh(call: Call, failure: Exception | None) -> Native:
     raise failure
 
 
-def _is_safer_untyped(jaxpr: Jaxpr, failure: Exception | None) -> bool:
-    """Whether JAX's types would spoil a value or a gradient, and add nothing."""
-    if any(differentiated(jaxpr)):
+def _is_safer_untyped(typed: Native, failure: Exception | None = None) -> bool:
+    """Whether JAX's types would spoil a gradient taken outside, and add nothing."""
+    jaxpr, layout = typed.jaxpr, typed.call.layout
+    if not typed.call.check or transposes_across_shards(jaxpr, layout.axes):
         return False
     # JAX cannot lower the residuals of one checked shard_map inside another.
     if isinstance(failure, NestedCall) and "custom_vjp_call" not in primitives(jaxpr):
-        return True
-    if any(map(_stores_more_than_its_type, find(jaxpr, {"addupdate", "swap"}))):
-        return True
-    return any(mistyped_branch(eqn, eqn.invars) for eqn in find(jaxpr, {"cond"}))
-
-
-def _stores_more_than_its_type(eqn: JaxprEqn) -> bool:
-    """Whether a varying value is written to a reference that is typed as shared."""
-    ref: Any = eqn.invars[0].aval
-    return not varying_axes(eqn.invars[1].aval) <= varying_axes(ref.inner_aval)
+        return not any(differentiated(jaxpr))
+    return spoils_outer_gradient(jaxpr, typed.in_specs, layout.split_axes)
 
 
 def _is_about_mesh(error: Exception) -> bool:

@@ -26,6 +26,11 @@ class Layout:
         manual = self.axes | set(self.mesh.manual_axes)
         return {axis: n for axis, n in self.mesh.shape.items() if axis in manual}
 
+    @functools.cached_property
+    def split_axes(self) -> frozenset:
+        """The call's axes that have more than one shard."""
+        return frozenset(axis for axis in self.axes if self.mesh.shape[axis] > 1)
+
     @property
     def is_partial(self) -> bool:
         return len(self.axes) < len(self.mesh.axis_names)
