@@ -101,7 +101,8 @@ def plot(posterior, path):
     figure = Figure(figsize=(11, 4.5), layout="constrained")
     for axes, (name, (mean, _)) in zip(figure.subplots(2, 5).flat, REFERENCE.items()):
         draws = posterior[name].values.ravel()
-        axes.hist(draws, 60, range=tuple(np.quantile(draws, [0.001, 0.995])))
+        shown = tuple(np.quantile(draws, [0.001, 0.995]))
+        axes.stairs(*np.histogram(draws, 60, shown), fill=True)
         axes.axvline(mean, color="black", label="posteriordb's mean")
         axes.set(title=name, yticks=[])
     figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center")

@@ -43,10 +43,11 @@ def particle(key, pull):
     return x, lax.pmean((x - lax.pmean(x, "particles")) ** 2, "particles")
 
 
-def exact_variance(pull):
-    """The variance of infinitely many particles."""
-    kept = (1 - pull * DT) ** 2
-    return DT * (1 - kept**STEPS) / (1 - kept)
+def exact(pull, bump=1e-6):
+    """The variance of infinitely many particles, and its derivative by the pull."""
+    kept = (1 - (pull + np.array([0, bump])) * DT) ** 2
+    variance, bumped = DT * (1 - kept**STEPS) / (1 - kept)
+    return variance, (bumped - variance) / bump
 
 
 def simulate(count, mesh):
@@ -93,12 +94,14 @@ def main():
     connect(options)
 
     mesh = jax.sharding.Mesh(np.array(jax.devices()), ("devices",))
-    _, variance, slope = results = simulate(options.particles, mesh)
+    results = simulate(options.particles, mesh)
     bits = digest(results)
     if jax.process_index() == 0:
         print(f"{mesh.size} devices in {jax.process_count()} processes")
-        print(f"variance {variance:.4f} (exact {exact_variance(PULL):.4f})")
-        print(f"slope {slope:.4f} (exact {jax.grad(exact_variance)(PULL):.4f})")
+        for name, found, expected in zip(
+            ("variance", "slope"), results[1:], exact(PULL)
+        ):
+            print(f"{name} {found:.4f} (exact {expected:.4f})")
         print(f"digest {bits}")
 
 

@@ -1,4 +1,3 @@
-import jax
 import pytest
 from support.ensembles import mesh_of
 from support.examples import EXAMPLES, load
@@ -8,8 +7,7 @@ from support.processes import run_pair
 def test_two_processes_give_the_bits_of_one_device():
     example = load("several_hosts")
     _, variance, slope = results = example.simulate(1001, mesh_of(1))
-    exact = jax.value_and_grad(example.exact_variance)(example.PULL)
-    assert [variance, slope] == pytest.approx([float(x) for x in exact], rel=0.15)
+    assert [variance, slope] == pytest.approx(example.exact(example.PULL), rel=0.15)
 
     first, second = run_pair(EXAMPLES / "several_hosts.py", "--particles", "1001")
     assert (first.returncode, second.returncode) == (0, 0), first.stderr + second.stderr

@@ -114,15 +114,15 @@ def test_a_setting_that_changes_draws_counts():
 
 
 SOLVERS = """
-import diffrax, jax, jax.numpy as jnp, jax.random as jr, numpy as np
+import jax, jax.random as jr, numpy as np, optimistix
 from shardwise._run.digest import function_digest
 
+NAMES = {"a", "b", "c"}
+
 def member(rate):
-    solution = diffrax.diffeqsolve(
-        diffrax.ODETerm(lambda t, y, _: -rate * y), diffrax.ImplicitEuler(), 0, 1, 0.1,
-        jnp.ones(2), stepsize_controller=diffrax.PIDController(1e-3, 1e-3),
-    )
-    total = jax.pure_callback(lambda y: np.sum(y), rate, solution.ys)
+    newton = optimistix.Newton(1e-3, 1e-3)
+    root = optimistix.root_find(lambda y, _: y**2 - rate, newton, 1.0).value
+    total = jax.pure_callback(lambda y: np.sum(y) + len(NAMES), rate, root)
     return jax.nn.relu(total) + jr.gamma(jr.key(0), rate)
 
 digest = function_digest(jax.make_jaxpr(member)(1.0))

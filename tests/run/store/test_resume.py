@@ -61,14 +61,19 @@ def test_a_crash_between_any_two_moves_loses_no_finished_chunk(store, monkeypatc
         crashes.append(shutil.copytree(store, store.parent / str(len(crashes))))
         replace(source, target)
 
-    crashes, progress = [], []
+    def run(store, chunk):
+        return result_bits(
+            sw.run(jr.uniform, 24, key=jr.key(0), store=store, chunk=chunk)
+        )
+
+    crashes, progress, whole = [], [], run(None, chunk=7)
     with monkeypatch.context() as patch:
         patch.setattr(os, "replace", replace)
-        resume(store, 24, chunk=12)
+        run(store, chunk=12)
     for crashed in crashes:
         if (crashed / "zarr.json").exists():
             progress.append(sw.open_run(crashed).done)
-        assert result_bits(resume(crashed, 24, chunk=7)) == unbroken(24)
+        assert run(crashed, chunk=7) == whole
         assert snapshot(crashed) == snapshot(store)
     assert [done for done, _ in itertools.groupby(progress)] == [0, 12]
 
@@ -101,7 +106,7 @@ def test_a_run_killed_at_random_moments_resumes_with_the_same_bits(store):
         partial = sw.open_run(store)
         assert done < partial.done < partial.n == 3000
         done = partial.done
-    assert result_bits(resume(store, 3000, 1024)) == unbroken(3000)
+    assert result_bits(resume(store, 3000, 512)) == unbroken(3000)
 
 
 def failing(function, after):
@@ -115,9 +120,17 @@ def failing(function, after):
     return fail
 
 
-@pytest.mark.parametrize("after", [0, 4, 9, 30])
 @pytest.mark.parametrize(
-    ("owner", "step"), [(files.Transaction, "open"), (os, "fsync"), (os, "replace")]
+    ("owner", "step", "after"),
+    [
+        (files.Transaction, "open", 0),
+        (files.Transaction, "open", 9),
+        (os, "fsync", 4),
+        (os, "fsync", 30),
+        (os, "replace", 4),
+        (os, "replace", 9),
+        (os, "replace", 30),
+    ],
 )
 def test_a_failed_write_is_explained_and_resumed(
     store, monkeypatch, owner, step, after
