@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.sharding import PartitionSpec as P
-from tuned import core_mesh, example, plain_sums, race, report
+from tuned import core_mesh, example, plain_sums, price_of_sums, race, report
 
 import shardwise as sw
 
@@ -45,10 +45,11 @@ def main():
         contenders[f"checkpointed {batch}"] = tuned(batch, jax.checkpoint)
     contenders["shardwise"] = compiled(sw.ensemble(sde.member, backend="lanes", **axes))
     with plain_sums():
-        contenders["plain sums"] = compiled(sw.ensemble(sde.member, **axes))
+        plain = compiled(sw.ensemble(sde.member, **axes))
     best, results = race(contenders, keys, params, rounds=5)
     np.testing.assert_allclose(results["shardwise"][1], results["vmap"][1], rtol=1e-2)
-    report(f"Value and gradient over {len(keys):,} paths", best)
+    price = price_of_sums(contenders["shardwise"], plain, keys, params)
+    report(f"Value and gradient over {len(keys):,} paths", best, price)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ takes the mean of 21 numbers over all chains.
 import jax
 import numpy as np
 from jax.sharding import PartitionSpec as P
-from tuned import core_mesh, example, plain_sums, race, report
+from tuned import core_mesh, example, plain_sums, price_of_sums, race, report
 
 import shardwise as sw
 
@@ -33,12 +33,13 @@ def main():
         "shardwise": compiled(sw.ensemble(sampler.adapt, backend="lanes", **axes)),
     }
     with plain_sums():
-        contenders["plain sums"] = compiled(sw.ensemble(sampler.adapt, **axes))
+        plain = compiled(sw.ensemble(sampler.adapt, **axes))
     best, results = race(contenders, keys)
     # Single chains part ways at a near-tie, but what they learn together must agree.
     variances = [results[name][1].variance for name in ("shardwise", "vmap")]
     np.testing.assert_allclose(*variances, rtol=0.25)
-    report(f"{CHAINS:,} chains, {sampler.WARMUP} steps", best)
+    price = price_of_sums(contenders["shardwise"], plain, keys)
+    report(f"{CHAINS:,} chains, {sampler.WARMUP} steps", best, price)
 
 
 if __name__ == "__main__":

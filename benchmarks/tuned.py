@@ -47,12 +47,20 @@ def race(contenders, *args, rounds=7):
     return best, results
 
 
-def report(title, best):
-    """Print the times of "shardwise", "plain sums" and their peers."""
-    ours, plain = best["shardwise"], best["plain sums"]
-    peer = min(t for name, t in best.items() if name not in ("shardwise", "plain sums"))
+def price_of_sums(ours, plain, *args):
+    """The median of `ours` over `plain`. It is near 1, so it needs many pairs."""
+    pairs = [
+        race({"ours": ours, "plain": plain}, *args, rounds=1)[0] for _ in range(61)
+    ]
+    return np.median([pair["ours"] / pair["plain"] for pair in pairs])
+
+
+def report(title, best, price):
+    """Print the times of "shardwise" and its peers, and the price of its sums."""
+    ours = best["shardwise"]
+    peer = min(t for name, t in best.items() if name != "shardwise")
     print(title)
     for name, seconds in best.items():
         print(f"  {name:22}{1e3 * seconds:9.1f} ms")
     print(f"  {peer / ours:.1f}x the fastest peer")
-    print(f"  reproducible sums add {ours / plain - 1:+.1%}")
+    print(f"  reproducible sums add {price - 1:+.1%}")
