@@ -49,9 +49,13 @@ class Ensemble(Generic[_P, _R]):
     def __call__(self, /, *args: _P.args, **kwargs: _P.kwargs) -> _R:
         """Run every member, and return what `jax.vmap` would."""
         options, settings = self._options, _lanes.current_settings()
-        eager, leaves = trace_state_clean(), _flatten((args, kwargs))[0]
+        # Flattening would be a tenth of a small call's time.
+        flat = not kwargs and _PLAIN.issuperset(map(type, args))
+        leaves = args if flat else _flatten((args, kwargs))[0]
+        plain = flat or _PLAIN.issuperset(map(type, leaves))
+        eager = trace_state_clean()
         local = eager and options.mesh is None and not _on_a_mesh(leaves)
-        if local and settings is _DEFAULTS and _PLAIN.issuperset(map(type, leaves)):
+        if local and plain and settings is _DEFAULTS:
             results, verdict = self._without_statics(*args, **kwargs)
         else:
             call, traced = arguments.split(args, kwargs)
