@@ -34,6 +34,7 @@ def _on_host(x):
     [
         (_on_host, "pure_callback", "calls back to Python"),
         (_primitive("mystery").bind, "mystery", "no rule"),
+        *[(_primitive(n).bind, n, "no rule") for n in ("sin", "copy", "multiply_add")],
         (lambda x: x.astype(jnp.float16), "convert_element_type", "no float16"),
         (lambda x: jax.random.key(0, impl="rbg"), "random_seed", "rbg draws"),
         (lambda x: jnp.zeros((2**16, 2**15)), "broadcast_in_dim", "2**30 elements"),
@@ -63,7 +64,7 @@ def test_a_large_matrix_product_is_only_advised_against():
 
 def test_a_registered_definition_stands_for_a_primitive():
     scaled = _primitive("scaled_in_a_test")
-    _lanes.expand(scaled.name)(lambda x, *, factor: x * factor)
+    _lanes.expand(scaled)(lambda x, *, factor: x * factor)
     member = lambda x: scaled.bind(x, factor=3)
     assert first_obstacle(member, X) is None
     np.testing.assert_array_equal(on_lanes(Case(member, (X,)))[0][0][0], 3 * X)
@@ -71,13 +72,13 @@ def test_a_registered_definition_stands_for_a_primitive():
 
 def test_a_definition_of_the_wrong_type_is_an_obstacle():
     summed = _primitive("summed_in_a_test")
-    _lanes.expand(summed.name)(jnp.sum)
+    _lanes.expand(summed)(jnp.sum)
     assert "its definition returns" in first_obstacle(summed.bind, X).reason
 
 
 def test_a_definition_that_cannot_be_traced_is_an_obstacle():
     branching = _primitive("branching_in_a_test")
-    _lanes.expand(branching.name)(lambda x: x if x[0] > 0 else -x)
+    _lanes.expand(branching)(lambda x: x if x[0] > 0 else -x)
     assert "TracerBoolConversionError" in first_obstacle(branching.bind, X).reason
 
 

@@ -11,6 +11,7 @@ from jax.extend import core
 from shardwise import _compat
 
 from .graph.definitions import define
+from .graph.origins import is_known
 from .lowering.arrays import is_unrolled
 from .math import ADVICE, Unsupported
 
@@ -54,6 +55,8 @@ def _large_product(eqn: core.JaxprEqn) -> str | None:
 
 
 def _advice(eqn: core.JaxprEqn) -> str | None:
+    if not is_known(eqn.primitive):
+        return None
     if advise := ADVICE.get(eqn.primitive.name):
         return advise(*(v.aval for v in eqn.invars), **eqn.params)
     return _large_product(eqn)

@@ -23,7 +23,7 @@ draw_p = Primitive("draw")
 draw_p.multiple_results = True
 draw_p.def_impl(functools.partial(apply_primitive, draw_p))
 mlir.register_lowering(draw_p, _execution.lower)
-_lanes.expand(draw_p.name)(_execution.in_sequence)
+_lanes.expand(draw_p)(_execution.in_sequence)
 
 
 def like(x: Any, rank: int | None = None) -> jax.ShapeDtypeStruct:

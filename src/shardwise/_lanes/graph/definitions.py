@@ -16,6 +16,7 @@ from ..math import Unsupported
 from ..rules import RULES
 from . import keys, tracing
 from .batched_loops import while_any
+from .origins import is_known
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -48,7 +49,7 @@ IDENTITIES = {
     "stage",
     "stop_gradient",
 }
-EXPANSIONS: dict[str, Callable[..., Any]] = {}
+EXPANSIONS: dict[core.Primitive, Callable[..., Any]] = {}
 
 _DTYPES = {np.dtype(code) for code in "?bhilBHILfdFD"} | {jax.dtypes.float0}
 _MAX_ELEMENTS = 2**30
@@ -68,11 +69,11 @@ class Definition(NamedTuple):
     skipped: int = 0
 
 
-def expand(name: str) -> Callable[[_Function], _Function]:
+def expand(primitive: core.Primitive) -> Callable[[_Function], _Function]:
     """Registers the JAX function `f(*args, **params)` as a primitive's definition."""
 
     def register(function: _Function) -> _Function:
-        EXPANSIONS[name] = function
+        EXPANSIONS[primitive] = function
         return function
 
     return register
@@ -140,6 +141,12 @@ def _key_operation(eqn: core.JaxprEqn) -> Definition:
     raise Unsupported("lanes have it for JAX's counter-based generators only")
 
 
+def _as_jax_lowers_it(eqn: core.JaxprEqn, detail: str = "") -> Definition:
+    if function := _compat.lowering_function(eqn.primitive):
+        return _traced("call", function, eqn)
+    raise Unsupported(f"lanes have no rule for it{detail}")
+
+
 def _first_order(eqn: core.JaxprEqn, is_complex: bool) -> Definition:
     name = eqn.primitive.name
     if is_complex and name in math.COMPLEX_COMPOUND:
@@ -159,9 +166,7 @@ def _first_order(eqn: core.JaxprEqn, is_complex: bool) -> Definition:
         return _traced("call", math.COMPOUND[name], eqn)
     if name in _CALLBACKS:
         raise Unsupported("it calls back to Python")
-    if function := _compat.lowering_function(eqn.primitive):
-        return _traced("call", function, eqn)
-    raise Unsupported("lanes have no rule for it" + " on complex numbers" * is_complex)
+    return _as_jax_lowers_it(eqn, " on complex numbers" * is_complex)
 
 
 def define(eqn: core.JaxprEqn) -> Definition:
@@ -170,8 +175,10 @@ def define(eqn: core.JaxprEqn) -> Definition:
     avals: list[Any] = [v.aval for v in (*eqn.invars, *eqn.outvars)]
     for aval in avals:
         check_aval(aval)
-    if name in EXPANSIONS:
-        return _traced("call", EXPANSIONS[name], eqn)
+    if eqn.primitive in EXPANSIONS:
+        return _traced("call", EXPANSIONS[eqn.primitive], eqn)
+    if not is_known(eqn.primitive):
+        return _as_jax_lowers_it(eqn)
     if CALLS.get(name) in params:
         return Definition("call", (params[CALLS[name]],))
     if name in IDENTITIES:
