@@ -17,7 +17,7 @@ from shardwise._lanes.rules import RULES
 
 TARGET = Path(__file__).parents[1] / "docs/supported.md"
 # The compiler's own nodes, which no user's program contains.
-INTERNAL = {"draw", "guard", "member_index", "multiply_add", "scalar"}
+INTERNAL = {"draw", "guard", "member_index", "multiply_add", "roll", "scalar"}
 # Each family, and the modules that define its primitives.
 FAMILIES = {
     "Arithmetic, logic and conversion": "elementwise conversions bits",

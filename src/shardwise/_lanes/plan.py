@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from .ir import BOOL, INDEX, Op, Program, Value, walk
 from .llvm.target import Target
 from .passes import checking
+from .passes.access import Stride, strides
 from .passes.lifetimes import ALIGNMENT, Lifetime, lifetimes, pack
-from .passes.spreading import spread_loops, strides
+from .passes.spreading import spread_loops
 from .passes.uniformity import Uniformity, analyse
 
 # Threefry and polynomials are bound by latency, which several vectors in flight hide.
@@ -23,7 +24,7 @@ class Plan:
     spread: dict[Op, int]  # the loops whose trips are lanes, and their widths
     lane_bytes: int
     uniformity: Uniformity
-    strides: dict[Op, tuple[int, int]]
+    strides: dict[Op, Stride]
     faults: Value | None
     offsets: dict[Value, int]  # in the scratch area
     direct: dict[Value, int]  # buffers that are rows of an XLA buffer, by its position
@@ -81,7 +82,9 @@ def arrange(program: Program, target: Target, lane_bytes: int, block: int) -> Pl
     offsets, scratch = pack(packed, size_of, reserved)
     if faults:
         offsets[faults] = 0
-    regular = strides(spread, uniformity.varying) if block == 1 else {}
+    regular: dict[Op, Stride] = {}
+    for loop, width in spread.items() if block == 1 else ():
+        regular |= strides(loop, width, uniformity.varying)
     return Plan(
         *(program, target, block, spread, lane_bytes, uniformity, regular),
         *(faults, offsets, direct, scratch, checking()),

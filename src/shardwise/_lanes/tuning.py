@@ -8,7 +8,9 @@ from collections import Counter
 from collections.abc import Callable
 
 from .ir import BOOL, Mode, Op, Program, walk
+from .ir.editing import nested
 from .llvm.target import host
+from .passes.access import scattered
 from .passes.cost import cost
 from .passes.refill import refillable
 from .passes.spreading import NARROWEST
@@ -55,9 +57,10 @@ def _transposed(plan: Plan) -> int:
 
 def _block_cost(plan: Plan) -> float:
     ops = plan.program.body.ops[-1].blocks[0].ops
+    slow = scattered(nested(ops), plan.uniformity.varying, plan.strides)
     if plan.block == 1:
-        return 1 + cost(ops, plan.spread, plan.native)
-    work = cost(ops) * max(0.75 * plan.block / plan.native, 1)
+        return 1 + cost(ops, plan.spread, plan.native, slow)
+    work = cost(ops, None, plan.native, slow) * max(0.75 * plan.block / plan.native, 1)
     work *= 1 + 0.5 * (plan.scratch > _CACHE_BYTES) + (plan.scratch > 4 * _CACHE_BYTES)
     return 1 + work + _transposed(plan) * plan.block / 2
 

@@ -104,9 +104,12 @@ def roll(s, x=None):
     x = s.array() if x is None else x
     axis = s.rng.randrange(x.ndim)
     first = s.rng.randint(0, x.shape[axis])
-    return [
-        lax.concatenate(lax.split(x, [first, x.shape[axis] - first], axis)[::-1], axis)
-    ]
+    if s.chance(0.5):
+        pieces = lax.split(x, [first, x.shape[axis] - first], axis)
+    else:
+        ends = [(0, first), (first, None)]
+        pieces = [lax.slice_in_dim(x, *pair, axis=axis) for pair in ends]
+    return [lax.concatenate(pieces[::-1], axis)]
 
 
 def concatenate(s):

@@ -8,6 +8,7 @@ JAX's first-order primitives there are these nodes:
     cond(index)                      bodies: () -> results
     guard(predicate, detail, *xs)    returns xs, and fails if the predicate holds
     scalar(*arrays)                  applies graph params["function"] to each element
+    roll(x)                          x[(start + i) % n] along an axis, for any length
 """
 
 import math

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ..ir import BOOL
+from ..ir import BOOL, Op
 from ..ir.bounds import limits
 from .text import Operand, Writer, constant
 
@@ -107,6 +107,14 @@ OPERATIONS: dict[str, Callable[..., Operand]] = {
     **{n: _instruction(n, n) for n in ("and", "or", "xor", "shl", "lshr", "ashr")},
     **{n: _intrinsic(n) for n in ("fma", "sqrt", "floor", "ceil", "round", "copysign")},
 }
+
+
+def operation(w: Writer, op: Op, args: list[Operand]) -> Operand:
+    bounds = op.args[0].bounds
+    by_count = op.name in ("div", "rem") and (op.args[1].const or 0) > 0
+    if by_count and bounds and bounds[0] >= 0:  # Without a sign it is shorter.
+        return w.binary(f"u{op.name}", *args)
+    return OPERATIONS[op.name](w, *args)
 
 
 def _saturate(w: Writer, x: Operand, dtype: np.dtype) -> Operand:

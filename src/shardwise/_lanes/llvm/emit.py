@@ -7,9 +7,10 @@ too, on stale values, but change nothing that is read later.
 from collections.abc import Sequence
 
 from ..ir import BOOL, INDEX, Block, Op, Value, carries, walk
+from ..passes.access import may_overlap
 from ..plan import Plan
 from . import structure
-from .arithmetic import OPERATIONS, convert
+from .arithmetic import OPERATIONS, convert, operation
 from .feeding import Blocks, Lanes
 from .lockstep import meeting_points, tie
 from .memory import Memory
@@ -70,7 +71,7 @@ class _Emitter:
     def arithmetic(self, op: Op) -> None:
         values, (result,) = self.values, op.results
         lanes = values.lanes(result)
-        x = OPERATIONS[op.name](self.w, *[values.get(arg, lanes) for arg in op.args])
+        x = operation(self.w, op, [values.get(arg, lanes) for arg in op.args])
         values.operands[result] = values.held(x) if op.name in _COMPARISONS else x
 
     def _select(self, op: Op) -> None:
@@ -188,9 +189,13 @@ class _Emitter:
     def _for(self, op: Op) -> None:
         w, values, (body,) = self.w, self.values, op.blocks
         index, params = body.params[0], body.params[1:]
+        overlapping = op.attr % self.plan.spread.get(op, 1) and may_overlap(op)
 
         def trip(i: Operand, carried: list[Operand]) -> list[Operand]:
             if lanes := values.lanes(index):
+                if overlapping:
+                    i = w.intrinsic("smin", i, i.like(op.attr - lanes))
+                values.first_trips[index] = i
                 i = w.binary("add", w.splat(i, lanes), sequence(range(lanes)))
             self.bind(body.params, [i, *carried])
             self.block(body, self.mask)
@@ -207,7 +212,7 @@ class _Emitter:
             self.bind(op.results, trips(0, op.attr, 1))
             return
         values.width = self.plan.spread[op]
-        whole = op.attr - op.attr % values.width
+        whole = op.attr if overlapping else op.attr - op.attr % values.width
         trips(0, whole, values.width)
         if whole < op.attr:  # The rest run as scalar code, with the same roundings.
             varying, values.varying = values.varying, set()

@@ -7,14 +7,13 @@ access. It has one spare element at its end, where idle lanes scatter to.
 import numpy as np
 
 from ..ir import BOOL, Op, Value
+from ..passes.access import FEW, Stride
 from ..plan import Plan
 from . import structure
 from .text import I32, I64, Operand, constant, sequence, type_name
 from .values import Values
 
 _BYTE = np.dtype(np.uint8)
-# Up to this size, choosing among all elements is quicker than a gather or a scatter.
-_FEW = 8
 
 
 class Memory:
@@ -92,8 +91,8 @@ class Memory:
         if not index.lanes:
             x = self.read(buffer, index)
         elif op in self.plan.strides:
-            x = self._strided(buffer, index, *self.plan.strides[op])
-        elif buffer.size <= _FEW:
+            x = self._strided(op, self.plan.strides[op])
+        elif buffer.size <= FEW:
             x = w.splat(self.read(buffer, constant(0, I32)), index.lanes)
             for k in range(1, buffer.size):
                 other = w.splat(self.read(buffer, constant(k, I32)), index.lanes)
@@ -115,28 +114,60 @@ class Memory:
         )
         return zero._replace(text=text)
 
-    def _strided(
-        self, buffer: Value, index: Operand, stride: int, skew: int
-    ) -> Operand:
-        """Lanes `stride` apart, from whole rows that start `skew` before the first."""
-        w, lanes = self.w, index.lanes
-        start = w.binary("sub", w.first(index), skew)
-        rows = w.load(self._element(buffer, start), self.dtype(buffer), lanes * stride)
-        if stride == 1:
+    def _rows(self, op: Op, stride: Stride) -> str:
+        start = self.w.binary("sub", self.values.first(op.args[1]), stride.skew)
+        return self._element(op.args[0], start)
+
+    def _strided(self, op: Op, stride: Stride) -> Operand:
+        w, lanes, (step, skew, seam) = self.w, self.values.width, stride
+        if seam:
+            return self._across_seam(op, seam)
+        rows = w.load(self._rows(op, stride), self.dtype(op.args[0]), lanes * step)
+        if step == 1:
             return rows
-        return w.shuffle(rows, None, range(skew, lanes * stride, stride))
+        return w.shuffle(rows, None, range(skew, lanes * step, step))
+
+    def _across_seam(self, op: Op, seam: Value) -> Operand:
+        """Consecutive elements, of which the last may come from the row's start."""
+        assert seam.op
+        w, lanes, length = self.w, self.values.width, seam.op.args[1].const
+        at = self.values.first(seam)
+        left = w.splat(w.binary("sub", at.like(length), at), lanes)
+        start, order = self._rows(op, Stride(1)), sequence(range(lanes), at.dtype)
+        x = constant(0, self.dtype(op.args[0]), lanes)
+        for how, shift in (("slt", 0), ("sge", -length)):
+            element = type_name(x.dtype)
+            pointer = w.let(f"getelementptr {element}, ptr {start}, i64 {shift}")
+            text = w.call(
+                f"llvm.masked.load.{x.suffix}.p0",
+                x.type,
+                f"ptr {pointer}",
+                constant(x.dtype.itemsize, I32),
+                w.compare(how, order, left),
+                x,
+            )
+            x = x._replace(text=text)
+        return x
+
+    def _put_strided(self, op: Op, stride: Stride, x: Operand) -> None:
+        w, pointer, count = self.w, self._rows(op, stride), x.lanes * stride.step
+        wide = w.shuffle(x, None, [k // stride.step for k in range(count)])
+        order = [k + count * (k % stride.step == stride.skew) for k in range(count)]
+        w.store(w.shuffle(w.load(pointer, x.dtype, count), wide, order), pointer)
 
     def store(self, op: Op, mask: Operand | None) -> None:
         w, values, (buffer, position, value) = self.w, self.values, op.args
-        index = values.get(position)
+        index, stride = values.get(position), self.plan.strides.get(op)
         x = self._encode(buffer, values.get(value, values.lanes(buffer) or index.lanes))
         self._check(buffer, index)
         assert buffer.size
         if not index.lanes:
             self.write(buffer, index, x, mask)
-        elif self.plan.strides.get(op) == (1, 0):
-            self._put(x, self._element(buffer, w.first(index)), mask)
-        elif values.lanes(buffer) and buffer.size <= _FEW:
+        elif stride and stride.step == 1:
+            self._put(x, self._rows(op, stride), mask)
+        elif stride and not mask:
+            self._put_strided(op, stride, x)
+        elif values.lanes(buffer) and buffer.size <= FEW:
             for k in range(buffer.size):
                 hit = values.both(mask, values.held(w.compare("eq", index, k)))
                 self.write(buffer, constant(k, I32), x, hit)

@@ -175,9 +175,6 @@ class Writer:
             self._splats[x, lanes] = Operand(text, x.dtype, lanes)
         return self._splats[x, lanes]
 
-    def first(self, x: Operand) -> Operand:
-        return Operand(self.let(f"extractelement {x}, i32 0"), x.dtype)
-
     def any(self, x: Operand) -> Operand:
         if not x.lanes:
             return x

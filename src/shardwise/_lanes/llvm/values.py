@@ -4,6 +4,7 @@ import numpy as np
 
 from ..ir import BOOL, Value
 from ..plan import Plan
+from .arithmetic import convert, operation
 from .text import Operand, Writer, constant
 
 
@@ -19,6 +20,7 @@ class Values:
         wide = np.dtype(f"i{plan.lane_bytes}")
         self.mask_dtype = BOOL if plan.target.has_masks else wide
         self.operands: dict[Value, Operand] = {}
+        self.first_trips: dict[Value, Operand] = {}  # of each spread loop's vector
 
     def lanes(self, value: Value) -> int:
         return self.width if value in self.varying else 0
@@ -36,6 +38,18 @@ class Values:
                 return constant(-value.const, self.mask_dtype, lanes)
             operand = self.w.cast("sext", operand, self.mask_dtype)
         return self.w.splat(operand, lanes)
+
+    def first(self, value: Value) -> Operand:
+        """The first lane of an index that has a stride, by scalar arithmetic."""
+        if value in self.first_trips:
+            return self.first_trips[value]
+        if value not in self.varying:
+            return self.get(value)
+        assert value.op
+        args = map(self.first, value.op.args)
+        if value.op.name == "convert":
+            return convert(self.w, next(args), value.dtype)
+        return operation(self.w, value.op, list(args))
 
     def like(self, value: Value, target: Value) -> Operand:
         return self.get(value, self.lanes(target))

@@ -7,7 +7,7 @@ there. One with more is computed once, into memory.
 from collections import defaultdict
 from typing import Any
 
-from ..graph.nodes import Graph, Var, graphs_in
+from ..graph.nodes import Graph, Var, graphs_in, use_counts
 from .arrays import SMALL
 from .context import RULES
 
@@ -63,6 +63,23 @@ def _mark_pinned(graph: Graph) -> None:
             if original.get(var, var) in updated:
                 for out in node.outs:
                     out.pinned |= out.size < var.size and node.name != "guard"
+    uses = use_counts(graph)
+    for inner in graphs_in(graph):
+        _delay_pins(inner, uses)
+
+
+def _delay_pins(graph: Graph, uses: dict[Var, int]) -> None:
+    """Pins a formula of excerpts, not each of them, if no update comes in between."""
+    recent: set[Var] = set()
+    for node in graph.nodes:
+        rule, out = RULES[node.name], node.outs[0]
+        if node.bodies or rule.updates(node):
+            recent.clear()
+        if rule.access == "map" and len(node.outs) == 1 and out.size > SMALL:
+            for var in recent.intersection(node.ins):
+                if uses[var] == 1 and var.size == out.size:
+                    var.pinned, out.pinned = False, True
+        recent.update(var for var in node.outs if var.pinned)
 
 
 def _mark_sequential(graph: Graph) -> None:

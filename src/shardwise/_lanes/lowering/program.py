@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..graph.nodes import Graph, Var
+from ..graph.rolls import view_rolls
 from ..ir import BOOL, Element, Mode, Program, Value, parts_of
 from . import indices
 from .arrays import SMALL, Array, Lazy, Stored, element_of, part_dtypes
@@ -58,6 +59,7 @@ def _result(array: Array) -> Value:
 
 
 def lower(graph: Graph, mapped: Sequence[bool], mode: Mode = "across") -> Program:
+    view_rolls(graph, mode == "within")
     plan_fusion(graph, mode == "within")
     cx = Context(mode)
 

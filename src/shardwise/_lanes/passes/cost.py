@@ -1,14 +1,25 @@
 """A rough count of the instructions that code executes, to compare ways to run it."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 
 from ..ir import Op
+from .access import may_overlap
 
 _WHILE_TRIPS = 32  # a guess, for a loop whose length is unknown
 
 
+def _vectors(loop: Op, width: int, native: int) -> float:
+    whole, rest = divmod(loop.attr, width)
+    if rest and may_overlap(loop):
+        whole, rest = whole + 1, 0
+    return whole * max(width / native, 1) + rest
+
+
 def cost(
-    ops: Iterable[Op], spread: Mapping[Op, int] | None = None, native: int = 1
+    ops: Iterable[Op],
+    spread: Mapping[Op, int] | None = None,
+    native: int = 1,
+    scattered: Container[Op] = (),
 ) -> float:
     """`spread` gives the width of each loop whose trips are lanes."""
     total = 0.0
@@ -16,10 +27,12 @@ def cost(
         if op.blocks:
             trips = {"for": op.attr, "while": _WHILE_TRIPS}.get(op.name, 1)
             if spread and op in spread:
-                trips = trips / min(spread[op], native) + trips % spread[op]
-            total += trips * sum(cost(b.ops, spread, native) for b in op.blocks)
+                trips = _vectors(op, spread[op], native)
+            inside = (cost(b.ops, spread, native, scattered) for b in op.blocks)
+            total += trips * sum(inside)
         elif op.name in ("copy", "read", "write"):
-            total += (op.args[-1].size or op.results[0].size or 1) / native
+            size = op.args[-1].size or op.results[0].size or 1
+            total += size if spread is None else size / native
         else:
-            total += 1
+            total += 2 * native if op in scattered else 1
     return total

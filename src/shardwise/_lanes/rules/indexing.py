@@ -175,5 +175,6 @@ def _scatter(cx: Context, node: Node, x: Array, starts: Array, updates: Array) -
         at, new, inside = change(target, index)
         return target.set(at, b.select(inside, new, target.get(at))).parts
 
-    parts = each(b, updates.shape, in_memory(x).parts, step, independent=False)
+    one_window = starts.size == starts.shape[-1]
+    parts = each(b, updates.shape, in_memory(x).parts, step, independent=one_window)
     return Stored(b, x.shape, x.dtype, parts)

@@ -104,6 +104,17 @@ def _tile(cx: Context, node: Node, x: Array) -> Array:
     return x.view(node.outs[0].shape, get)
 
 
+@view("roll", rereads=_if_it_grows)
+def _roll(cx: Context, node: Node, x: Array) -> Array:
+    b, axis, start = cx.b, node.params["axis"], node.params["start"]
+
+    def get(index: Index) -> Element:
+        at = indices.modulo(b, indices.add(b, index[axis], start), x.shape[axis])
+        return x.get(_replace(index, axis, at))
+
+    return x.view(node.outs[0].shape, get)
+
+
 def _strided(
     cx: Context, starts: Sequence[int], steps: Sequence[int], at: Index
 ) -> Index:

@@ -1,0 +1,96 @@
+"""How the lanes of a loop over one member's array meet memory."""
+
+from typing import NamedTuple
+
+from ..ir import Op, Value, walk
+
+_MAX_STRIDE = 8
+# Up to this size, choosing among all elements is quicker than a gather or a scatter.
+FEW = 8
+
+
+class Stride(NamedTuple):
+    """Lanes `step` apart.
+
+    Whole rows of `step` elements, starting `skew` before each lane's, are in bounds.
+    `seam` is a remainder in the index: where it returns to zero, the lanes jump back.
+    """
+
+    step: int
+    skew: int = 0
+    seam: Value | None = None
+
+
+def may_overlap(loop: Op) -> bool:
+    """Whether trips may run twice, so that a last vector can end where the loop does.
+
+    Otherwise the trips that fill no vector run as scalar code.
+    """
+    ops = list(walk(loop.blocks[0]))
+    written = {op.args[0] for op in ops if op.name in ("store", "copy")}
+    read = {op.args[0] for op in ops if op.name == "load"}
+    read |= {op.args[1] for op in ops if op.name == "copy"}
+    return loop.period >= loop.attr and written.isdisjoint(read)
+
+
+def _slope(op: Op, slopes: list[Stride], width: int, aligned: bool) -> Stride | None:
+    """How an integer changes from lane to lane, given how its operands do."""
+    (step, _, seam), (other, _, other_seam) = slopes[0], slopes[-1]
+    number = op.args[-1].const
+    if op.name == "convert":
+        return slopes[0]
+    if op.name == "add" and not (step and other):
+        return slopes[0] if step else slopes[1]
+    if seam or other_seam:
+        return None
+    if op.name in ("add", "sub"):
+        return Stride(step + other if op.name == "add" else step - other)
+    if op.name == "mul" and number is not None:
+        return Stride(step * number)
+    if op.name == "rem" and step == 1 and (number or 0) >= width:
+        never_negative = op.args[0].bounds and op.args[0].bounds[0] >= 0
+        return Stride(1, 0, op.results[0]) if never_negative else None
+    if op.name == "and" and aligned and number is not None:  # an interleaved reduction
+        return Stride(1) if (number + 1) % width == 0 else None
+    return None
+
+
+def _fitted(op: Op, slope: Stride) -> Stride | None:
+    size, bounds = op.args[0].size or 0, op.args[1].bounds
+    if slope.step == 1:
+        return None if slope.seam and op.name == "store" else slope
+    if not (bounds and 1 < slope.step <= _MAX_STRIDE):
+        return None
+    # Neighbouring accesses, such as those of x, y and z, then share their rows.
+    skew = max(bounds[0] % slope.step, bounds[1] + slope.step - size)
+    return Stride(slope.step, skew) if skew <= bounds[0] else None
+
+
+def strides(loop: Op, width: int, varying: set[Value]) -> dict[Op, Stride]:
+    """The loads and stores whose lanes are evenly spaced."""
+    index = loop.blocks[0].params[0]
+    aligned = loop.attr % width == 0 or not may_overlap(loop)
+    slopes, found = {index: Stride(1)}, {}
+    for op in walk(loop.blocks[0]):
+        if op.name in ("load", "store"):
+            slope = None if op.args[0] in varying else slopes.get(op.args[1])
+            if stride := slope and _fitted(op, slope):
+                found[op] = stride
+        # Bounds are known only where the operation cannot wrap round.
+        elif op.args and len(op.results) == 1 and op.results[0].bounds:
+            moving = [arg for arg in op.args if arg in varying]
+            if moving and all(arg in slopes for arg in moving):
+                given = [slopes.get(arg, Stride(0)) for arg in op.args]
+                if slope := _slope(op, given, width, aligned and op.args[0] is index):
+                    slopes[op.results[0]] = slope
+    return found
+
+
+def scattered(ops: list[Op], varying: set[Value], regular: dict[Op, Stride]) -> set[Op]:
+    """The loads and stores that visit their lanes one by one."""
+    return {
+        op
+        for op in ops
+        if op.name in ("load", "store") and op.args[1] in varying
+        if op not in regular and (op.args[0].size or 0) > FEW
+    }
