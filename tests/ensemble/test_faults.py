@@ -87,3 +87,22 @@ def test_recording_a_member_that_cannot_fail():
 def test_a_check_on_a_value_that_lanes_lack_still_names_its_member():
     member = lambda x: eqx.error_if(x.astype(jnp.bfloat16), x < 0, "negative")
     fails(sw.ensemble(member), BAD, "member 4 raised: negative")
+
+
+@pytest.mark.parametrize("mesh", [None, mesh_of(8)])
+def test_a_shared_result_may_pass_a_members_check(mesh):
+    member = lambda x, w: eqx.error_if(w, x < 0, "negative")
+    mapped = sw.ensemble(member, (0, None), None, mesh=mesh)
+    assert_close(mapped(GOOD, GOOD), GOOD)
+    fails(lambda x: mapped(x, GOOD), BAD, "member 4 raised")
+
+
+def test_a_predicate_that_passes_a_members_check_stays_shared():
+    def step(state):
+        x, count = state
+        return eqx.error_if((x + lax.pmax(x, "i"), count + 1), x < 0, "negative")
+
+    member = lambda x: lax.while_loop(lambda s: s[1] < 2, step, (x, 0))[0]
+    mapped = sw.ensemble(member, axis_name="i", backend="lanes")
+    assert_close(mapped(GOOD), GOOD + 21)
+    fails(mapped, BAD, "member 4 raised")

@@ -136,6 +136,14 @@ def test_a_result_of_unvmap_covers_all_members(mesh):
     assert_close(sw.ensemble(member, mesh=mesh)(x), jax.vmap(member)(x))
 
 
+def test_a_shared_count_of_a_loop_that_any_member_prolongs():
+    def member(x):
+        step = lambda s: (jnp.minimum(s[0] * 2, 4), s[1] + 1)
+        return lax.while_loop(lambda s: eqxi.unvmap_any(s[0] < 4), step, (x, 0))[1]
+
+    assert sw.ensemble(member, 0, None)(X[::-1]) == 5
+
+
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit])
 def test_a_member_with_mutable_references_runs_through_vmap(wrap):
     @wrap

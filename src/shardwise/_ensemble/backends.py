@@ -7,7 +7,7 @@ from jax.extend.core import ClosedJaxpr
 
 from .. import _lanes
 from .layout import Layout
-from .planning import Policy, make_plan
+from .planning import Policy, RaggedCollectiveError, make_plan
 from .steps import Gathered, Plan, Region
 
 BACKENDS = ("auto", "lanes", "xla")
@@ -18,7 +18,12 @@ def plan_for(jaxpr: ClosedJaxpr, layout: Layout, platform: str) -> Plan:
     insist = layout.backend == "lanes"
     xla = _why_not_lanes(jaxpr, layout.backend, platform)
     policy = Policy(layout.axis, insist, xla, recompute=layout.backward and not xla)
-    plan = make_plan(jaxpr, layout.mapped, policy, layout.out_mapped)
+    planned = lambda policy: make_plan(jaxpr, layout.mapped, policy, layout.out_mapped)
+    try:
+        plan = planned(policy)
+    except RaggedCollectiveError:
+        plan = None  # The predicate may only have passed a member's check.
+    plan = plan or planned(policy._replace(expose=True))
     for step in plan.walk() if insist else ():
         reason = step.reason if isinstance(step, Region | Gathered) else None
         if reason is None or reason.primitive == "ensemble":

@@ -28,6 +28,11 @@ def execute(plan: Plan, layout: Layout, shard: Shard, args: Sequence[Any]) -> li
     faults = log.blank(shard.rows) if fallible else None
     executor = _Executor(shard, log, layout.axis, layout.record)
     outs, faults = executor.run(plan, args, faults, layout.out_mapped)
+    # A shared value that passes a member's `error_if` leaves a kernel once for each.
+    outs = [
+        shard.first_member(x) if had and not wanted else x
+        for x, had, wanted in zip(outs, plan.out_mapped, layout.out_mapped)
+    ]
     if faults is None:
         return outs
     if layout.record:

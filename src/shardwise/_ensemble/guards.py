@@ -33,9 +33,13 @@ def _raising(eqn: JaxprEqn) -> JaxprEqn | None:
     return callback if direct else None
 
 
+def is_guard(eqn: JaxprEqn) -> bool:
+    return _raising(eqn) is not None
+
+
 def holds_guard(eqn: JaxprEqn) -> bool:
     """Whether `eqn` is an `error_if`, or has one inside."""
-    return bool(_raising(eqn)) or any(map(_has_guard, jaxprs_in_params(eqn.params)))
+    return is_guard(eqn) or any(map(_has_guard, jaxprs_in_params(eqn.params)))
 
 
 @weakref_lru_cache

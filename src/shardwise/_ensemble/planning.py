@@ -43,12 +43,18 @@ class Policy(NamedTuple):
         insist: Use lanes even where XLA would be faster.
         xla: If set, why nothing may use lanes.
         recompute: Compute large values again, rather than pass them between regions.
+        expose: Keep each `error_if` out of kernels, so what it passes stays shared.
     """
 
     axis: Hashable
     insist: bool = False
     xla: str | None = None
     recompute: bool = False
+    expose: bool = False
+
+
+class RaggedCollectiveError(ValueError):
+    """A collective lies under a predicate that differs between members."""
 
 
 @weakref_lru_cache
@@ -72,9 +78,9 @@ def is_barrier(eqn: JaxprEqn, policy: Policy) -> bool:
     """Whether `eqn` holds a collective, or something that lanes cannot run."""
     if collectives_in(eqn, policy.axis) or eqn.primitive is fault_p:
         return True
-    if policy.xla:
-        return _opens(eqn) and holds_guard(eqn)
-    return _lanes.obstacle(eqn, insist=policy.insist) is not None
+    if (policy.xla or policy.expose) and _opens(eqn) and holds_guard(eqn):
+        return True
+    return not policy.xla and _lanes.obstacle(eqn, insist=policy.insist) is not None
 
 
 def _opens(eqn: JaxprEqn) -> bool:
@@ -245,7 +251,7 @@ class _Planner:
             if found.primitive.name != "axis_index"
         ]
         if ragged and talking:
-            raise ValueError(
+            raise RaggedCollectiveError(
                 f"`{talking[0].primitive.name}` at {source_line(talking[0])} needs "
                 f"every member, but it is inside the `{name}` at {source_line(eqn)}, "
                 "whose predicate differs between members.\nMove the collective out, or "

@@ -15,7 +15,7 @@ from .. import _lanes
 from .faults import FaultLog
 from .jaxprs import Mask, evaluate, has_effects, invert, merge, primitives_in, prune
 from .layout import Layout
-from .shard import Shard
+from .shard import Shard, first_row
 from .steps import Region
 from .sums import Sum
 
@@ -86,10 +86,6 @@ def _kernel(jaxpr: ClosedJaxpr, mapped: Mask, log: FaultLog) -> Compute:
     return compute
 
 
-def _any_row(x: jax.Array) -> jax.Array:
-    return x[0] if len(x) else jnp.zeros_like(x, shape=x.shape[1:])
-
-
 def _is_exact(eqn: Any) -> bool:
     counting = (
         eqn.primitive.name in _COUNTING and eqn.outvars[0].aval.dtype.kind in "iu"
@@ -107,7 +103,7 @@ def _run_shared(
     # Pruning cannot see through every primitive. What it leaves of the members' own
     # values has no bearing on a shared result, so any member's will do.
     args = [
-        _any_row(x) if mapped else x
+        first_row(x) if mapped else x
         for x, mapped in compress(zip(args, region.mapped), kept)
     ]
     if all(map(_is_exact, jaxpr.eqns)):

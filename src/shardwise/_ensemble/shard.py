@@ -32,6 +32,10 @@ def pad_rows(x: jax.Array, rows: int) -> jax.Array:
     return x if len(x) == rows else on_words(pad, x)
 
 
+def first_row(x: jax.Array) -> jax.Array:
+    return x[0] if len(x) else jnp.zeros_like(x, shape=x.shape[1:])
+
+
 def select_rows(mask: jax.Array, true: jax.Array, false: jax.Array) -> jax.Array:
     return lax.select(lax.broadcast_in_dim(mask, true.shape, (0,)), true, false)
 
@@ -88,6 +92,11 @@ class Shard:
             return jnp.zeros_like(x, shape=(self.size, *x.shape[1:]))
         gather = functools.partial(lax.all_gather, axis_name=self.axes, tiled=True)
         return on_words(gather, x)[: self.size]
+
+    def first_member(self, x: jax.Array) -> jax.Array:
+        """Member 0's row, on every device."""
+        one_each = dataclasses.replace(self, size=self.devices)
+        return first_row(one_each.all_members(x[:1]))
 
     def maximum(self, x: jax.Array) -> jax.Array:
         """The largest of each device's integer or boolean `x`."""

@@ -180,6 +180,9 @@ def stage(
     mapped = tuple(axis is not None for axis in in_axes)
     varies = Variation(axis, pooled=True)(closed, mapped)
     out_axes = _output_axes(options, rest, closed, varies)
+    apart = Variation(axis, pooled=False, unchecked=True)(closed, mapped)
+    if any(bit and axis is None for bit, axis in zip(apart, out_axes)):
+        return _left_to_vmap(options, "a shared result comes from Equinox's `unvmap_*`")
     inputs = [(leaf.name, s, leaf.axis) for leaf, s in zip(leaves, shardings)]
     inputs += [("A closed-over array", placement.sharding_of(x), None) for x in consts]
     layout = Layout(

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, jaxprs_in_params
 
 from .._compat import scan_counts, weakref_lru_cache
+from .guards import is_guard
 from .jaxprs import Mask, callee
 
 # Each collective: the parameter that names its axes, and whether its result is shared.
@@ -101,16 +102,20 @@ class Variation(NamedTuple):
         axis: The axis.
         pooled: Whether Equinox's `unvmap_*` give one value for all members, as they
             do under vmap. On lanes they give one for each member.
+        unchecked: Whether to pass over each `error_if`, which changes no value.
     """
 
     axis: Hashable
     pooled: bool
+    unchecked: bool = False
 
     def __call__(self, closed: ClosedJaxpr, mapped: Mask) -> Mask:
         return _outputs(closed, tuple(mapped), self)
 
     def of_equation(self, eqn: JaxprEqn, mapped: Mask) -> Mask:
         name = eqn.primitive.name
+        if self.unchecked and is_guard(eqn):
+            return self(eqn.params["branches"][0], mapped[1:])
         if name in CONTROL_FLOW:
             return CONTROL_FLOW[name](eqn, mapped, self)
         if (inner := callee(eqn)) is not None:
