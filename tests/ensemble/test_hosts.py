@@ -40,7 +40,7 @@ def attempt(f, x):
 
 def work():
     mesh, x = Mesh(np.array(jax.devices()), ("x",)), jnp.arange(8.0)
-    first = sw.ensemble(jnp.abs, mesh=mesh)(x)
+    first = sw.ensemble(jnp.abs, mesh=mesh)(jax.device_put(x, jax.local_devices()[1]))
     second = sw.ensemble(lambda x: x + first.sum(), mesh=mesh)(x[:2])
     print("closure", second.tolist(), flush=True)
 

@@ -6,11 +6,13 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import jax
+import jax.core
 from jax.core import Tracer
 from jax.sharding import AxisType, NamedSharding
 
 from .._compat import mesh_is_hidden, trace_state_clean
 from .layout import Layout, Placement
+from .shard import on_words
 
 
 def sharding_of(x: Any) -> NamedSharding | None:
@@ -152,4 +154,11 @@ def release(arrays: Sequence[Any], placement: Placement) -> list[Any]:
         concrete = isinstance(x, jax.Array) and not isinstance(x, Tracer)
         return concrete and x.committed and sharding_of(x) is None
 
-    return [jax.device_put(x, everywhere) if pinned(x) else x for x in arrays]
+    def moved(x: jax.Array) -> jax.Array:
+        if everywhere.is_fully_addressable or not x.is_fully_addressable:
+            return jax.device_put(x, everywhere)
+        # No copy can go to another host, which has its own. jit takes NumPy's arrays.
+        with jax.core.eval_context():  # pyright: ignore
+            return on_words(jax.device_get, x)
+
+    return [moved(x) if pinned(x) else x for x in arrays]
