@@ -81,7 +81,12 @@ class _Emitter:
     def _convert(self, op: Op) -> None:
         x = self.values.get(op.args[0])
         x = self.values.bits(x) if op.args[0].dtype == BOOL else x
-        self.bind(op.results, [convert(self.w, x, op.results[0].dtype)])
+        x = convert(self.w, x, op.results[0].dtype)
+        if x.dtype.name == "uint32" and not x.lanes:
+            # It may be a hash's counter. If LLVM sees that each of the hash's sums
+            # steps with the loop, it spends seconds on reducing their strength.
+            x = x._replace(text=self.w.let(f'call {x.type} asm "", "=r,0"({x})'))
+        self.bind(op.results, [x])
 
     def _bitcast(self, op: Op) -> None:
         x = self.values.get(op.args[0])
