@@ -44,6 +44,7 @@ class Array:
     costly = False  # reading an element computes it
     depth = 0  # of the chain of lazy arrays behind it
     only: Any = None  # the element, if all are known to be the same
+    transposes: "tuple[Array, list[int]] | None" = None  # an array, and its axes' order
 
     def __init__(self, b: Builder, shape: Sequence[int], dtype: Any) -> None:
         self.b = b
@@ -66,6 +67,15 @@ class Array:
             return self.get(indices.reshaped(self.b, index, shape, self.shape))
 
         return self.view(shape, get)
+
+    def transpose(self, order: Sequence[int]) -> "Array":
+        source, axes = self.transposes or (self, range(len(order)))
+        axes = [axes[axis] for axis in order]
+        back = [axes.index(axis) for axis in range(len(axes))]
+        shape = [source.shape[axis] for axis in axes]
+        result = source.view(shape, lambda i: source.get(tuple(i[k] for k in back)))
+        result.transposes = source, axes
+        return result
 
     def view(self, shape: Sequence[int], get: Callable[[Index], Element]) -> "Array":
         """An array that only rearranges this one's elements."""

@@ -76,11 +76,12 @@ def fold(
     step: Step,
     combine: Combine,
     by_ways: bool = False,
+    long: int = LONG,
     prefix: Index = (),
 ) -> list[Value]:
     """Reduces over `shape`, in an order that depends on the shape alone.
 
-    Each axis is reduced by itself, and a long one into interleaved partial results.
+    Each axis is reduced by itself, and a `long` one into interleaved partial results.
     That bounds the rounding error, and lets the axis be vectorised with the same bits.
     `by_ways` finishes one partial result at a time, in registers, at the price of
     reading the terms out of order.
@@ -94,13 +95,13 @@ def fold(
     def advance(i: Position, totals: list[Value]) -> Sequence[Value]:
         here = (*prefix, known(i))
         if prod(shape[1:]) > SMALL:
-            inner = fold(b, shape[1:], identity, step, combine, by_ways, here)
+            inner = fold(b, shape[1:], identity, step, combine, by_ways, long, here)
             return combine(totals, inner)
         for index in all_indices(shape[1:]):
             totals = list(step(here + index, totals))
         return totals
 
-    if shape[0] < LONG:
+    if shape[0] < long:
         return b.loop(shape[0], totals, advance)
     ways = max(16, 1 << (shape[0].bit_length() // 2 - 2))  # a quarter of its root
     if by_ways and shape[0] <= _CACHED:

@@ -33,6 +33,8 @@ def cost(
         elif op.name in ("copy", "read", "write"):
             size = op.args[-1].size or op.results[0].size or 1
             total += size if spread is None else size / native
-        else:
-            total += 2 * native if op in scattered else 1
+        elif op in scattered:
+            total += 2 * native
+        else:  # Arithmetic on loop indices mostly folds into addresses.
+            total += 0.25 if op.results and op.results[0].counted else 1
     return total

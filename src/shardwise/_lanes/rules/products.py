@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from math import prod
+from typing import Any
 
 from ..graph.nodes import Node
 from ..ir import Value
@@ -9,12 +10,13 @@ from ..lowering import indices
 from ..lowering.arrays import SMALL, Array, Scalars, Stored, part_dtypes
 from ..lowering.context import Context, rule
 from ..lowering.indices import Index, all_indices
-from ..lowering.loops import LONG, each, fold, in_memory
+from ..lowering.layouts import copying_cost, innermost, is_invariant
+from ..lowering.loops import LONG, each, fold
 from .elementwise import binary
 
 # Results that are summed side by side, so that they share their operands' loads.
 _TILE = 4
-_MOST_COPIED = 2**23  # elements, for each thread
+_LANES = 16  # A guess is enough: it only weighs one layout against another.
 
 
 def _free_axes(node: Node, side: int) -> list[int]:
@@ -40,23 +42,52 @@ def _is_short(node: Node) -> bool:
 
 def _by_columns(cx: Context, x: Array) -> Array:
     """A tall matrix that a loop reads again and again, laid out for vectors of rows."""
-    if cx.mode != "within" or not isinstance(x, Stored) or len(x.shape) != 2:
+    if len(x.shape) != 2 or not is_invariant(cx, x):
         return x
-    in_loop = len(cx.b.stack) - 1 > max(x.parts[0].block.depth, 1)
-    if not (in_loop and x.shape[0] >= LONG > x.shape[1] > 1 and x.size <= _MOST_COPIED):
-        return x
-    key = (x.parts[0], x.shape)
-    if key not in cx.copies or not cx.copies[key].parts[0].block.open:
-        cx.copies[key] = in_memory(x.view(x.shape[::-1], lambda i: x.get(i[::-1])))
-    columns = cx.copies[key]
-    return columns.view(x.shape, lambda index: columns.get(index[::-1]))
+    short, long = sorted(x.shape)
+    return innermost(cx, x, x.shape.index(long)) if long >= LONG > short > 1 else x
+
+
+def _laid_out(
+    cx: Context, node: Node, operands: list[Array]
+) -> tuple[int | None, list[Array]]:
+    """Within one member: the result's axis that fills the lanes, and operands to suit.
+
+    None means that the lanes are the partial sums of one result.
+    """
+    (out,), (contracted, batch) = node.outs, node.params["dimension_numbers"]
+    inner = [operands[0].shape[axis] for axis in contracted[0]]
+    if min(out.size, prod(inner)) <= SMALL:
+        return None, [_by_columns(cx, x) for x in operands]
+    options: list[tuple[float, int | None, dict[int, int]]] = []
+    if inner[-1] >= LONG:
+        work = out.size * (2 * prod(inner) / _LANES + 2 * _LANES)
+        options.append((work, None, {side: contracted[side][-1] for side in (0, 1)}))
+    sources = [(side, axis) for side in (0, 1) for axis in _free_axes(node, side)]
+    for position, (side, axis) in enumerate(sources, len(batch[0])):
+        length = out.shape[position]
+        work = out.size / length * -(-length // _LANES) * prod(inner)
+        scattered = prod(out.shape[position + 1 :]) > 1
+        options.append((work + 2 * out.size * scattered, position, {side: axis}))
+
+    def total(option: tuple[float, Any, dict[int, int]]) -> float:
+        moves = option[2].items()
+        return option[0] + sum(copying_cost(cx, operands[k], a) for k, a in moves)
+
+    _, along, axes = min(options, key=total, default=(0, None, {}))
+    return along, [
+        innermost(cx, x, axes[side]) if side in axes else x
+        for side, x in enumerate(operands)
+    ]
 
 
 @rule("dot_general", access="compute", rereads=_rereads, sequential=_is_short)
 def _dot(cx: Context, node: Node, left: Array, right: Array) -> Array:
     b, (out,) = cx.b, node.outs
     (dtype,) = part_dtypes(out.dtype)
-    left, right = _by_columns(cx, left), _by_columns(cx, right)
+    along = None
+    if cx.mode == "within":
+        along, (left, right) = _laid_out(cx, node, [left, right])
     contracted, batch = node.params["dimension_numbers"]
     free = [_free_axes(node, 0), _free_axes(node, 1)]
     inner = [left.shape[axis] for axis in contracted[0]]
@@ -81,9 +112,8 @@ def _dot(cx: Context, node: Node, left: Array, right: Array) -> Array:
             return add(totals, [binary(b, "mul", *pair) for pair in pairs])
 
         zeros = [b.const(0, dtype)] * len(results)
-        return fold(
-            b, inner, zeros, step, add, out.size > SMALL and cx.mode != "within"
-        )
+        by_ways = out.size > SMALL and (cx.mode != "within" or along is not None)
+        return fold(b, inner, zeros, step, add, by_ways)
 
     if out.size <= SMALL:
         return Scalars(b, out.shape, out.dtype, sums(all_indices(out.shape)))
@@ -91,16 +121,19 @@ def _dot(cx: Context, node: Node, left: Array, right: Array) -> Array:
         return cx.computed(out, lambda index: sums([index])[0], left, right)
 
     # Rows are tiled where there are any, which leaves the columns to be vectorised.
-    axes = [a for a, n in enumerate(out.shape) if n > 1]
+    order = sorted(range(len(out.shape)), key=lambda a: a == along)
+    axes = [a for a in order if out.shape[a] > 1]
     rows = [a for a in axes[:-1] if a >= len(batch[0]) and out.shape[a] >= _TILE]
     axis = (rows or axes)[-1]
-    tiles, rest = divmod(out.shape[axis], _TILE)
+    most = 1 if axis == along else _TILE
+    tiles, rest = divmod(out.shape[axis], most)
     result = Stored.empty(b, out.shape, out.dtype)
-    for count, width, start in ((tiles, _TILE, 0), (min(rest, 1), rest, tiles * _TILE)):
+    for count, width, start in ((tiles, most, 0), (min(rest, 1), rest, tiles * most)):
 
         def tile(
-            index: Index, parts: list[Value], width: int = width, start: int = start
+            trip: Index, parts: list[Value], width: int = width, start: int = start
         ) -> list[Value]:
+            index = [trip[order.index(a)] for a in range(len(order))]
             first = indices.add(b, indices.times(b, index[axis], width), start)
             places = [
                 (*index[:axis], indices.add(b, first, k), *index[axis + 1 :])
@@ -111,6 +144,6 @@ def _dot(cx: Context, node: Node, left: Array, right: Array) -> Array:
                 stored = stored.set(place, total)
             return stored.parts
 
-        grid = (*out.shape[:axis], count, *out.shape[axis + 1 :])
+        grid = [count if a == axis else out.shape[a] for a in order]
         result = result.holding(each(b, grid, result.parts, tile, unrolled=1))
     return result

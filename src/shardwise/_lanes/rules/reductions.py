@@ -16,6 +16,7 @@ from ..lowering.loops import LONG, each, fold
 from .elementwise import binary, compare
 
 _OPERATIONS = {"sum": "add", "prod": "mul"}
+_FEW_VECTORS = 48
 
 
 def _identity(b: Builder, name: str, dtype: np.dtype) -> Value:
@@ -44,6 +45,10 @@ def _reduce(cx: Context, node: Node, x: Array) -> Array:
     name, shape = _OPERATIONS.get(name, name), [x.shape[axis] for axis in axes]
     identity = _identity(b, name, *part_dtypes(x.dtype))
 
+    # Where the order cannot matter, a shorter axis is worth vectorising.
+    any_order = name in ("max", "min") or x.dtype.kind != "f"
+    long = _FEW_VECTORS if any_order and cx.mode == "within" else LONG
+
     def combine(left: list[Value], right: list[Value]) -> list[Value]:
         # Only a sum's identity can change a value: it turns -0.0 into 0.0.
         if left[0] is identity and name != "add":
@@ -56,7 +61,7 @@ def _reduce(cx: Context, node: Node, x: Array) -> Array:
 
         if prod(shape) == 1:
             return x.get(_merge(kept, (0,) * len(axes), axes))
-        return fold(b, shape, [identity], step, combine)[0]
+        return fold(b, shape, [identity], step, combine, long=long)[0]
 
     return cx.computed(node.outs[0], compute, x)
 

@@ -59,21 +59,15 @@ def _broadcast(cx: Context, node: Node, x: Array) -> Array:
     return result
 
 
-def _transposed(x: Array, order: Sequence[int]) -> Array:
-    back = [list(order).index(axis) for axis in range(len(order))]
-    shape = [x.shape[axis] for axis in order]
-    return x.view(shape, lambda index: x.get(tuple(index[k] for k in back)))
-
-
 @view("transpose")
 def _transpose(cx: Context, node: Node, x: Array) -> Array:
-    return _transposed(x, node.params["permutation"])
+    return x.transpose(node.params["permutation"])
 
 
 @view("reshape")
 def _reshape(cx: Context, node: Node, x: Array) -> Array:
     order = node.params["dimensions"]
-    return (_transposed(x, order) if order else x).reshape(node.outs[0].shape)
+    return (x.transpose(order) if order else x).reshape(node.outs[0].shape)
 
 
 @view("squeeze")
