@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from support.compiling import optimised
 from support.generators import square
 
 import shardwise.random as jr
@@ -17,7 +18,6 @@ COLUMN = np.linspace(0.3, 4, 7, dtype=np.float32)[:, None]
 ROW = np.linspace(0.05, 0.95, 601, dtype=np.float32)
 EXTREMES = np.float32([np.nan, -np.inf, -5, -0.5, 0, 1e-30, 1, 1e30, np.inf])
 
-REJECTION = ("gamma", "loggamma", "beta", "chisquare", "t", "dirichlet")
 CALLS = {
     "bits": {},
     "uniform": {"minval": -COLUMN, "maxval": ROW},
@@ -45,15 +45,9 @@ def assert_same_draws(ours, theirs, exact=False):
         assert_allclose(ours, theirs, rtol=tolerance, atol=min(tolerance, 2e-6))
 
 
-def quickly(f, *args):
-    """Call `f` unoptimised: XLA takes seconds over each of JAX's rejection loops."""
-    return jax.jit(f, compiler_options={"xla_backend_optimization_level": 0})(*args)
-
-
 def jaxs_draws(name, key, **arguments):
-    if name in REJECTION:
-        return quickly(functools.partial(getattr(jax.random, name), **arguments), key)
-    return getattr(jax.random, name)(key, **arguments)
+    draw = functools.partial(getattr(jax.random, name), **arguments)
+    return optimised(draw)(key) if name == "uniform" else draw(key)
 
 
 def check(name, key, **arguments):
@@ -84,7 +78,7 @@ def test_rejection_loop_uses_the_keys_own_generator():
 def test_registered_generator_draws_like_the_one_it_imitates():
     keys = [jr.key(2, impl=impl) for impl in (square(), "threefry4x32")]
     assert_same_draws(*(jr.normal(key, SHAPE) for key in keys))
-    assert_same_draws(*(jr.t(key, COLUMN, (7, 5)) for key in keys))
+    assert_same_draws(*(jr.chisquare(key, COLUMN, (7, 5)) for key in keys))
 
 
 @pytest.mark.parametrize(
@@ -148,7 +142,7 @@ def test_nested_vmap_gives_jaxs_draws():
         return jax.vmap(jax.vmap(draw, (0, None)), (None, 1))
 
     args = jr.split(jr.key(7), 5), COLUMN[:6].reshape(2, 3)
-    assert_same_draws(batch(jr)(*args), quickly(batch(jax.random), *args))
+    assert_same_draws(batch(jr)(*args), jax.jit(batch(jax.random))(*args))
 
 
 @pytest.mark.parametrize(
@@ -163,7 +157,7 @@ def test_nested_vmap_gives_jaxs_draws():
 def test_reparameterised_gradient_is_jaxs(draw):
     def gradient(module):
         loss = lambda x: jnp.mean(jnp.sin(draw(module, jr.key(8), x) + x))
-        return quickly(jax.grad(loss), jnp.array([0.4, 1.0, 2.5]))
+        return jax.jit(jax.grad(loss))(jnp.array([0.4, 1.0, 2.5]))
 
     assert_allclose(gradient(jr), gradient(jax.random), rtol=1e-3, atol=1e-5)
 
@@ -185,7 +179,7 @@ def test_exported_draw_holds_no_kernel():
     draw = jax.jit(lambda key: jr.normal(key, SHAPE) + jr.poisson(key, 3.0))
     exported = jax.export.export(draw)(jr.PRNGKey(9))
     assert "custom_call" not in exported.mlir_module()
-    assert_same_draws(quickly(exported.call, jr.PRNGKey(9)), draw(jr.PRNGKey(9)))
+    assert_same_draws(jax.jit(exported.call)(jr.PRNGKey(9)), draw(jr.PRNGKey(9)))
 
 
 @pytest.mark.parametrize("name", ["normal", "beta", "dirichlet", "categorical"])

@@ -128,11 +128,14 @@ def test_values_gradients_and_replication(seed):
     def blocks(*args):
         return tuple(x.reshape(*[1] * len(axes), 2) for x in member(*args))
 
+    traced_once = jax.jit(blocks)
+
     # Declare each register replicated wherever the check allows it.
     def tightest(k):
         def is_shared(axis):
             spec = P(*[None if a == axis else a for a in axes])
-            return is_accepted(lambda *a: blocks(*a)[k], in_specs, spec, mesh, args)
+            register = lambda *args: traced_once(*args)[k]
+            return is_accepted(register, in_specs, spec, mesh, args)
 
         return P(*[None if is_shared(axis) else axis for axis in axes])
 

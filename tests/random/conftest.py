@@ -1,0 +1,1 @@
+from support.compiling import unoptimised as unoptimised
