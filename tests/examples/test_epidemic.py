@@ -4,9 +4,9 @@ from support.examples import is_png, load
 
 
 def test_an_extended_study_agrees_with_the_branching_and_final_size_laws(tmp_path):
-    main = load("epidemic").main
-    main(1000, tmp_path)
-    takes_off, attack_rate = main(22_000, tmp_path)
+    epidemic = load("epidemic")
+    epidemic.study(1000, tmp_path / "epidemic.zarr")
+    takes_off, attack_rate = epidemic.main(22_000, tmp_path)
 
     r0 = takes_off["r0"].values
     # 2,000 outbreaks for each R0 give a standard error of at most 0.011.

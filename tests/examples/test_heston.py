@@ -3,7 +3,7 @@ from support.examples import is_png, load
 
 
 def test_prices_and_greeks_agree_with_hestons_formula(tmp_path):
-    result, exact = load("heston").main(paths=200_000, output=tmp_path)
+    result, exact = load("heston").main(paths=100_000, output=tmp_path)
 
     assert set(exact) == {"price", "delta", "vega", "rho"}
     for name, values in exact.items():

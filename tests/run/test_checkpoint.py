@@ -69,7 +69,8 @@ def test_float64_is_never_rounded_when_x64_is_off(path):
 
 
 def test_like_restores_custom_nodes(path):
-    model = eqx.nn.Linear(2, 3, key=jr.key(0))
+    shapes = jax.eval_shape(lambda: eqx.nn.Linear(2, 3, key=jr.key(0)))
+    model = jax.tree.map(lambda x: jnp.full(x.shape, x.size, x.dtype), shapes)
     tree = model, optax.adam(0.1).init(model), State(jnp.ones(2), jr.key(1))
     sw.save(path, tree)
     for like in tree, jax.eval_shape(lambda: tree):

@@ -62,10 +62,9 @@ def test_chains_feed_arviz(tmp_path, stored):
         warnings.simplefilter("ignore")
         import arviz
 
-    def chain(key):
-        return {"theta": jr.normal(key, (200, 2)), "step_size": 0.1}
-
-    result = sw.run(chain, 4, key=jr.key(0), store=tmp_path if stored else None)
+    draws = np.random.default_rng(0).normal(size=(4, 200, 2))
+    chains = {"theta": draws, "step_size": np.ones(4)}
+    result = sw.run(identity, 4, inputs=chains, store=tmp_path if stored else None)
     rhat = arviz.rhat(result.to_xarray(chains=True))
     assert rhat["theta"].shape == (2,)
     assert_allclose(rhat["theta"], 1, atol=0.02)

@@ -9,7 +9,16 @@ import zarr
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from numpy.testing import assert_allclose, assert_array_equal
-from support.runs import bits, identity, keys_of, result_bits, scaled, unbroken, walk
+from support.runs import (
+    bits,
+    identity,
+    keys_of,
+    plain,
+    result_bits,
+    scaled,
+    unbroken,
+    walk,
+)
 
 import shardwise as sw
 from shardwise._run import chunks, engine
@@ -17,7 +26,7 @@ from shardwise._run import chunks, engine
 
 def test_outputs_and_statistics_are_those_of_vmap():
     result = sw.run(walk, 300, key=jr.key(0))
-    expected = jax.vmap(walk)(jr.split(jr.key(0), 300))
+    expected = jax.jit(lambda key: jax.vmap(walk)(jr.split(key, 300)))(jr.key(0))
     assert bits(result.outputs["key"]) == bits(expected["key"])
     assert_array_equal(result.outputs["path"]["ups"], expected["path"]["ups"])
     assert_allclose(result.outputs["end"], expected["end"], atol=1e-6)
@@ -54,7 +63,9 @@ def test_bits_are_those_of_ensemble_and_of_replay():
     result = sw.run(member, 50, key=jr.key(0), keep=False, chunk=16)
     expected = sw.ensemble(member)(keys_of(jr.key(0), 50))
     assert result.outputs is None
-    assert bits([result.replay(i) for i in range(50)]) == bits(list(expected))
+    assert bits([result.replay(i) for i in range(50)]) == bits(
+        list(np.asarray(expected))
+    )
 
 
 @pytest.mark.parametrize("key", [jr.PRNGKey(3), jr.key(3, impl="philox4x32")])
@@ -113,11 +124,11 @@ def test_a_second_call_uses_its_own_key_and_closure():
     table = {}
 
     def member(key):
-        return table["offsets"] + jr.randint(key, (), 0, 1000)
+        return table["offsets"] + (jr.key_data(key)[0] >> 8).astype(int)
 
     for seed, offset in (0, 1), (1, 1), (1, 2):
         table["offsets"] = np.full(2, offset)
-        expected = jax.vmap(member)(keys_of(jr.key(seed), 4))
+        expected = table["offsets"] + (plain(keys_of(jr.key(seed), 4))[:, :1] >> 8)
         assert_array_equal(sw.run(member, 4, key=jr.key(seed)).outputs, expected)
 
 
@@ -137,9 +148,10 @@ def test_a_second_call_uses_its_own_callbacks():
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 def test_a_member_may_be_a_module_on_another_mesh(kind):
-    layer = eqx.nn.Linear(2, 4, key=jr.key(0))
+    shapes = jax.eval_shape(lambda: eqx.nn.Linear(2, 4, key=jr.key(0)))
+    layer = jax.tree.map(lambda x: jnp.arange(x.size * 1.0).reshape(x.shape), shapes)
     xs = np.linspace(0, 1, 12, dtype=np.float32).reshape(6, 2)
-    expected = jax.vmap(layer)(xs)
+    expected = xs @ np.asarray(layer.weight).T + np.asarray(layer.bias)
     other = jax.make_mesh((4,), ("i",), (kind,))
     layer = jax.device_put(layer, NamedSharding(other, P("i")))
     for mesh in None, Mesh(jax.devices()[6:], ("j",)):
@@ -173,7 +185,7 @@ def test_jaxs_debugging_switches_are_safe():
 
 def test_a_region_left_to_xla_is_reported_once():
     with pytest.warns(RuntimeWarning, match="through XLA") as caught:
-        result = sw.run(walk, 20, key=jr.key(0), chunk=5, backend="xla")
+        result = sw.run(identity, 20, inputs=np.ones(20), chunk=5, backend="xla")
     assert [w.filename for w in caught] == [__file__]
     assert not result.reproducible
 

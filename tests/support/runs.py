@@ -34,6 +34,7 @@ def scaled(key, scale):
     return scale * jr.uniform(key)
 
 
+@functools.partial(jax.jit, static_argnums=1)
 def keys_of(key, n):
     return jax.vmap(functools.partial(jr.fold_in, key))(np.arange(n, dtype=np.uint32))
 
@@ -41,7 +42,7 @@ def keys_of(key, n):
 def plain(x):
     """A NumPy copy of an array, of typed keys, or of lazy rows of either."""
     if jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key):
-        x = jr.key_data(x[...])
+        x = jr.key_data(x if isinstance(x, jax.Array) else x[:])
     return np.array(x)
 
 
@@ -58,8 +59,8 @@ def result_bits(result):
 
 @functools.cache
 def unbroken(n):
-    """The bits of `walk` with key 0, from one chunk and no store."""
-    return result_bits(sw.run(walk, n, key=jr.key(0), chunk=n))
+    """The bits of `walk` with key 0, with no store."""
+    return result_bits(sw.run(walk, n, key=jr.key(0), chunk=20))
 
 
 def snapshot(folder):

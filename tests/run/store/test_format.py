@@ -12,7 +12,7 @@ import pytest
 import xarray
 import zarr
 from numpy.testing import assert_allclose, assert_array_equal
-from support.runs import bits, keys_of, plain, result_bits, walk
+from support.runs import bits, identity, keys_of, plain, result_bits, walk
 
 import shardwise as sw
 from shardwise._run.inputs import Inputs
@@ -67,9 +67,9 @@ def test_xarray_reads_a_store_by_itself(store, consolidated):
 
 
 def test_the_manifest_records_where_the_members_came_from(store):
-    sw.run(walk, 10, key=jr.key(5), store=store)
+    sw.run(identity, 10, key=jr.key(5), store=store)
     with pytest.warns(RuntimeWarning, match="through XLA"):
-        sw.run(walk, 20, key=jr.key(5), store=store, backend="xla")
+        sw.run(identity, 20, key=jr.key(5), store=store, backend="xla")
     attributes = json.loads((store / "zarr.json").read_text())["attributes"]
     assert attributes["shardwise_format"] == 1
     manifest = attributes["shardwise"]
