@@ -106,3 +106,14 @@ def test_a_predicate_that_passes_a_members_check_stays_shared():
     mapped = sw.ensemble(member, axis_name="i", backend="lanes")
     assert_close(mapped(GOOD), GOOD + 21)
     fails(mapped, BAD, "member 4 raised")
+
+
+def test_a_shared_loop_does_not_see_the_failure_of_an_earlier_call():
+    def member(x, limit):
+        power = lax.while_loop(lambda n: n < limit, lambda n: n * 2, 1.0)
+        return checked(x * power)
+
+    mapped = sw.ensemble(member, (0, None))
+    for _ in range(20):
+        fails(lambda x: mapped(x, 5.0), -GOOD, "member 0 raised")
+        assert_close(mapped(GOOD, 5.0), np.sqrt(GOOD * 8))

@@ -1,5 +1,6 @@
 """The first-order steps of random programs. Each returns new values for a scope."""
 
+import equinox as eqx
 import jax
 import numpy as np
 from jax import lax
@@ -243,6 +244,13 @@ def draw(s):
     return [jax.random.split(key, s.rng.choice(s.sizes))]
 
 
+def check(s):
+    """An `error_if` that never fires, as no square leaves 2 when divided by 4."""
+    i = s.get((), INT)
+    failing = lax.eq(lax.bitwise_and(lax.mul(i, i), np.int32(3)), np.int32(2))
+    return [eqx.error_if(s.array(), failing, "no such square")]
+
+
 # Each step, and how often it is taken.
 STEPS = {
     binary: 10,
@@ -268,6 +276,7 @@ STEPS = {
     cumulative: 0.7,
     dot: 2.5,
     draw: 0.4,
+    check: 1,
 }
 # The steps that can give the next value of a carried array.
 UPDATES = [

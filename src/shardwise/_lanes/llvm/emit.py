@@ -6,6 +6,8 @@ too, on stale values, but change nothing that is read later.
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from ..ir import BOOL, INDEX, Block, Op, Value, carries, walk
 from ..passes.access import may_overlap
 from ..plan import Plan
@@ -36,6 +38,15 @@ class _Emitter:
         self.used: set[Value] = set()
         for op in walk(self.program.body):
             self.used.update(op.args, *(block.results for block in op.blocks))
+
+    def kernel(self) -> None:
+        if self.plan.checked:  # Reading what was never written must show.
+            fill = constant(-1, np.dtype(np.int8)), constant(self.plan.scratch, I64)
+            false = constant(False, BOOL)
+            self.w.call("llvm.memset.p0.i64", "void", "ptr %scratch", *fill, false)
+        # A shared loop runs before any member, and it too asks whether one has failed.
+        self._clear_faults()
+        self.block(self.program.body, None)
 
     def block(self, block: Block, mask: Operand | None) -> None:
         outer, self.mask, target = self.mask, mask, self.plan.target
@@ -321,7 +332,7 @@ class _Emitter:
 def emit_kernel(plan: Plan) -> tuple[str, list[str]]:
     """The function `@kernel` with its globals, and the helpers that it calls."""
     emitter = _Emitter(plan)
-    emitter.block(plan.program.body, None)
+    emitter.kernel()
     head = (
         "define void @kernel(ptr %job, ptr %buffers, ptr noalias align 64"
         " %scratch, i64 %members, i64 %grain, i64 %first) #0 {"
