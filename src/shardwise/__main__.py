@@ -15,7 +15,6 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import shardwise as sw
 from shardwise import _lanes
-from shardwise._run.machine import available_cores
 
 _PACKAGES = ("jax", "jaxlib", "llvmlite", "numpy", "zarr", "xarray")
 _VECTOR_FEATURES = ("+avx", "+fma", "+neon", "+sve")
@@ -38,7 +37,7 @@ def _facts() -> dict[str, object]:
         "shardwise": sw.__version__,
         "python": f"{platform.python_version()} on {platform.platform()}",
         **{package: _version(package) for package in _PACKAGES},
-        "cpu": f"{cpu.cpu}, {available_cores()} cores",
+        "cpu": f"{cpu.cpu}, {_lanes.available_cores()} cores",
         "features": " ".join(sorted(features)) or "none known",
         "lanes": f"unavailable: {problem}" if problem else cpu.name,
         "devices": ", ".join(f"{count} x {kind}" for kind, count in kinds.items()),

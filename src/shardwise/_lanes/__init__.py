@@ -9,12 +9,14 @@ from .llvm.disk import folder as cache_folder
 from .llvm.target import host, unsupported_platform
 from .settings import DEFAULT_SETTINGS, Settings, current_settings, settings
 from .support import Obstacle, may_fail, obstacle, source_line, too_large
+from .tuning import available_cores
 
 __all__ = [
     "DEFAULT_SETTINGS",
     "Faults",
     "Obstacle",
     "Settings",
+    "available_cores",
     "cache_folder",
     "current_settings",
     "error_callback",

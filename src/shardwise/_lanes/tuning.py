@@ -20,6 +20,7 @@ from .settings import Settings
 # A block shrinks until one thread's scratch memory is within this, or it is one member.
 _MAX_SCRATCH = 64 * 2**20
 _CACHE_BYTES = 2**18
+_ROOMY = 16 * _CACHE_BYTES
 # Waking a thread takes about as long as this many vector operations.
 _WAKE_COST = 50_000
 # Any `while` may run for hours, so from this many members on it gets every core.
@@ -32,7 +33,8 @@ def _lane_bytes(ops: list[Op]) -> int:
     return 8 if sizes[8] > sizes[4] else 4
 
 
-def _cores() -> int:
+def available_cores() -> int:
+    """A batch job may be confined to a few of the machine's cores."""
     if hasattr(os, "sched_getaffinity"):
         return len(os.sched_getaffinity(0))
     return os.cpu_count() or 1
@@ -107,6 +109,9 @@ def _choose(
     plan = arranged("across", block)
     while plan.scratch > _MAX_SCRATCH and plan.block > 1:
         plan = arranged("across", plan.block // 2)
+    # Far beyond the caches, more vectors in flight only add to the traffic.
+    while not settings.width and plan.scratch > _ROOMY and plan.block > plan.native:
+        plan = arranged("across", plan.block // 2)
 
     if settings.width == 1:
         return arranged("within", 1)
@@ -128,7 +133,7 @@ def make_plan(
     program_in: Callable[[Mode], Program], members: int, settings: Settings
 ) -> Plan:
     """`program_in` gives the member's program, lowered for a mode."""
-    cores = settings.threads or _cores()
+    cores = settings.threads or available_cores()
     plan = _choose(program_in, members, settings, cores)
     blocks, block_cost = -(-members // plan.block), int(_block_cost(plan))
     if _may_run_long(plan.program, members):

@@ -1,4 +1,4 @@
-"""How much memory and how many cores this process can have."""
+"""How much memory this process can have."""
 
 import contextlib
 import os
@@ -11,13 +11,6 @@ _OWN_GROUPS = Path("/proc/self/cgroup")
 _GROUPS = Path("/sys/fs/cgroup")
 # By a control group's controllers, of which version 2 names none.
 _LIMIT_FILES = {"": "memory.max", "memory": "memory.limit_in_bytes"}
-
-
-def available_cores() -> int:
-    """A batch job may be confined to a few of the machine's cores."""
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
 
 
 def available_memory() -> int:
