@@ -97,7 +97,7 @@ def check_replication(
 def check_shards_agree(arrays: Sequence, outputs: Sequence[Port]) -> None:
     """Raise if devices that hold the same part of a computed output disagree."""
     for array, output in zip(arrays, outputs):
-        if isinstance(array, Tracer):
+        if isinstance(array, Tracer) or not isinstance(array, jax.Array):
             continue
         words = jax.random.key_data(array) if is_key(output.aval) else array
         parts = {}
