@@ -79,7 +79,7 @@ complex operands wherever JAX allows them. So do these:
 | `float16`, `bfloat16` and smaller floats | Lanes have no arithmetic for them. |
 | `rbg` and `unsafe_rbg` keys | Under `vmap`, their draws depend on the whole batch. |
 | `eig`, `schur`, `hessenberg`, `tridiagonal` | They have no rule. |
-| A `custom_vmap` function, unless `backend="lanes"` | Its own rule says how to map it. |
+| A `custom_vmap` function, unless `backend="lanes"` | It has its own rule for vmap. |
 | An FFT whose length has a prime factor above {prime} | It has no rule. |
 
 XLA is faster past the sizes below, which are those of one member. `backend="auto"`
