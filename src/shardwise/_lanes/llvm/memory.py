@@ -10,6 +10,7 @@ from ..ir import BOOL, Op, Value
 from ..passes.access import FEW, Stride
 from ..plan import Plan
 from . import structure
+from .scattered import Scattered
 from .text import I32, I64, Operand, constant, sequence, type_name
 from .values import Values
 
@@ -20,6 +21,7 @@ class Memory:
     def __init__(self, values: Values, plan: Plan) -> None:
         self.values, self.w, self.plan = values, values.w, plan
         self.pointers: dict[Value, str] = {}  # of the buffers outside the scratch area
+        self.scattered = Scattered(self.w, plan.target)
 
     def dtype(self, buffer: Value) -> np.dtype:
         if buffer.dtype != BOOL:
@@ -64,19 +66,21 @@ class Memory:
     ) -> None:
         self._put(x, self._element(buffer, index), mask)
 
-    def _put(self, x: Operand, pointer: str, mask: Operand | None) -> None:
+    def _put(
+        self, x: Operand, pointer: str, mask: Operand | None, blended: bool = False
+    ) -> None:
         if mask:
             x = self.values.blend(mask, x, self.w.load(pointer, x.dtype, x.lanes))
-        self.w.store(x, pointer)
+        # LLVM would make a masked store of a blend, and AVX2's is very slow on AMD.
+        kept = (mask or blended) and x.lanes and not self.plan.target.has_masks
+        self.w.store(x, pointer, volatile=bool(kept))
 
-    def _pointers(self, buffer: Value, index: Operand) -> str:
+    def _places(self, buffer: Value, index: Operand) -> Operand:
+        """Each lane's element, counted from the buffer's start."""
         w, lanes = self.w, index.lanes
-        if self.values.lanes(buffer):
-            index = w.binary(
-                "add", w.binary("mul", index, lanes), sequence(range(lanes))
-            )
-        pointers = w.address(self.base(buffer), type_name(self.dtype(buffer)), index)
-        return f"<{lanes} x ptr> {pointers}"
+        if not self.values.lanes(buffer):
+            return index
+        return w.binary("add", w.binary("mul", index, lanes), sequence(range(lanes)))
 
     def _check(self, buffer: Value, index: Operand) -> None:
         if self.plan.checked:
@@ -98,21 +102,11 @@ class Memory:
                 other = w.splat(self.read(buffer, constant(k, I32)), index.lanes)
                 x = w.select(w.compare("eq", index, k), other, x)
         else:
-            x = self._gather(buffer, index)
+            x = self.scattered.gather(
+                self.base(buffer), self._places(buffer, index), dtype
+            )
         assert x.dtype == dtype
         return self._decode(buffer, x)
-
-    def _gather(self, buffer: Value, index: Operand) -> Operand:
-        zero = constant(0, self.dtype(buffer), index.lanes)
-        text = self.w.call(
-            f"llvm.masked.gather.{zero.suffix}.v{index.lanes}p0",
-            zero.type,
-            self._pointers(buffer, index),
-            constant(zero.dtype.itemsize, I32),
-            constant(True, BOOL, index.lanes),
-            zero,
-        )
-        return zero._replace(text=text)
 
     def _rows(self, op: Op, stride: Stride) -> str:
         start = self.w.binary("sub", self.values.first(op.args[1]), stride.skew)
@@ -161,10 +155,11 @@ class Memory:
         x = self._encode(buffer, values.get(value, values.lanes(buffer) or index.lanes))
         self._check(buffer, index)
         assert buffer.size
+        blended = value.op is not None and value.op.name == "select"
         if not index.lanes:
-            self.write(buffer, index, x, mask)
+            self._put(x, self._element(buffer, index), mask, blended)
         elif stride and stride.step == 1:
-            self._put(x, self._rows(op, stride), mask)
+            self._put(x, self._rows(op, stride), mask, blended)
         elif stride and not mask:
             self._put_strided(op, stride, x)
         elif values.lanes(buffer) and buffer.size <= FEW:
@@ -174,14 +169,7 @@ class Memory:
         else:
             if mask:
                 index = values.blend(mask, index, index.like(buffer.size))
-            w.call(
-                f"llvm.masked.scatter.{x.suffix}.v{x.lanes}p0",
-                "void",
-                x,
-                self._pointers(buffer, index),
-                constant(x.dtype.itemsize, I32),
-                constant(True, BOOL, x.lanes),
-            )
+            self.scattered.scatter(self.base(buffer), self._places(buffer, index), x)
 
     def copy(self, op: Op, mask: Operand | None) -> None:
         w, (target, source) = self.w, op.args

@@ -76,12 +76,13 @@ class Writer:
         self.lines: list[str] = []
         self.globals: dict[str, str] = {}
         self.helpers: list[str] = []  # functions for modules of their own
+        self.slots: list[str] = []  # of the stack
         self.label = "entry"
         self._count = self._label_line = 0
         self._splats: dict[tuple[Operand, int], Operand] = {}
 
     def function(self, head: str) -> str:
-        body = [head, "entry:", *self.lines, "ret void", "}"]
+        body = [head, "entry:", *self.slots, *self.lines, "ret void", "}"]
         return "\n".join([*self.globals.values(), *body])
 
     @property
@@ -187,8 +188,9 @@ class Writer:
         text = f"load {type_name(dtype, lanes)}, ptr {pointer}, align {dtype.itemsize}"
         return Operand(self.let(text), dtype, lanes)
 
-    def store(self, x: Operand, pointer: str) -> None:
-        self.do(f"store {x}, ptr {pointer}, align {x.dtype.itemsize}")
+    def store(self, x: Operand, pointer: str, volatile: bool = False) -> None:
+        how = "store volatile" if volatile else "store"
+        self.do(f"{how} {x}, ptr {pointer}, align {x.dtype.itemsize}")
 
     def phi(self, *sources: tuple[Operand, str]) -> Operand:
         x = sources[0][0]

@@ -1,0 +1,62 @@
+"""Gathers and scatters: accesses in which each lane has its own place."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from ..ir import BOOL
+from .target import Target
+from .text import I32, I64, Operand, Writer, constant, type_name
+
+
+class Scattered:
+    """Uses AVX-512's instructions. Other CPUs visit each lane."""
+
+    def __init__(self, w: Writer, target: Target) -> None:
+        self.w, self.by_hardware = w, target.has_masks
+        self.spare: dict[tuple[int, str], str] = {}
+
+    def _all(self, base: str, places: Operand, dtype: np.dtype) -> str:
+        pointers = self.w.address(base, type_name(dtype), places)
+        return f"<{places.lanes} x ptr> {pointers}"
+
+    def _lanes(self, x: Operand, slot: int) -> Iterator[Operand]:
+        """Each lane, by way of the stack: loading one is cheaper than extracting it."""
+        w, element = self.w, type_name(x.dtype)
+        key = (slot, x.type)
+        if key not in self.spare:
+            self.spare[key] = w.name()
+            w.slots.append(f"{self.spare[key]} = alloca {x.type}, align 64")
+        w.store(x, self.spare[key], volatile=True)
+        for lane in range(x.lanes):
+            at = w.address(self.spare[key], element, constant(lane, I64))
+            yield Operand(w.let(f"load volatile {element}, ptr {at}"), x.dtype)
+
+    def _each(self, base: str, places: Operand, dtype: np.dtype) -> Iterator[str]:
+        for place in self._lanes(places, 0):
+            yield self.w.address(
+                base, type_name(dtype), self.w.cast("zext", place, I64)
+            )
+
+    def gather(self, base: str, places: Operand, dtype: np.dtype) -> Operand:
+        w, x = self.w, constant(0, dtype, places.lanes)
+        if self.by_hardware:
+            name = f"llvm.masked.gather.{x.suffix}.v{x.lanes}p0"
+            rest = constant(dtype.itemsize, I32), constant(True, BOOL, x.lanes), x
+            return x._replace(
+                text=w.call(name, x.type, self._all(base, places, dtype), *rest)
+            )
+        for lane, pointer in enumerate(self._each(base, places, dtype)):
+            one = w.load(pointer, dtype)
+            x = x._replace(text=w.let(f"insertelement {x}, {one}, i32 {lane}"))
+        return x
+
+    def scatter(self, base: str, places: Operand, x: Operand) -> None:
+        w = self.w
+        if self.by_hardware:
+            name = f"llvm.masked.scatter.{x.suffix}.v{x.lanes}p0"
+            rest = constant(x.dtype.itemsize, I32), constant(True, BOOL, x.lanes)
+            w.call(name, "void", x, self._all(base, places, x.dtype), *rest)
+            return
+        for pointer, one in zip(self._each(base, places, x.dtype), self._lanes(x, 1)):
+            w.store(one, pointer)
