@@ -11,7 +11,7 @@ from .ir import BOOL, Mode, Op, Program, walk
 from .ir.editing import nested
 from .llvm.target import host
 from .passes.access import scattered
-from .passes.cost import cost
+from .passes.cost import cost, cost_of_sums
 from .passes.refill import refillable
 from .passes.spreading import NARROWEST
 from .plan import IN_FLIGHT, Plan, arrange
@@ -101,8 +101,11 @@ def _choose(
 
     # Each vector in flight adds to the compile time, and competes for registers.
     in_flight = IN_FLIGHT >> (len(ops) > 60 * target.registers) + (len(ops) > 12_000)
+    work = cost(program.body.ops[-1:])
+    if cost_of_sums(program.body.ops[-1:], target.registers // in_flight) > work / 3:
+        in_flight = max(in_flight // 2, 1)
     block = settings.width or target.vector_bytes // lane_bytes * in_flight
-    heavy = cost(program.body.ops[-1:]) > _WAKE_COST or _may_run_long(program, members)
+    heavy = work > _WAKE_COST or _may_run_long(program, members)
     sharing = cores if heavy else 1
     while not settings.width and block > 1 and block // 2 * sharing >= members:
         block //= 2

@@ -8,6 +8,10 @@ from .access import may_overlap
 _WHILE_TRIPS = 32  # a guess, for a loop whose length is unknown
 
 
+def _trips(op: Op) -> float:
+    return {"for": op.attr, "while": _WHILE_TRIPS}.get(op.name, 1)
+
+
 def _vectors(loop: Op, width: int, native: int) -> float:
     whole, rest = divmod(loop.attr, width)
     if rest and may_overlap(loop):
@@ -25,7 +29,7 @@ def cost(
     total = 0.0
     for op in ops:
         if op.blocks:
-            trips = {"for": op.attr, "while": _WHILE_TRIPS}.get(op.name, 1)
+            trips = _trips(op)
             if spread and op in spread:
                 trips = _vectors(op, spread[op], native)
             inside = (cost(b.ops, spread, native, scattered) for b in op.blocks)
@@ -37,4 +41,17 @@ def cost(
             total += 2 * native
         else:  # Arithmetic on loop indices mostly folds into addresses.
             total += 0.25 if op.results and op.results[0].counted else 1
+    return total
+
+
+def cost_of_sums(ops: Iterable[Op], least: int) -> float:
+    """The cost of the loops that do little but add to `least` or more running sums."""
+    total = 0.0
+    for op in (op for op in ops if op.blocks):
+        body, sums = op.blocks[0].ops, len(op.results)
+        tight = not any(o.blocks for o in body) and cost(body) <= 5 * sums
+        if op.name == "for" and sums >= least and tight:
+            total += cost([op])
+        else:
+            total += _trips(op) * sum(cost_of_sums(b.ops, least) for b in op.blocks)
     return total
