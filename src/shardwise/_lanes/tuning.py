@@ -21,6 +21,8 @@ from .settings import Settings
 _MAX_SCRATCH = 64 * 2**20
 _CACHE_BYTES = 2**18
 _ROOMY = 16 * _CACHE_BYTES
+# How much slower a block runs, from each size of scratch memory on.
+_SLOWDOWNS = {0: 1, _CACHE_BYTES: 1.25, 4 * _CACHE_BYTES: 1.5, 2 * _ROOMY: 2.5}
 # Waking a thread takes about as long as this many vector operations.
 _WAKE_COST = 50_000
 # Any `while` may run for hours, so from this many members on it gets every core.
@@ -63,7 +65,7 @@ def _block_cost(plan: Plan) -> float:
     if plan.block == 1:
         return 1 + cost(ops, plan.spread, plan.native, slow)
     work = cost(ops, None, plan.native, slow) * max(0.75 * plan.block / plan.native, 1)
-    work *= 1 + 0.5 * (plan.scratch > _CACHE_BYTES) + (plan.scratch > 4 * _CACHE_BYTES)
+    work *= max(slower for size, slower in _SLOWDOWNS.items() if plan.scratch >= size)
     return 1 + work + _transposed(plan) * plan.block / 2
 
 
