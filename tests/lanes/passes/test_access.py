@@ -4,7 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from support.lanes import Case, assert_matches_vmap, avx2, plan_of
+from support.lanes import Case, assert_matches_vmap, avx2, on_lanes, plan_of
 
 from shardwise._lanes.ir import walk
 from shardwise._lanes.passes.access import scattered
@@ -65,6 +65,19 @@ def test_concatenations_that_only_resemble_a_roll_match_vmap():
 def test_a_masked_index_is_right_in_a_last_vector_that_overlaps():
     member = lambda u: u[lax.iota(np.int32, 91) & 63]
     assert_matches_vmap(Case(member, (lattices(64),), layouts=LAYOUTS))
+
+
+def test_an_index_of_few_bits_may_wrap_round():
+    member = lambda u: u[(lax.iota(np.uint8, 200) + 3) % 200]
+    assert_matches_vmap(Case(member, (lattices(200),), layouts=LAYOUTS))
+
+
+def test_windows_that_have_no_index_all_add_up():
+    numbers = lax.ScatterDimensionNumbers((1,), (), ())
+    member = lambda u: lax.scatter_add(u[0], jnp.zeros((64, 0), np.int32), u, numbers)
+    u = lattices(64, 3)
+    for (found,) in on_lanes(Case(member, (u,), layouts=LAYOUTS))[0]:
+        np.testing.assert_array_equal(found, u[:, 0] + u.sum(1))
 
 
 @pytest.mark.parametrize(

@@ -129,7 +129,7 @@ class Memory:
         left = w.splat(w.binary("sub", at.like(length), at), lanes)
         start, order = self._rows(op, Stride(1)), sequence(range(lanes), at.dtype)
         x = constant(0, self.dtype(op.args[0]), lanes)
-        for how, shift in (("slt", 0), ("sge", -length)):
+        for how, shift in (("ult", 0), ("uge", -length)):
             element = type_name(x.dtype)
             pointer = w.let(f"getelementptr {element}, ptr {start}, i64 {shift}")
             text = w.call(

@@ -175,6 +175,8 @@ def _scatter(cx: Context, node: Node, x: Array, starts: Array, updates: Array) -
         at, new, inside = change(target, index)
         return target.set(at, b.select(inside, new, target.get(at))).parts
 
-    one_window = starts.size == starts.shape[-1]
-    parts = each(b, updates.shape, in_memory(x).parts, step, independent=one_window)
+    # Without an index, windows differ only along the batching axes.
+    batched = numbers.scatter_indices_batching_dims if not indexed else ()
+    apart = all(n == 1 or a in batched for a, n in enumerate(starts.shape[:-1]))
+    parts = each(b, updates.shape, in_memory(x).parts, step, independent=apart)
     return Stored(b, x.shape, x.dtype, parts)
