@@ -82,3 +82,20 @@ def test_a_select_passes_a_subnormal_on_at_every_width():
     layouts = [{"width": w, "target": t} for w in (1, 2, 8) for t in (None, avx2())]
     for found in on_lanes(Case(member, (tiny, 0 * tiny), layouts=layouts))[0]:
         assert_same_bits(found, [tiny] * 3)
+
+
+def test_bits_do_not_depend_on_which_elements_turn_out_to_be_constants():
+    def member(x, zeros):
+        columns = lax.broadcasted_iota(np.float32, x.shape, 1)
+        return (
+            (x / jnp.arange(1.0, 8.0)).sum(1),
+            (x * (columns / 7)).sum(1),
+            x[0] / (columns * 1.5).sum(1)[3],
+            (zeros + jnp.arange(7.0)).prod(1),
+        )
+
+    x = np.random.default_rng(0).normal(size=(5, 20, 7)).astype(np.float32)
+    layouts = [{"width": 4}, {"width": 1}]
+    assert_same_bits(
+        *on_lanes(Case(member, (x, -np.zeros_like(x)), layouts=layouts))[0]
+    )

@@ -12,7 +12,7 @@ from shardwise import _compat
 
 from .definitions import Definition, define, error_callback
 from .nodes import Graph, Node, Var
-from .simplify import fuse_multiply_adds, keep_divisions, remove_dead_code
+from .simplify import fuse_multiply_adds, remove_dead_code
 from .updates import branch_on_updates
 
 _COMMUTATIVE = {"add", "mul"}
@@ -165,7 +165,6 @@ def flatten(jaxpr: core.Jaxpr, known: Sequence[tuple[int, bytes]] = ()) -> Graph
     `known` gives the positions and data of inputs to compile in.
     """
     graph = _flatten(jaxpr, [*jaxpr.constvars, *jaxpr.invars], exact=False)
-    keep_divisions(graph)
     for position, data in known:
         var = graph.ins[position]
         var.const = np.frombuffer(data, var.dtype).reshape(var.shape)

@@ -38,6 +38,7 @@ class Node:
     params: dict[str, Any]
     bodies: list["Graph"] = field(default_factory=list)
     exact: bool = False  # part of a math function, whose every rounding is meant
+    hidden: tuple[int, ...] = ()  # operands that must not be treated as constants
 
 
 @dataclass(eq=False, slots=True)

@@ -75,19 +75,13 @@ def remove_dead_code(graph: Graph) -> None:
             _trim(node, live)
 
 
-def keep_divisions(graph: Graph) -> None:
-    """Marks as exact each division by something that depends on the graph's inputs.
-
-    Only the others may become products, so it never matters whether an input is known.
-    """
+def dependents(graph: Graph, roots: list[Var]) -> set[Var]:
+    """`roots`, and every variable whose value may depend on one of them."""
     users: dict[Var, list[Var]] = defaultdict(list)
     for var, sources in _dependencies(graph).items():
         for source in sources:
             users[source].append(var)
-    dependent = _reachable(graph.ins, users)
-    for node in (node for inner in graphs_in(graph) for node in inner.nodes):
-        if node.name == "div" and node.ins[1] in dependent:
-            node.exact = True
+    return _reachable(roots, users)
 
 
 def fuse_multiply_adds(graph: Graph) -> None:

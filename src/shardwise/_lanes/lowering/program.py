@@ -9,6 +9,7 @@ from ..graph.rolls import view_rolls
 from ..ir import BOOL, Element, Mode, Program, Value, parts_of
 from . import indices
 from .arrays import SMALL, Array, Lazy, Stored, element_of, part_dtypes
+from .constants import hide_chance_constants
 from .context import Context
 from .fusion import plan_fusion
 from .indices import Index
@@ -59,6 +60,7 @@ def _result(array: Array) -> Value:
 
 
 def lower(graph: Graph, mapped: Sequence[bool], mode: Mode = "across") -> Program:
+    hide_chance_constants(graph)
     view_rolls(graph, mode == "within")
     plan_fusion(graph, mode == "within")
     cx = Context(mode)

@@ -97,17 +97,26 @@ def _mul(b: Builder, node: Node, x: Value, y: Value) -> Value:
     return binary(b, "mul", b.convert(x, dtype), b.convert(y, dtype))
 
 
+def _constants(node: Node, *operands: Value) -> list[Any]:
+    """Each operand's number if a rule may round differently for it, or else None."""
+    return [
+        None if node.exact or position in node.hidden else x.const
+        for position, x in enumerate(operands)
+    ]
+
+
 @elementwise("add", "add_any")
 def _add(b: Builder, node: Node, x: Value, y: Value) -> Value:
     # XLA drops a constant zero too, although adding it would turn -0.0 into 0.0.
-    if not node.exact and 0 in (x.const, y.const) and None in (x.const, y.const):
-        return x if y.const == 0 else y
+    numbers = _constants(node, x, y)
+    if 0 in numbers and None in numbers:
+        return x if numbers[1] == 0 else y
     return binary(b, "add", x, y)
 
 
 @elementwise("sub")
 def _sub(b: Builder, node: Node, x: Value, y: Value) -> Value:
-    return x if y.const == 0 and not node.exact else b.op("sub", x, y)
+    return x if _constants(node, x, y)[1] == 0 else b.op("sub", x, y)
 
 
 @elementwise("fma", "fmuladd")
@@ -121,7 +130,7 @@ def _multiply_add(b: Builder, node: Node, *terms: Value) -> Value:
         b.op("neg", term) if k == node.params["negated"] else term
         for k, term in enumerate(terms)
     )
-    if z.const == 0:
+    if _constants(node, x, y, z)[2] == 0:
         return b.op("mul", x, y)
     if 1 in (x.const, y.const):
         return b.op("add", b.op("mul", x, y), z)
@@ -130,11 +139,12 @@ def _multiply_add(b: Builder, node: Node, *terms: Value) -> Value:
 
 @elementwise("div")
 def _div(b: Builder, node: Node, x: Value, y: Value) -> Value:
-    if y.dtype.kind == "f" and y.const and x.const is None and not node.exact:
+    dividend, divisor = _constants(node, x, y)
+    if y.dtype.kind == "f" and divisor and dividend is None:
         # As XLA does. Division is several times slower.
         tiny = float(np.finfo(y.dtype).tiny)
-        if tiny <= abs(y.const) <= 1 / tiny:
-            return b.op("mul", x, y.dtype.type(1) / y.dtype.type(y.const))
+        if tiny <= abs(divisor) <= 1 / tiny:
+            return b.op("mul", x, y.dtype.type(1) / y.dtype.type(divisor))
     return b.op("div", x, y)
 
 
