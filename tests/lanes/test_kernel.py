@@ -133,3 +133,12 @@ class TestErrorIf:
     def test_an_error_on_shared_values_fails_every_member(self, layout):
         member = lambda n: eqx.error_if(n, jnp.arange(20).sum() > 0, "shared")
         assert list(_messages(member, layout)) == list(range(21))
+
+
+def test_draws_follow_the_threefry_setting_that_they_were_traced_under():
+    def draws(key, partitionable):
+        with jax.threefry_partitionable(partitionable):
+            return jax.random.bits(key, (3,)), jax.random.split(key)
+
+    member = lambda key: (*draws(key, False), *draws(key, True))
+    assert_matches_vmap(Case(member, (jax.random.split(jax.random.key(0), 5),)))

@@ -72,7 +72,7 @@ def program_of(
 ) -> Program:
     """The lane IR of a jaxpr whose constants are passed before its arguments."""
     config: Any = jax.config
-    key = (tuple(mapped), mode, known, config.jax_threefry_partitionable)
+    key = (tuple(mapped), mode, known, config.jax_enable_x64)
     programs = _programs.setdefault(jaxpr, {})
     if key not in programs:
         program = lower(flatten(jaxpr, known), mapped, mode)

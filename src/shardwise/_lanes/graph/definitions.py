@@ -169,8 +169,7 @@ def _first_order(eqn: core.JaxprEqn, is_complex: bool) -> Definition:
     return _as_jax_lowers_it(eqn, " on complex numbers" * is_complex)
 
 
-def define(eqn: core.JaxprEqn) -> Definition:
-    """How to compile an equation. Raises `Unsupported`, with a reason, if it can't."""
+def _define(eqn: core.JaxprEqn) -> Definition:
     name, params = eqn.primitive.name, eqn.params
     avals: list[Any] = [v.aval for v in (*eqn.invars, *eqn.outvars)]
     for aval in avals:
@@ -194,3 +193,13 @@ def define(eqn: core.JaxprEqn) -> Definition:
     if name in keys.ARRAY_DEFINITIONS:
         return _key_operation(eqn)
     return _first_order(eqn, any(getattr(a.dtype, "kind", "") == "c" for a in avals))
+
+
+def define(eqn: core.JaxprEqn) -> Definition:
+    """How to compile an equation. Raises `Unsupported`, with a reason, if it can't."""
+    config: Any = jax.config
+    # As in JAX, draws follow the setting under which they were traced.
+    with eqn.ctx.manager:
+        partitionable = config.jax_threefry_partitionable
+    with jax.threefry_partitionable(partitionable):
+        return _define(eqn)
