@@ -160,7 +160,7 @@ def test_a_traceback_points_at_the_users_line():
         return x if x[0] > 0 else -x
 
     with pytest.raises(
-        jax.errors.TracerBoolConversionError, match="member at"
+        jax.errors.TracerBoolConversionError, match=r"member at .* argument x"
     ) as caught:
         sw.ensemble(member)(X)
     frames = traceback.extract_tb(caught.value.__traceback__)

@@ -65,7 +65,12 @@ def members_of(
 
 
 def _trace_member(
-    options: Options, call: Call, avals: Sequence[Any], axis: Hashable, size: int
+    options: Options,
+    call: Call,
+    avals: Sequence[Any],
+    names: tuple[str, ...],
+    axis: Hashable,
+    size: int,
 ) -> tuple[Jaxpr, list[Any], Call]:
     """One member's jaxpr, the arrays it closes over, and its results' structure."""
     found = []
@@ -77,7 +82,7 @@ def _trace_member(
 
     origin = debug_info("ensemble", options.member, (), {})
     try:
-        return *_trace.trace(member, avals, {axis: size}, origin), found[0]
+        return *_trace.trace(member, avals, {axis: size}, origin, names), found[0]
     except NameError as error:
         if "unbound axis name" not in str(error):
             raise
@@ -169,7 +174,8 @@ def stage(
         _trace.plain_type(a, tuple(n for i, n in enumerate(a.shape) if i != leaf.axis))
         for a, leaf in zip(avals, leaves)
     ]
-    jaxpr, consts, rest = _trace_member(options, call, rows, axis, size)
+    names = tuple(leaf.name.strip("`") for leaf in leaves)
+    jaxpr, consts, rest = _trace_member(options, call, rows, names, axis, size)
     made = [*jaxpr.invars, *(var for eqn in jaxpr.eqns for var in eqn.outvars)]
     inside = any(primitives_in(eqn) & {"new_ref", "empty_ref"} for eqn in jaxpr.eqns)
     if inside or not all(isinstance(var.aval, ShapedArray) for var in made):
