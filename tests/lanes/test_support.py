@@ -38,6 +38,7 @@ def _on_host(x):
         (lambda x: x.astype(jnp.float16), "convert_element_type", "no float16"),
         (lambda x: jax.random.key(0, impl="rbg"), "random_seed", "rbg draws"),
         (lambda x: jnp.zeros((2**16, 2**15)), "broadcast_in_dim", "2**30 elements"),
+        (lambda x: lax.scan(lambda c, _: (-c, ()), x, length=2**31), "scan", "steps"),
     ],
 )
 def test_an_obstacle_names_its_primitive_and_reason(member, primitive, reason):

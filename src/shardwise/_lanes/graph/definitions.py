@@ -53,6 +53,7 @@ EXPANSIONS: dict[core.Primitive, Callable[..., Any]] = {}
 
 _DTYPES = {np.dtype(code) for code in "?bhilBHILfdFD"} | {jax.dtypes.float0}
 _MAX_ELEMENTS = 2**30
+_MAX_STEPS = 2**31 - 1  # A loop's index is an int32.
 _CALLBACKS = {"pure_callback", "io_callback", "debug_callback", "debug_print"}
 
 
@@ -185,6 +186,10 @@ def _define(eqn: core.JaxprEqn) -> Definition:
     if name == "cond":
         return _cond(eqn)
     if name == "scan":
+        if not isinstance(params["length"], int | np.integer):
+            raise Unsupported(f"its length {params['length']} is symbolic")
+        if params["length"] > _MAX_STEPS:
+            raise Unsupported("it has 2**31 steps or more; nest two shorter loops")
         return Definition("scan", (params["jaxpr"],))
     if name == "while" and params["cond_jaxpr"].out_avals[0].shape:
         return _traced("call", while_any, eqn)
