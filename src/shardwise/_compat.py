@@ -231,6 +231,13 @@ def types_track_variance() -> bool:
     return config._check_vma.value
 
 
+@contextlib.contextmanager
+def with_variance_types() -> Iterator[None]:
+    """Switch on varying-axis types, but let backward rules return any such type."""
+    with config._check_vma(True), config.disable_bwd_checks(True):
+        yield
+
+
 def casts_are_automatic() -> bool:
     """False if the user has asked JAX to insert no `pcast` of its own."""
     return config.auto_pcast.value
@@ -314,6 +321,57 @@ def inline(jaxpr: Jaxpr, args: Sequence) -> list:
         )
         values.update(zip(eqn.outvars, results))
     return [read(atom) for atom in jaxpr.outvars]
+
+
+def with_forward_rule(eqn: JaxprEqn, wrap: Callable) -> JaxprEqn:
+    """A `custom_jvp_call` or `custom_vjp_call` whose forward rule is `wrap`'s jaxpr.
+
+    `wrap` is given a function that traces the old rule, and a flag for each operand
+    that is not a constant: for a `custom_jvp`, whether its tangent is left out.
+    """
+    name = "jvp_jaxpr_fun" if "jvp_jaxpr_fun" in eqn.params else "fwd_jaxpr_thunk"
+    old = eqn.params[name]
+
+    def new(*flags):
+        rest = []
+
+        def trace():
+            jaxpr, consts, *rest[:] = old.call_wrapped(*flags)
+            return ClosedJaxpr(jaxpr, consts)
+
+        with core.set_current_trace(None):
+            closed = wrap(trace, flags)
+        return closed.jaxpr, closed.consts, *rest
+
+    rule = lu.wrap_init(new, debug_info=old.debug_info)
+    return eqn.replace(params=eqn.params | {name: rule})
+
+
+def with_backward_rule(eqn: JaxprEqn, wrap: Callable) -> JaxprEqn:
+    """A `custom_vjp_call` whose backward rule is `wrap(old_rule, operands)`.
+
+    Both take residuals and then cotangents, and return the cotangents of the
+    arguments together with what the rule logs, which only JAX 0.12 has.
+    """
+    old, has_logs = eqn.params["bwd"], hasattr(jax.custom_vjp, "defvjp_with_logs")
+
+    def old_rule(*operands):
+        result = old.call_wrapped(*operands)
+        return result if has_logs else (result, None)
+
+    def new(*operands):
+        result = wrap(old_rule, operands)
+        return result if has_logs else result[0]
+
+    rule = lu.wrap_init(new, debug_info=old.debug_info)
+    return eqn.replace(params=eqn.params | {"bwd": rule})
+
+
+def residuals_of(eqn: JaxprEqn, operands: Sequence, returned: Sequence) -> list:
+    """Pick a traced `custom_vjp`'s residuals from its operands and forward results."""
+    *_, sources = eqn.params["out_trees"]()
+    rest = iter(returned)
+    return [next(rest) if source is None else operands[source] for source in sources]
 
 
 def transforms_of(eqn: JaxprEqn) -> list[str]:

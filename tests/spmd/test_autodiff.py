@@ -8,7 +8,9 @@ from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 from jax.scipy.sparse.linalg import cg
 from jax.sharding import PartitionSpec as P
-from support.shards import assert_close, mapped, ramp, running_total
+from support.shards import assert_close, auto_mesh, mapped, ramp, running_total
+
+import shardwise as sw
 
 SHARED_AND_SPLIT = P(), P("i")
 
@@ -96,6 +98,7 @@ def with_rule(forward, backward):
 
 
 clip_gradient = with_rule(lambda w: w, lambda ct, w: (jnp.clip(ct, -1.5, 1.5),))
+product = with_rule(jnp.multiply, lambda ct, w, x: (ct * x, ct * w))
 summing_product = with_rule(
     lambda w, x: w * x, lambda ct, w, x: (lax.psum(ct * x, "i"), ct * w)
 )
@@ -245,7 +248,87 @@ def test_gradient_is_right_where_jax_mistakes_a_value_for_shared(factor):
 
 
 def test_backward_rule_for_one_device_may_stand_beside_a_cast():
-    product = with_rule(jnp.multiply, lambda ct, w, x: (ct * x, ct * w))
     body = lambda w, x: product(w, x) + lax.pcast(w, "i", to="varying")
     loss = lambda w: mapped(body, SHARED_AND_SPLIT)(w, ramp(4)).sum()
     assert_close(jax.jit(jax.grad(loss))(ramp(1)), np.float32([5 + 4]))
+
+
+def with_two_derivatives(fn):
+    def at(w):
+        slope = jax.grad(lambda w: jnp.sum(fn(w, ramp(4)) ** 2))
+        return slope(w), jax.grad(lambda w: slope(w).sum())(w)
+
+    return jax.jit(at)(ramp(1))
+
+
+def summed_gradient(w, x):
+    return jax.grad(lambda w: jnp.sum(w**3 * x))(w)
+
+
+@pytest.mark.parametrize(
+    "mistyped",
+    [
+        lambda w, x: jax.nn.relu(w * rounded_up(x)),
+        lambda w, x: w * on_the_host(x),
+        lambda w, x: lax.cond(x[0] > 1, jnp.square, jnp.sin, w),
+    ],
+    ids=["loop", "callback", "branch"],
+)
+def test_outer_gradient_is_right_beside_a_summed_inner_one(mistyped):
+    def body(w, x):
+        return summed_gradient(w, x) + mistyped(w, x) + summing_product(w, x)
+
+    def plain(w, x):
+        each = jnp.concatenate([mistyped(w, own[None]) for own in x])
+        return summed_gradient(w, x) + each + w * x
+
+    sharded = mapped(body, SHARED_AND_SPLIT)
+    assert_close(with_two_derivatives(sharded), with_two_derivatives(plain), 1e-4)
+
+
+def on_half_the_mesh(body):
+    return mapped(body, SHARED_AND_SPLIT, mesh=auto_mesh(i=4, j=2), axis_names={"i"})
+
+
+def test_outer_gradient_warns_where_mistaken_types_must_stay():
+    inner = sw.shard_map(jnp.cos, in_specs=P(), out_specs=P(), axis_names={"j"})
+    body = lambda w, x: summed_gradient(w, x) + w * rounded_up(x) + inner(x)
+    loss = lambda w: on_half_the_mesh(body)(w, ramp(4)).sum()
+    jax.eval_shape(loss, ramp(1))
+    with pytest.warns(UserWarning, match="may be wrong"):
+        jax.eval_shape(jax.grad(loss), ramp(1))
+
+
+def constrained(body, is_typable):
+    def needs_the_mesh(w, x):
+        zero = 0.0 if is_typable else 0 * running_total(x)
+        return lax.with_sharding_constraint(body(w, x) + zero, P())
+
+    return on_half_the_mesh(needs_the_mesh)
+
+
+average = with_rule(lambda w: w, lambda ct, w: (lax.pmean(ct, "i"),))
+RULES_AND_MEANINGS = {
+    "sums_for_itself": (jax.checkpoint(summing_product), jnp.multiply),
+    "nonlinear": (lambda w, x: clip_gradient(w) * x,) * 2,
+    "fan_in": (lambda w, x: fan_in(w * x) * x, lambda w, x: jnp.sum(w * x) * x),
+    "averages": (lambda w, x: average(w) * x, jnp.multiply),
+}
+
+
+@pytest.mark.parametrize("name", RULES_AND_MEANINGS)
+def test_backward_rule_means_the_same_under_the_mesh_without_types(name):
+    body, plain = RULES_AND_MEANINGS[name]
+    sharded = constrained(body, is_typable=False)
+    assert_close(with_two_derivatives(sharded), with_two_derivatives(plain), 1e-4)
+
+
+def test_backward_rule_that_may_hide_a_cast_is_refused_under_the_mesh():
+    fn = constrained(lambda w, x: fan_out(w) * x, is_typable=False)
+    with pytest.raises(ValueError, match="custom_vjp rule meets a collective"):
+        with_two_derivatives(fn)
+
+
+def test_backward_rule_for_one_device_may_stand_beside_a_constraint():
+    sharded = constrained(product, is_typable=True)
+    assert_close(with_two_derivatives(sharded), with_two_derivatives(jnp.multiply))

@@ -4,10 +4,12 @@ They miss a loop's or a branch's predicate, a callback's operands and what is wr
 to a reference. The values are still right, but JAX sums their cotangents wrongly.
 """
 
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from jax.core import ShapedArray
+import jax
+from jax.core import ShapedArray, Tracer
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 from jax.sharding import PartitionSpec
 
@@ -16,7 +18,7 @@ from shardwise._spmd.gradients import differentiated, is_float
 from shardwise._spmd.specs import spec_axes
 from shardwise._spmd.variance import Variance
 from shardwise._trace import varying_axes
-from shardwise._trace.jaxprs import find
+from shardwise._trace.jaxprs import cached_per_jaxpr, find
 
 
 class _Mistyped(Variance):
@@ -38,7 +40,8 @@ class _Mistyped(Variance):
         return outs
 
 
-def _mistyped(jaxpr: Jaxpr, in_specs: Sequence[PartitionSpec], axes: frozenset) -> set:
+@cached_per_jaxpr
+def _mistyped(jaxpr: Jaxpr, in_specs: tuple[PartitionSpec, ...], axes: frozenset):
     analysis = _Mistyped(axes)
     analysis.run(jaxpr, [spec_axes(spec) & axes for spec in in_specs])
     return analysis.found
@@ -57,7 +60,7 @@ def _shared_in_own_branch(eqn: JaxprEqn, atoms: Sequence[Any]) -> bool:
 def spoils_inner_gradient(jaxpr: Jaxpr, in_specs: Sequence, axes: frozenset) -> bool:
     """Whether a gradient that this typed jaxpr computes is wrong."""
     backward = [eqn for eqn, marks in differentiated(jaxpr) if "transpose" in marks]
-    found = _mistyped(jaxpr, in_specs, axes) if backward else set()
+    found = _mistyped(jaxpr, tuple(in_specs), axes) if backward else set()
     return any(
         _shared_in_own_branch(eqn, eqn.outvars)
         or any(var in found and is_float(var.aval) for var in eqn.outvars)
@@ -67,6 +70,39 @@ def spoils_inner_gradient(jaxpr: Jaxpr, in_specs: Sequence, axes: frozenset) -> 
 
 def spoils_outer_gradient(jaxpr: Jaxpr, in_specs: Sequence, axes: frozenset) -> bool:
     """Whether a gradient of this typed jaxpr might be wrong."""
-    return bool(_mistyped(jaxpr, in_specs, axes)) or any(
+    return bool(_mistyped(jaxpr, tuple(in_specs), axes)) or any(
         _shared_in_own_branch(eqn, eqn.invars) for eqn in find(jaxpr, {"cond"})
     )
+
+
+def has_rule_of_mixed_types(jaxpr: Jaxpr) -> bool:
+    """Whether a `custom_vjp` takes a float that varies less than its other values."""
+    return any(
+        is_float(atom.aval) and varying_axes(other.aval) - varying_axes(atom.aval)
+        for eqn in find(jaxpr, {"custom_vjp_call"})
+        for atom in eqn.invars[eqn.params["num_consts"] :]
+        for other in (*eqn.invars, *eqn.outvars)
+    )
+
+
+def warn_of_gradient(value: Any) -> Any:
+    """`value`, made to give a warning if it is differentiated."""
+    is_array = isinstance(value, Tracer) and isinstance(value.aval, ShapedArray)
+    return _warning(value) if is_array and is_float(value.aval) else value
+
+
+@jax.custom_jvp
+def _warning(value: Any) -> Any:
+    return value
+
+
+@_warning.defjvp
+def _warn(primals: tuple, tangents: tuple) -> tuple:
+    warnings.warn(
+        "A gradient of this shard_map may be wrong. Its function needs JAX's "
+        "varying-axis types, which call the result of a per-shard loop, branch or "
+        "callback shared. Apply lax.pcast(x, axis, to='varying') to the loop's "
+        "initial carry, the branch's operands or the callback's result.",
+        stacklevel=2,
+    )
+    return primals[0], tangents[0]

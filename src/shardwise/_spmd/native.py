@@ -1,7 +1,8 @@
 """Trace the function inside `jax.shard_map` itself, with the mesh in view."""
 
 import dataclasses
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -9,12 +10,16 @@ from jax.extend.core import Jaxpr, JaxprEqn
 from jax.sharding import PartitionSpec
 
 from shardwise import _compat
+from shardwise._compat import ClosedJaxpr
+from shardwise._spmd.backward_rules import adapt_rules
 from shardwise._spmd.call import Call, Leaves
 from shardwise._spmd.gradients import is_float
+from shardwise._spmd.mistyping import warn_of_gradient
 from shardwise._spmd.placement import conform
 from shardwise._spmd.program import Program
 from shardwise._spmd.replication import check_replication, check_shards_agree
-from shardwise._trace.jaxprs import primitives
+from shardwise._spmd.untyping import map_untyped
+from shardwise._trace.jaxprs import bind, interpret, primitives
 
 
 def _map(call: Call, check: bool, arrays: Sequence) -> tuple[list, Leaves]:
@@ -54,6 +59,8 @@ class Native:
     outer: Jaxpr
     args: list
     outputs: Leaves
+    # Whether JAX's types would spoil a gradient taken outside, and must stay.
+    is_mistyped: bool = False
 
     @classmethod
     def trace(cls, call: Call, typed: bool) -> "Native":
@@ -88,10 +95,11 @@ class Native:
         outputs = list(self.outputs.ports.values())
         check_replication(self.jaxpr, self.in_specs, outputs, self.call.layout)
 
-    def refuses_a_backward_rule(self) -> bool:
-        """Whether JAX's types would reject a `custom_vjp` written for one device."""
+    @functools.cached_property
+    def backward_error(self) -> str | None:
+        """Why JAX cannot transpose this trace, if it has a `custom_vjp`."""
         if not self.call.check or "custom_vjp_call" not in primitives(self.jaxpr):
-            return False
+            return None
 
         def floats(*args):
             return [x for x in _compat.inline(self.outer, args) if is_float(x)]
@@ -102,19 +110,49 @@ class Native:
             return []
 
         try:
-            with _compat.without_devices():
-                avals = [var.aval for var in self.outer.invars]
-                _compat.stage(pull_back, avals, self.call.origin)
+            self._stage(pull_back)
         except Exception as error:
-            return "bwd rule" in str(error)
-        return False
+            return str(error)
+        return None
+
+    def refuses_a_backward_rule(self) -> bool:
+        """Whether JAX's types would reject a `custom_vjp` written for one device."""
+        return "bwd rule" in (self.backward_error or "")
+
+    def _stage(self, fn: Callable) -> ClosedJaxpr:
+        with _compat.without_devices():
+            avals = [var.aval for var in self.outer.invars]
+            return _compat.stage(fn, avals, self.call.origin)
+
+    def without_types(self) -> "Native":
+        """The same computation, with the sums and casts that JAX's types put in."""
+        last = self.equation
+
+        def rule(eqn, args):
+            return map_untyped(eqn, args) if eqn is last else bind(eqn, args)
+
+        staged = self._stage(lambda *args: interpret(self.outer, args, rule))
+        outer, consts = _compat.lift_consts(staged)
+        untyped = dataclasses.replace(self, outer=outer, args=consts + self.args)
+        return untyped.with_adapted_rules(had_types=True)
+
+    def with_adapted_rules(self, had_types: bool) -> "Native":
+        """This untyped trace, giving each `custom_vjp` the cotangents it expects."""
+        last, layout = self.equation, self.call.layout
+        body = adapt_rules(self.jaxpr, self.in_specs, layout, had_types)
+        if body is self.jaxpr:
+            return self
+        adapted = last.replace(params=last.params | {"jaxpr": body})
+        eqns = [adapted if eqn is last else eqn for eqn in self.outer.eqns]
+        return dataclasses.replace(self, outer=self.outer.replace(eqns=eqns))
 
     def run(self) -> Any:
         call = self.call
         consts = len(self.args) - len(call.specs)
         specs = (PartitionSpec(),) * consts + call.specs, self.outputs.specs
         program = Program(_inline, self.outer, *specs, call.layout, call.check)
-        return self.outputs.rebuild(program.run(self.args))
+        args = list(map(warn_of_gradient, self.args)) if self.is_mistyped else self.args
+        return self.outputs.rebuild(program.run(args))
 
 
 def _inline(program: Program, args: Sequence) -> list:

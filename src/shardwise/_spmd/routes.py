@@ -1,5 +1,6 @@
 """Choose how to trace a call: without the mesh if possible, otherwise as JAX does."""
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -20,11 +21,16 @@ from shardwise._spmd.gradients import (
     transposes_across_shards,
 )
 from shardwise._spmd.mesh_free import MeshFree
-from shardwise._spmd.mistyping import spoils_inner_gradient, spoils_outer_gradient
+from shardwise._spmd.mistyping import (
+    has_rule_of_mixed_types,
+    spoils_inner_gradient,
+    spoils_outer_gradient,
+)
 from shardwise._spmd.native import Native, run_eagerly
 from shardwise._spmd.placement import is_split_elsewhere
 from shardwise._spmd.replication import ReplicationError, check_replication
 from shardwise._spmd.specs import spec_axes
+from shardwise._spmd.untyping import can_untype
 from shardwise._trace.jaxprs import primitives
 
 _NEEDS_VALUES = (
@@ -54,7 +60,8 @@ def run(call: Call) -> Any:
 
     if isinstance(failure, _NEEDS_VALUES) and _compat.is_eager():
         return run_eagerly(call)
-    return _trace_with_mesh(call, failure).run()
+    typed = _jax_answer(call) if call.check else None
+    return _with_or_without_types(call, typed, failure).run()
 
 
 def _settle(traced: MeshFree) -> MeshFree | Native:
@@ -68,9 +75,9 @@ def _settle(traced: MeshFree) -> MeshFree | Native:
     if typed is not None and any(
         transposes_across_shards(trace.jaxpr, layout.axes) for trace in (typed, traced)
     ):
-        return typed
+        return _repaired(typed)
     if typed is not None and keeps_types and not typed.refuses_a_backward_rule():
-        return _trace_with_mesh(call, None) if _is_safer_untyped(typed) else typed
+        return _with_or_without_types(call, typed, None)
     if not call.check:
         return traced
     try:
@@ -78,7 +85,7 @@ def _settle(traced: MeshFree) -> MeshFree | Native:
     except ReplicationError:
         # The function may choose its collectives by looking at the mesh.
         if typed := typed or _jax_answer(call):
-            return typed
+            return _repaired(typed)
         raise
     return traced
 
@@ -118,34 +125,68 @@ def _check(traced: MeshFree | Native, has_gradients: bool) -> None:
         check_per_shard_gradients(traced.jaxpr, ins, layout.split_axes)
 
 
-def _trace_with_mesh(call: Call, failure: Exception | None) -> Native:
+def _with_or_without_types(
+    call: Call, typed: Native | None, failure: Exception | None
+) -> Native:
     """Use JAX's types if they work, and otherwise our own check alone."""
-    typed = _jax_answer(call) if call.check else None
-    if typed is not None and not _is_safer_untyped(typed, failure):
-        return typed
+    if typed is not None:
+        if _types_carry_meaning(typed):
+            return _repaired(typed)
+        if not _nests_safely_untyped(typed, failure):
+            if not _types_hinder_gradients(typed):
+                return typed
+            # Tracing again would lose the casts that decide what a rule is given.
+            has_rules = "custom_vjp_call" in primitives(typed.jaxpr)
+            if has_rules and not typed.backward_error and can_untype(typed.jaxpr):
+                return _repaired(typed)
     try:
         untyped = call.attempt(functools.partial(Native.trace, typed=False))
     except Exception:
         if typed is not None:
-            return typed
+            return _repaired(typed)
         if failure is None or _is_about_mesh(failure):
             raise
     else:
-        if call.check:
-            _check(untyped, any(differentiated(untyped.jaxpr)))
-        return untyped
+        if not call.check:
+            return untyped
+        _check(untyped, any(differentiated(untyped.jaxpr)))
+        return untyped.with_adapted_rules(had_types=False)
     raise failure
 
 
-def _is_safer_untyped(typed: Native, failure: Exception | None = None) -> bool:
-    """Whether JAX's types would spoil a gradient taken outside, and add nothing."""
-    jaxpr, layout = typed.jaxpr, typed.call.layout
-    if not typed.call.check or transposes_across_shards(jaxpr, layout.axes):
-        return False
+def _types_carry_meaning(typed: Native) -> bool:
+    """Whether a trace without JAX's types would compute something else."""
+    return transposes_across_shards(typed.jaxpr, typed.call.layout.axes)
+
+
+def _nests_safely_untyped(typed: Native, failure: Exception | None) -> bool:
     # JAX cannot lower the residuals of one checked shard_map inside another.
-    if isinstance(failure, NestedCall) and "custom_vjp_call" not in primitives(jaxpr):
-        return not any(differentiated(jaxpr))
-    return spoils_outer_gradient(jaxpr, typed.in_specs, layout.split_axes)
+    return (
+        isinstance(failure, NestedCall)
+        and "custom_vjp_call" not in primitives(typed.jaxpr)
+        and not any(differentiated(typed.jaxpr))
+    )
+
+
+def _types_hinder_gradients(typed: Native) -> bool:
+    """Whether JAX's types would spoil or refuse a gradient taken outside."""
+    return _is_mistyped(typed) or (
+        has_rule_of_mixed_types(typed.jaxpr) and typed.refuses_a_backward_rule()
+    )
+
+
+def _is_mistyped(typed: Native) -> bool:
+    axes = typed.call.layout.split_axes
+    return typed.call.check and spoils_outer_gradient(typed.jaxpr, typed.in_specs, axes)
+
+
+def _repaired(typed: Native) -> Native:
+    """JAX's trace without its types or, where they must stay, with a warning."""
+    if not _types_hinder_gradients(typed):
+        return typed
+    if can_untype(typed.jaxpr):
+        return typed.without_types()
+    return dataclasses.replace(typed, is_mistyped=_is_mistyped(typed))
 
 
 def _is_about_mesh(error: Exception) -> bool:

@@ -16,14 +16,14 @@ from shardwise import _compat
 from shardwise._compat import ClosedJaxpr, ad
 from shardwise._spmd.collectives import SUMS, communicates, is_collective
 from shardwise._spmd.flow import Tags, join
-from shardwise._spmd.gradients import differentiated
+from shardwise._spmd.gradients import transposes_across_shards
 from shardwise._spmd.per_shard import Site, per_shard, per_shard_p
 from shardwise._spmd.variance import Typing
 from shardwise._trace import plain_type, varying_axes
 from shardwise._trace.cleaning import cleaned
 from shardwise._trace.jaxprs import named_axes, primitives
 
-_UNCLEAR_RULE = (
+UNCLEAR_RULE = (
     "Cannot differentiate this shard_map: a custom_vjp rule meets a collective, and "
     "it is unclear whether the rule expects the cotangent of a shared value to be "
     "summed over shards already.\nMove the collective out of the custom_vjp, or cast "
@@ -38,7 +38,7 @@ class _WholeCotangents(Typing):
     def first_order(self, eqn: JaxprEqn, ins: list[Tags], control: Tags) -> Tags:
         is_sum = eqn.primitive.name in SUMS and is_collective(eqn, self.axes)
         if is_sum and not named_axes(eqn) & self.axes <= join(ins):
-            raise ValueError(_UNCLEAR_RULE)
+            raise ValueError(UNCLEAR_RULE)
         return super().first_order(eqn, ins, control)
 
 
@@ -79,13 +79,10 @@ def _rule_sums_for_itself(forward: Jaxpr, backward: Jaxpr, site: Site) -> bool:
         return False
     if not (site.spans_shards or communicates(backward, site.axes)):
         return False
-    if any(
-        "transpose" in marks and is_collective(eqn, site.axes)
-        for eqn, marks in differentiated(backward)
-    ):
+    if transposes_across_shards(backward, site.axes):
         return False  # The rule calls `jax.vjp`, which transposed them into parts.
     if not site.is_custom_vjp:
-        raise ValueError(_UNCLEAR_RULE)
+        raise ValueError(UNCLEAR_RULE)
     return True
 
 

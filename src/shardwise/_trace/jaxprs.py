@@ -105,12 +105,16 @@ def unsharded_params(eqn: JaxprEqn) -> dict[str, Any]:
     return params
 
 
+def bind(eqn: JaxprEqn, args: Sequence, **changes: Any) -> list:
+    """Apply an equation's primitive to new operands."""
+    primitive = eqn.primitive
+    result = primitive.bind(*args, **primitive.get_bind_params(eqn.params | changes))
+    return result if primitive.multiple_results else [result]
+
+
 def rebind(eqn: JaxprEqn, args: Sequence, **changes: Any) -> list:
     """Apply an equation's primitive to new operands, forgetting its old sharding."""
-    params = unsharded_params(eqn) | changes
-    primitive = eqn.primitive
-    result = primitive.bind(*args, **primitive.get_bind_params(params))
-    return result if primitive.multiple_results else [result]
+    return bind(eqn, args, **(unsharded_params(eqn) | changes))
 
 
 def interpret(jaxpr: Jaxpr | ClosedJaxpr, args: Sequence, rule: Rule) -> list:
