@@ -92,6 +92,7 @@ def test_bits_do_not_depend_on_which_elements_turn_out_to_be_constants():
             (x * (columns / 7)).sum(1),
             x[0] / (columns * 1.5).sum(1)[3],
             (zeros + jnp.arange(7.0)).prod(1),
+            zeros[0, :4] + jnp.tril(x[:4, :4], -1).sum(1),
         )
 
     x = np.random.default_rng(0).normal(size=(5, 20, 7)).astype(np.float32)

@@ -60,8 +60,12 @@ def _reduce(cx: Context, node: Node, x: Array) -> Array:
             return combine(totals, [x.get(_merge(kept, reduced, axes))])
 
         if prod(shape) == 1:
-            return x.get(_merge(kept, (0,) * len(axes), axes))
-        return fold(b, shape, [identity], step, combine, long=long)[0]
+            total = x.get(_merge(kept, (0,) * len(axes), axes))
+        else:
+            (total,) = fold(b, shape, [identity], step, combine, long=long)
+        # Within one member `x` is in memory, where no constant shows. Modes must agree.
+        by_chance = isinstance(total.const, float) and x.size > SMALL
+        return b.op("opaque", total) if by_chance else total
 
     return cx.computed(node.outs[0], compute, x)
 
