@@ -45,3 +45,9 @@ def test_python_branch_does_not_hide_an_output_that_varies():
 
     with pytest.raises(ValueError, match="its shards differ"):
         mapped(count, out_specs=P())(ramp(4))
+
+
+def test_gradient_through_a_python_branch_warns_that_it_is_unchecked():
+    fn = mapped(lambda x: 2 * x if lax.psum(x, "i") > 0 else x)
+    with pytest.warns(UserWarning, match="cannot be checked"):
+        assert_close(jax.grad(lambda x: fn(x).sum())(ramp(4)), np.full(4, 2.0))

@@ -4,6 +4,7 @@ They miss a loop's or a branch's predicate, a callback's operands and what is wr
 to a reference. The values are still right, but JAX sums their cotangents wrongly.
 """
 
+import functools
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -85,24 +86,33 @@ def has_rule_of_mixed_types(jaxpr: Jaxpr) -> bool:
     )
 
 
-def warn_of_gradient(value: Any) -> Any:
-    """`value`, made to give a warning if it is differentiated."""
-    is_array = isinstance(value, Tracer) and isinstance(value.aval, ShapedArray)
-    return _warning(value) if is_array and is_float(value.aval) else value
+TYPES_STAY = (
+    "A gradient of this shard_map may be wrong. Its function needs JAX's varying-axis "
+    "types, which call the result of a per-shard loop, branch or callback shared. "
+    "Apply lax.pcast(x, axis, to='varying') to the loop's initial carry, the branch's "
+    "operands or the callback's result."
+)
+TYPES_UNCHECKED = (
+    "This shard_map's function reads a value in Python, so it cannot be checked. Its "
+    "gradient may be wrong if it has a callback, or a loop or branch whose predicate "
+    "differs between shards. Use lax.cond in place of a Python `if`."
+)
 
 
-@jax.custom_jvp
-def _warning(value: Any) -> Any:
+def warn_of_gradient(values: Sequence, message: str) -> list:
+    """`values`, made to give a warning if they are differentiated."""
+    return [
+        _warning(message, x) if isinstance(x, Tracer) and is_float(x.aval) else x
+        for x in values
+    ]
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _warning(message: str, value: Any) -> Any:
     return value
 
 
 @_warning.defjvp
-def _warn(primals: tuple, tangents: tuple) -> tuple:
-    warnings.warn(
-        "A gradient of this shard_map may be wrong. Its function needs JAX's "
-        "varying-axis types, which call the result of a per-shard loop, branch or "
-        "callback shared. Apply lax.pcast(x, axis, to='varying') to the loop's "
-        "initial carry, the branch's operands or the callback's result.",
-        stacklevel=2,
-    )
+def _warn(message: str, primals: tuple, tangents: tuple) -> tuple:
+    warnings.warn(message, stacklevel=2)
     return primals[0], tangents[0]

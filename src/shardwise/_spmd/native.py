@@ -14,7 +14,7 @@ from shardwise._compat import ClosedJaxpr
 from shardwise._spmd.backward_rules import adapt_rules
 from shardwise._spmd.call import Call, Leaves
 from shardwise._spmd.gradients import is_float
-from shardwise._spmd.mistyping import warn_of_gradient
+from shardwise._spmd.mistyping import TYPES_STAY, TYPES_UNCHECKED, warn_of_gradient
 from shardwise._spmd.placement import conform
 from shardwise._spmd.program import Program
 from shardwise._spmd.replication import check_replication, check_shards_agree
@@ -48,6 +48,7 @@ def run_eagerly(call: Call) -> Any:
     results, outputs = _map(call, call.check, call.arrays)
     if call.check:
         check_shards_agree(results, list(outputs.ports.values()))
+        results = warn_of_gradient(results, TYPES_UNCHECKED)
     return outputs.rebuild(results)
 
 
@@ -151,8 +152,10 @@ class Native:
         consts = len(self.args) - len(call.specs)
         specs = (PartitionSpec(),) * consts + call.specs, self.outputs.specs
         program = Program(_inline, self.outer, *specs, call.layout, call.check)
-        args = list(map(warn_of_gradient, self.args)) if self.is_mistyped else self.args
-        return self.outputs.rebuild(program.run(args))
+        results = program.run(self.args)
+        if self.is_mistyped:
+            results = warn_of_gradient(results, TYPES_STAY)
+        return self.outputs.rebuild(results)
 
 
 def _inline(program: Program, args: Sequence) -> list:
