@@ -5,8 +5,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.experimental import io_callback
+from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
-from support.shards import assert_close, mapped, ramp
+from support.shards import assert_close, auto_mesh, mapped, ramp
 
 
 def normalise(over, x):
@@ -75,3 +77,30 @@ def test_what_vmap_lacks_or_changes_means_what_it_does_in_pmap():
     fn = jax.pmap(device, "p")
     args = jax.random.split(jax.random.key(0, impl="rbg"), 4), ramp(4, 2)
     assert_close(mapped(fn, P(), P())(*args), fn(*args))
+
+
+def test_callback_in_a_branch_runs_for_the_rows_that_take_it():
+    seen = []
+
+    def report(x):
+        record = lambda row, x: seen.append(int(row)) or -x
+        return io_callback(record, jax.typeof(x), lax.axis_index("p"), x)
+
+    def step(_, x):
+        return lax.cond(x > lax.pmean(x, "p"), report, jnp.abs, x)
+
+    fn = jax.pmap(lambda x: lax.fori_loop(0, 1, step, x), "p")
+    assert_close(mapped(fn)(ramp(8)), ramp(8) * np.tile([1, -1], 4))
+    assert seen == [1] * 4
+
+
+def test_function_that_needs_the_mesh_may_call_pmap():
+    mesh = auto_mesh(i=4, j=2)
+
+    def body(x):
+        y = jax.new_ref(jax.pmap(jax.nn.relu)(jnp.sin(x)))[...]
+        return lax.with_sharding_constraint(y, NamedSharding(mesh, P("j")))
+
+    fn = mapped(body, mesh=mesh, axis_names={"i"})
+    value, gradient = jax.jit(jax.value_and_grad(lambda x: fn(x).sum()))(ramp(8))
+    assert_close((value, gradient), (np.sin(ramp(8)).sum(), np.cos(ramp(8))))

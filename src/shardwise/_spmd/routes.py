@@ -28,6 +28,7 @@ from shardwise._spmd.mistyping import (
 )
 from shardwise._spmd.native import Native, run_eagerly
 from shardwise._spmd.placement import is_split_elsewhere
+from shardwise._spmd.replay import replayed
 from shardwise._spmd.replication import ReplicationError, check_replication
 from shardwise._spmd.specs import spec_axes
 from shardwise._spmd.untyping import can_untype
@@ -53,15 +54,28 @@ def run(call: Call) -> Any:
     except Exception as error:
         failure = error
     else:
-        call, failure = traced.call, None
-        call.check_ports(traced.outputs)
+        traced.call.check_ports(traced.outputs)
         if not traced.needs_mesh:
             return _settle(traced).run()
+        return _with_mesh(traced).run()
 
     if isinstance(failure, _NEEDS_VALUES) and _compat.is_eager():
         return run_eagerly(call)
     typed = _jax_answer(call) if call.check else None
     return _with_or_without_types(call, typed, failure).run()
+
+
+def _with_mesh(traced: MeshFree) -> Native:
+    """Trace again under the mesh or, if that is refused, put this trace under it."""
+    call = traced.call
+    typed = _jax_answer(call) if call.check else None
+    try:
+        return _with_or_without_types(call, typed, None)
+    except ValueError as error:
+        if "should match the mesh" not in str(error):  # What `pmap` raises there.
+            raise
+        failure = error
+    return _with_or_without_types(replayed(traced), None, failure)
 
 
 def _settle(traced: MeshFree) -> MeshFree | Native:

@@ -19,7 +19,14 @@ from shardwise._compat import ClosedJaxpr
 from shardwise._spmd.backward_rules import StagedRule
 from shardwise._spmd.collectives import ASYNCHRONOUS
 from shardwise._trace import with_mesh
-from shardwise._trace.jaxprs import bind, interpret, map_children, opened, primitives
+from shardwise._trace.jaxprs import (
+    Rule,
+    bind,
+    interpret,
+    map_children,
+    opened,
+    primitives,
+)
 
 # Primitives that mean nothing without types, or that hold types of their own.
 _NEED_TYPES = ASYNCHRONOUS | {
@@ -53,9 +60,14 @@ def _untyped_aval(aval: Any) -> Any:
 
 
 def _untyped(jaxpr: Jaxpr | ClosedJaxpr) -> Any:
+    return restaged(jaxpr, _equation)
+
+
+def restaged(jaxpr: Jaxpr | ClosedJaxpr, rule: Rule) -> Any:
+    """Trace a jaxpr again by `rule`, under the current mesh with nothing varying."""
     body = opened(jaxpr)
     staged = _compat.stage(
-        lambda *args: interpret(jaxpr, args, _equation),
+        lambda *args: interpret(jaxpr, args, rule),
         [_untyped_aval(var.aval) for var in body.invars],
         body.debug_info,
     )

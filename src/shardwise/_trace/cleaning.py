@@ -34,11 +34,12 @@ def _moves_keys(eqn: JaxprEqn) -> bool:
 
 
 def _only_names_a_mesh(eqn: JaxprEqn) -> bool:
-    """Whether this is the cast by which a cotangent gets the mesh of a pmap."""
+    """Whether this is the cast by which a derivative gets the mesh of a pmap."""
     if eqn.primitive.name != "reshard":
         return False
     target = eqn.params["dst_sharding"]
-    return target.mesh.are_all_axes_auto and not any(target.spec)
+    mesh = target.mesh
+    return (mesh.are_all_axes_auto or mesh.are_all_axes_manual) and not any(target.spec)
 
 
 def _is_rewritten(eqn: JaxprEqn) -> bool:

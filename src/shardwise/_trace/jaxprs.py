@@ -99,6 +99,8 @@ def named_axes(eqn: JaxprEqn) -> frozenset:
 def unsharded_params(eqn: JaxprEqn) -> dict[str, Any]:
     """An equation's parameters, less any sharding from the mesh it was traced on."""
     params = dict(eqn.params)
+    if eqn.primitive.name == "sharding_constraint":  # The user chose this one.
+        return params
     for name in ("sharding", "out_sharding"):
         if isinstance(params.get(name), NamedSharding):
             params[name] = None

@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import JaxprEqn
+from jax.api_util import debug_info
+from jax.extend.core import JaxprEqn, Primitive
 
 from shardwise import _compat
 from shardwise._compat import ClosedJaxpr
@@ -75,7 +76,7 @@ def _equation(axis: _Axis, eqn: JaxprEqn, args: list) -> Sequence:
     inner = [eqn, *equations(*children(eqn))]
     if not any(_lacks_rule(axis, e) or _is_changed_by_vmap(e) for e in inner):
         return rebind(eqn, args)
-    if not any(axis.name in named_axes(e) for e in inner):
+    if _needs_no_other_row(axis, eqn):
         return _in_turn(axis, eqn, args)
 
     def rewritten(child):
@@ -105,9 +106,59 @@ def _is_changed_by_vmap(eqn: JaxprEqn) -> bool:
 def _in_turn(axis: _Axis, eqn: JaxprEqn, args: list) -> list:
     """Run an equation for one device after another. Gathered values are unbatched."""
     everyone = [lax.all_gather(x, axis.name) for x in args]
-    step = lambda _, own: (None, rebind(eqn, own))
-    _, results = lax.scan(step, None, everyone, length=axis.size)
+
+    def loop(*everyone):
+        step = lambda _, own: (None, _as_row(axis, own[0], eqn, own[1]))
+        rows = jnp.arange(axis.size, dtype=jnp.int32)
+        return lax.scan(step, None, (rows, list(everyone)))[1]
+
+    avals = list(map(jax.typeof, everyone))
+    origin = debug_info("pmap", loop, everyone, {})
+    results = _unbatched_p.bind(*everyone, jaxpr=_compat.stage(loop, avals, origin))
     return [x[lax.axis_index(axis.name)] for x in results]
+
+
+# Carries a jaxpr of unbatched values past `vmap`, which would refuse a callback in a
+# `cond` even so. The `vmap` of `as_vmap` removes it, so it needs no other rules.
+_unbatched_p = Primitive("unbatched")
+_unbatched_p.multiple_results = True
+_unbatched_p.def_effectful_abstract_eval(
+    lambda *_, jaxpr: (jaxpr.out_avals, jaxpr.effects)
+)
+_compat.batching.fancy_primitive_batchers[_unbatched_p] = lambda _, args, __, jaxpr: (
+    interpret(jaxpr, args, rebind),
+    [None] * len(jaxpr.out_avals),
+)
+
+
+def _uses(axis: _Axis, eqn: JaxprEqn) -> bool:
+    return any(axis.name in named_axes(e) for e in (eqn, *equations(*children(eqn))))
+
+
+def _needs_no_other_row(axis: _Axis, eqn: JaxprEqn) -> bool:
+    """Whether `_as_row` can run an equation."""
+    name = eqn.primitive.name
+    if name in ("cond", "jit") and not eqn.params.get("branches_platforms"):
+        inner = (e for child in children(eqn) for e in child.eqns)
+        return all(_needs_no_other_row(axis, e) for e in inner)
+    is_index = name == "axis_index" and named_axes(eqn) == {axis.name}
+    return is_index or not _uses(axis, eqn)
+
+
+def _as_row(axis: _Axis, row: Any, eqn: JaxprEqn, args: list) -> Sequence:
+    """Run an equation for one device, with `row` as its `axis_index`."""
+    if not _uses(axis, eqn):
+        return rebind(eqn, args)
+    rule = functools.partial(_as_row, axis, row)
+    if eqn.primitive.name == "cond":
+        branches = [
+            functools.partial(interpret, branch, rule=rule)
+            for branch in eqn.params["branches"]
+        ]
+        return lax.switch(args[0], branches, args[1:])
+    if eqn.primitive.name == "jit":
+        return interpret(eqn.params["jaxpr"], args, rule)
+    return [row]
 
 
 def _lacks_rule(axis: _Axis, eqn: JaxprEqn) -> bool:
