@@ -287,6 +287,13 @@ def stage(
     return ClosedJaxpr(jaxpr, consts)
 
 
+def was_partitionable(eqn: Any) -> bool:
+    """The setting of `jax_threefry_partitionable` that an equation was traced under."""
+    settings: Any = jax.config
+    with eqn.ctx.manager:
+        return settings.jax_threefry_partitionable
+
+
 def lift_consts(closed: ClosedJaxpr) -> tuple[Jaxpr, list]:
     """A jaxpr that takes its constants as leading arguments, and those constants."""
     return pe.convert_constvars_jaxpr(closed.jaxpr), list(closed.consts)

@@ -135,3 +135,14 @@ def test_a_solvers_digest_is_the_same_in_another_process():
         here = {"__name__": "elsewhere"}
         exec(SOLVERS, here)
         assert other.communicate(timeout=300)[0].strip() == here["digest"]
+
+
+def test_a_threefry_setting_inside_the_function_counts():
+    def digest_with(partitionable):
+        def draw(key):
+            with jax.threefry_partitionable(partitionable):
+                return jax.random.bits(key, (4,))
+
+        return function_digest(jax.make_jaxpr(draw)(jax.random.key(0)))
+
+    assert digest_with(True) != digest_with(False)

@@ -18,6 +18,7 @@ from jax.core import ShapedArray, Tracer
 from jax.extend import core
 from jax.extend.core import ClosedJaxpr  # pyright: ignore[reportPrivateImportUsage]
 
+from shardwise._compat import was_partitionable
 from shardwise._run import references
 from shardwise._run.leaves import as_bytes, to_host
 
@@ -91,6 +92,8 @@ def _jaxpr(value: Any) -> Iterable[Any]:
     for eqn in _needed(jaxpr):
         params = {k: v for k, v in eqn.params.items() if k not in _IGNORED_PARAMS}
         yield eqn.primitive.name, use(eqn.invars), params, define(eqn.outvars)
+        if was_partitionable(eqn) != getattr(jax.config, _SETTINGS[0]):
+            yield "the other Threefry"
     yield use(jaxpr.outvars)
 
 

@@ -202,9 +202,6 @@ def _define(eqn: core.JaxprEqn) -> Definition:
 
 def define(eqn: core.JaxprEqn) -> Definition:
     """How to compile an equation. Raises `Unsupported`, with a reason, if it can't."""
-    config: Any = jax.config
     # As in JAX, draws follow the setting under which they were traced.
-    with eqn.ctx.manager:
-        partitionable = config.jax_threefry_partitionable
-    with jax.threefry_partitionable(partitionable):
+    with jax.threefry_partitionable(_compat.was_partitionable(eqn)):
         return _define(eqn)

@@ -3,11 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import numpy as np
 from jax.extend.core import JaxprEqn
 
-from shardwise import _generators
+from shardwise import _compat, _generators
 from shardwise.random._audit import identities
 from shardwise.random._audit.identities import Ids, Value, digest, is_known, mix
 from shardwise.random._keys import is_key
@@ -112,7 +111,7 @@ def _split_keys(eqn: JaxprEqn, keys: Ids) -> Ids:
     name = _generators.name_of(_dtype(eqn))
     # Where `split(key)[i]` is the very key that `fold_in(key, i)` gives, say so.
     folds = name in _generators.COUNTER_BASED and (
-        name != "threefry2x32" or jax.config.jax_threefry_partitionable  # pyright: ignore
+        name != "threefry2x32" or _compat.was_partitionable(eqn)
     )
     kind = _FOLD if folds else mix(_SPLIT, digest(str(shape)))
     parents = keys.reshape(keys.shape + (1,) * len(shape))
