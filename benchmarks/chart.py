@@ -19,7 +19,7 @@ def main() -> None:
     bars = axes.barh(names, [ratio - 1 for ratio in ratios], left=1, color="#3b6ea5")
     axes.bar_label(bars, [f" {ratio:g}x" for ratio in ratios])
     axes.set_xscale("log")
-    axes.set_xlim(0.8, 2 * max(ratios))
+    axes.set_xlim(0.7, 2 * max(ratios))
     axes.set_xticks([1, 3, 10, 30, 100], ["1x", "3x", "10x", "30x", "100x"])
     axes.set_xlabel("Speed over the faster of jit(vmap) and tuned multi-core JAX")
     axes.set_title(cpu, fontsize=10)
