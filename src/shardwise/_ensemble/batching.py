@@ -11,7 +11,7 @@ from jax.extend.core import ClosedJaxpr
 from jax.interpreters import batching
 
 from .._compat import NamedAxisEffect
-from .custom_gradients import with_shared_rules
+from .custom_gradients import has_shared_rules
 from .jaxprs import Mask, evaluate, invert, merge, struct, trace
 from .layout import Layout
 from .primitive import bind, ensemble_p
@@ -93,13 +93,6 @@ def _inside(
     return [jnp.swapaxes(x, 0, 1) if m else x for x, m in zip(outs, layout.out_mapped)]
 
 
-def _has_shared_rules(jaxpr: ClosedJaxpr, layout: Layout) -> bool:
-    """Whether a `custom_vjp` must see the sum of several members' cotangents."""
-    return (
-        with_shared_rules(jaxpr, layout.mapped, layout.axis, layout.size) is not jaxpr
-    )
-
-
 def _led_by(x: Any, mesh_axes: Any) -> Any:
     """Reshard `x` so that its leading axis, and no other, lies along `mesh_axes`."""
     sharding = jax.typeof(x).sharding.update(spec=jax.sharding.PartitionSpec(mesh_axes))
@@ -128,7 +121,7 @@ def _batch(
     typed = layout.placement and layout.placement.is_typed  # Reshapes need a spec.
     cheap = copied * axis.size * layout.size <= _MOST_COPIED and not typed
     talking = axis.name != layout.axis and NamedAxisEffect(axis.name) in jaxpr.effects
-    if talking or (any(batched) and _has_shared_rules(jaxpr, layout)):
+    if talking or (any(batched) and has_shared_rules(jaxpr, layout)):
         outs = _inside(jaxpr, layout, args, batched, axis)
     elif not any(batched):
         outs = ensemble_p.bind(*args, jaxpr=jaxpr, layout=layout)

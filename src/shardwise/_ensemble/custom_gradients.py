@@ -17,6 +17,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn
 from .._compat import weakref_lru_cache
 from .._trace.jaxprs import interpret, map_children, rebind
 from .jaxprs import CALLS, Mask, evaluate, inline, primitives_in, trace
+from .layout import Layout
 from .regions import as_vmap
 from .transposition import for_first_member
 from .variation import Variation, mask_of, scan_inputs
@@ -103,3 +104,9 @@ def with_shared_rules(
     if size < 2 or not has_custom_vjp(closed):
         return closed
     return _rewritten(closed, mapped, axis, size) or closed
+
+
+def has_shared_rules(closed: ClosedJaxpr, layout: Layout) -> bool:
+    """Whether a `custom_vjp` must see the sum of several members' cotangents."""
+    rewritten = with_shared_rules(closed, layout.mapped, layout.axis, layout.size)
+    return rewritten is not closed

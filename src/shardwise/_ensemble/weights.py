@@ -15,7 +15,7 @@ from jax.extend.core import ClosedJaxpr
 
 from .._compat import is_key_dtype, key_generator
 from .backends import plan_for
-from .custom_gradients import with_shared_rules
+from .custom_gradients import has_shared_rules
 from .jaxprs import Mask, has_effects, invert, merge, primitives_in, walk
 from .layout import Layout
 from .placement import without_sharded_types
@@ -58,8 +58,9 @@ def _independent(jaxpr: ClosedJaxpr, layout: Layout) -> bool:
     atoms = (a for eqn in jaxpr.eqns for inner in walk(eqn) for a in inner.invars)
     dtypes = {getattr(atom.aval, "dtype", None) for atom in atoms} - {None}
     rbg = any(is_key_dtype(t) and key_generator(t).name.endswith("rbg") for t in dtypes)
-    member = with_shared_rules(jaxpr, layout.mapped, layout.axis, layout.size)
-    talking = member is not jaxpr or collectives_of(jaxpr.jaxpr, layout.axis)
+    talking = has_shared_rules(jaxpr, layout) or collectives_of(
+        jaxpr.jaxpr, layout.axis
+    )
     return all(layout.out_mapped) and not (rbg or talking or has_effects(jaxpr))
 
 

@@ -24,8 +24,8 @@ from shardwise._trace.jaxprs import (
     bind,
     interpret,
     map_children,
-    opened,
     primitives,
+    restage,
 )
 
 # Primitives that mean nothing without types, or that hold types of their own.
@@ -65,13 +65,7 @@ def _untyped(jaxpr: Jaxpr | ClosedJaxpr) -> Any:
 
 def restaged(jaxpr: Jaxpr | ClosedJaxpr, rule: Rule) -> Any:
     """Trace a jaxpr again by `rule`, under the current mesh with nothing varying."""
-    body = opened(jaxpr)
-    staged = _compat.stage(
-        lambda *args: interpret(jaxpr, args, rule),
-        [_untyped_aval(var.aval) for var in body.invars],
-        body.debug_info,
-    )
-    return staged if isinstance(jaxpr, ClosedJaxpr) else staged.jaxpr
+    return restage(jaxpr, rule, _untyped_aval)
 
 
 def _equation(eqn: JaxprEqn, args: list) -> Sequence:

@@ -10,7 +10,7 @@ from jax.extend import source_info_util
 from jax.extend.core import Jaxpr, JaxprEqn, Literal
 from jax.sharding import NamedSharding
 
-from shardwise._compat import ClosedJaxpr
+from shardwise._compat import ClosedJaxpr, stage
 
 _JAXPRS = Jaxpr, ClosedJaxpr
 Rule = Callable[[JaxprEqn, list], Sequence]
@@ -141,3 +141,16 @@ def interpret(jaxpr: Jaxpr | ClosedJaxpr, args: Sequence, rule: Rule) -> list:
             results = rule(eqn, [read(atom) for atom in eqn.invars])
         values.update(zip(eqn.outvars, results, strict=True))
     return [read(atom) for atom in body.outvars]
+
+
+def restage(
+    jaxpr: Jaxpr | ClosedJaxpr, rule: Rule, retype: Callable = lambda aval: aval
+) -> Any:
+    """Trace a jaxpr again by `rule`, with `retype` applied to its inputs' types."""
+    body = opened(jaxpr)
+    staged = stage(
+        lambda *args: interpret(jaxpr, args, rule),
+        [retype(var.aval) for var in body.invars],
+        body.debug_info,
+    )
+    return staged if isinstance(jaxpr, ClosedJaxpr) else staged.jaxpr

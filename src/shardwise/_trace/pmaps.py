@@ -12,15 +12,14 @@ from jax.api_util import debug_info
 from jax.extend.core import JaxprEqn, Primitive
 
 from shardwise import _compat
-from shardwise._compat import ClosedJaxpr
 from shardwise._trace.jaxprs import (
     children,
     equations,
     interpret,
     map_children,
     named_axes,
-    opened,
     rebind,
+    restage,
 )
 from shardwise._trace.types import is_key
 
@@ -78,17 +77,8 @@ def _equation(axis: _Axis, eqn: JaxprEqn, args: list) -> Sequence:
         return rebind(eqn, args)
     if _needs_no_other_row(axis, eqn):
         return _in_turn(axis, eqn, args)
-
-    def rewritten(child):
-        body = opened(child)
-        staged = _compat.stage(
-            lambda *args: _evaluate(axis, child, args),
-            [var.aval for var in body.invars],
-            body.debug_info,
-        )
-        return staged if isinstance(child, ClosedJaxpr) else staged.jaxpr
-
-    return rebind(eqn, args, **map_children(eqn, rewritten))
+    rule = functools.partial(_equation, axis)
+    return rebind(eqn, args, **map_children(eqn, lambda child: restage(child, rule)))
 
 
 def _is_changed_by_vmap(eqn: JaxprEqn) -> bool:
