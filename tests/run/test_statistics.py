@@ -49,7 +49,7 @@ def test_bits_do_not_depend_on_the_cuts(failure_rate, shape):
     failed = rng.random(len(rows)) < failure_rate
     rows[failed] = np.nan
     whole = bits(summarise(rows, failed))
-    for count in (1, 25):
+    for count in (1, 7, 60):
         cuts = np.sort(rng.choice(len(rows), count, replace=False)).tolist()
         assert bits(summarise(rows, failed, cuts)) == whole
 

@@ -120,17 +120,9 @@ def failing(function, after):
     return fail
 
 
+@pytest.mark.parametrize("after", [0, 4, 9, 30])
 @pytest.mark.parametrize(
-    ("owner", "step", "after"),
-    [
-        (files.Transaction, "open", 0),
-        (files.Transaction, "open", 9),
-        (os, "fsync", 4),
-        (os, "fsync", 30),
-        (os, "replace", 4),
-        (os, "replace", 9),
-        (os, "replace", 30),
-    ],
+    ("owner", "step"), [(files.Transaction, "open"), (os, "fsync"), (os, "replace")]
 )
 def test_a_failed_write_is_explained_and_resumed(
     store, monkeypatch, owner, step, after
