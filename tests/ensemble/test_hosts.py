@@ -1,6 +1,5 @@
 """This file is also the script that the two processes run."""
 
-import argparse
 import os
 
 import equinox as eqx
@@ -10,14 +9,13 @@ import numpy as np
 import pytest
 from jax import lax
 from jax.sharding import Mesh
+from support.processes import join_pair, run_pair
 
 import shardwise as sw
 
 
 @pytest.fixture(scope="module")
 def pair():
-    from support.processes import run_pair
-
     return run_pair(__file__, devices=2)
 
 
@@ -56,18 +54,5 @@ def work():
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser()
-    parser.add_argument("--coordinator")
-    parser.add_argument("--processes", type=int)
-    parser.add_argument("--id", type=int)
-    options = parser.parse_args()
-    jax.distributed.initialize(
-        options.coordinator,
-        options.processes,
-        options.id,
-        cluster_detection_method="deactivate",
-        coordinator_bind_address=options.coordinator,
-        heartbeat_timeout_seconds=60,
-        shutdown_timeout_seconds=2,
-    )
+    join_pair(heartbeat_timeout_seconds=60, shutdown_timeout_seconds=2)
     work()

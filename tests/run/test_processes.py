@@ -1,6 +1,5 @@
 """Two processes run `work`, and leave what they found for this one to compare."""
 
-import argparse
 import os
 import sys
 import traceback
@@ -13,6 +12,8 @@ import numpy as np
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 from numpy.testing import assert_raises_regex
+from support.processes import join_pair, run_pair
+from support.runs import bits
 
 import shardwise as sw
 
@@ -28,9 +29,6 @@ def found(result):
 
 
 def test_two_processes_share_a_run_a_store_and_a_checkpoint(tmp_path):
-    from support.processes import run_pair
-    from support.runs import bits
-
     pair = run_pair(__file__, str(tmp_path), devices=2)
     assert [p.returncode for p in pair] == [0, 0], pair[0].stderr + pair[1].stderr
 
@@ -78,17 +76,5 @@ def work(folder, rank):
 if __name__ == "__main__":
     # Leave at once, where JAX would wait for the other process.
     sys.excepthook = lambda *error: (traceback.print_exception(*error), os._exit(1))
-    parser = argparse.ArgumentParser()
-    parser.add_argument("folder", type=Path)
-    parser.add_argument("--coordinator")
-    parser.add_argument("--processes", type=int)
-    parser.add_argument("--id", type=int)
-    options = parser.parse_args()
-    jax.distributed.initialize(
-        options.coordinator,
-        options.processes,
-        options.id,
-        cluster_detection_method="deactivate",
-        coordinator_bind_address=options.coordinator,
-    )
-    work(options.folder, options.id)
+    (folder,) = join_pair()
+    work(Path(folder), jax.process_index())

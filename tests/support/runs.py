@@ -1,7 +1,6 @@
 """Members and comparisons that the tests of `run` share."""
 
 import functools
-import os
 import subprocess
 import sys
 from pathlib import Path
@@ -10,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import jax.random as jr
 import numpy as np
+from support.processes import child_environment
 
 import shardwise as sw
 
@@ -71,11 +71,6 @@ def snapshot(folder):
 
 def python(script, *args, env=(), **options):
     """Start a Python process that can import these helpers."""
-    paths = [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH", "")]
-    env = (
-        os.environ
-        | {"PYTHONPATH": os.pathsep.join(paths), "JAX_PLATFORMS": "cpu"}
-        | dict(env)
-    )
+    env = child_environment() | dict(env)
     command = [sys.executable, "-c", script, *map(str, args)]
     return subprocess.Popen(command, env=env, text=True, **options)
