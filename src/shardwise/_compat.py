@@ -76,9 +76,14 @@ weakref_lru_cache = util.weakref_lru_cache
 
 ARRAY_TYPES: frozenset[type] = frozenset({ArrayImpl, prng.PRNGKeyArray})
 HAS_STREAMS = "num_streams" in inspect.signature(jax.random.bits).parameters
-# JAX 0.10 gives NaN for digamma(0), zeta(s, inf) and igamma(inf, x). JAX 0.12 gives
-# their limits.
-SPECIAL_FUNCTIONS_TAKE_LIMITS = jax.__version_info__ >= (0, 11)
+# JAX replaced NaN by the limit in igamma(inf, x), digamma(0) and zeta(s, inf), each in
+# another release. At first, digamma(-0.0) took the limit from the right.
+IGAMMA_TAKES_LIMITS = jax.__version_info__ >= (0, 11)
+DIGAMMA_AT_ZERO = -np.inf if jax.__version_info__ >= (0, 11, 2) else np.nan
+DIGAMMA_AT_MINUS_ZERO = (
+    np.inf if jax.__version_info__ >= (0, 12, 1) else DIGAMMA_AT_ZERO
+)
+ZETA_TAKES_LIMITS = jax.__version_info__ >= (0, 12, 1)
 
 # Jaxprs
 

@@ -5,7 +5,7 @@ import math
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ..._compat import SPECIAL_FUNCTIONS_TAKE_LIMITS
+from ..._compat import DIGAMMA_AT_MINUS_ZERO, DIGAMMA_AT_ZERO
 from . import coefficients
 from .floats import (
     INF,
@@ -13,6 +13,7 @@ from .floats import (
     by_width,
     constant,
     fma,
+    is_negative,
     nearest,
     ordered_two_sum,
     polynomial,
@@ -123,9 +124,9 @@ def digamma(x: Array) -> Array:
 
     def reflect() -> Array:
         sine = sinpi(x)
-        pole = sine == 0
-        if SPECIAL_FUNCTIONS_TAKE_LIMITS:
-            pole &= x != 0
-        return where(pole, NAN, fma(cospi(x) / sine, -math.pi, y))
+        reflected = where(sine == 0, NAN, fma(cospi(x) / sine, -math.pi, y))
+        from_left = constant(x, DIGAMMA_AT_MINUS_ZERO)
+        at_zero = where(is_negative(x), from_left, DIGAMMA_AT_ZERO)
+        return where(x == 0, at_zero, reflected)
 
     return rarely(left, reflect, y)

@@ -10,7 +10,7 @@ import math
 import jax
 from jax import Array, lax
 
-from ..._compat import SPECIAL_FUNCTIONS_TAKE_LIMITS
+from ..._compat import IGAMMA_TAKES_LIMITS
 from . import coefficients
 from .floats import (
     INF,
@@ -124,7 +124,7 @@ def _gamma_tail(a: Array, x: Array) -> tuple[Array, Array]:
     lower &= a != 0
     tail = where((x == INF) | (a == 0), 0, tail)
     valid = (a >= 0) & (x >= 0) & ((a > 0) | (x > 0))
-    if SPECIAL_FUNCTIONS_TAKE_LIMITS:
+    if IGAMMA_TAKES_LIMITS:
         valid &= (a < INF) | (x < INF)
     else:
         valid &= (a < INF) | (x < 1) | (x == INF)

@@ -3,7 +3,7 @@
 import numpy as np
 from jax import Array, lax
 
-from ..._compat import SPECIAL_FUNCTIONS_TAKE_LIMITS
+from ..._compat import ZETA_TAKES_LIMITS
 from . import coefficients
 from .floats import (
     INF,
@@ -63,7 +63,7 @@ def zeta(s: Array, q: Array) -> Array:
         return where(s == lax.floor(s), y + where(_is_even(s), sizes, -sizes), NAN)
 
     y = where((s > 1) & (s < INF), rarely(q < 0, add_negative_terms, y), NAN)
-    if not SPECIAL_FUNCTIONS_TAKE_LIMITS:
+    if not ZETA_TAKES_LIMITS:
         y = where(q < INF, y, NAN)
     pole = (q <= 0) & (q == lax.floor(q))
     y = where(pole, where(_is_even(s), constant(s, INF), NAN), y)
