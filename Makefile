@@ -2,25 +2,45 @@
 #
 #   make demo     1,024 NUTS chains, beside a published posterior and beside jit(vmap)
 #   make test     the tests; ARGS="tests/lanes -k sort" chooses some
+#   make quick    a part of the tests, with kernels built as users get them
+#   make latest   the tests on the newest release of every package
+#   make pins     move constraints.txt to the newest releases
 #   make lint     ruff, pyright and the direction of imports
 #   make docs     the manual, in site/
 #   make installs a wheel and a git URL, each into a clean environment
 
 PYTHON ?= python3
 VENV ?= .venv
-JAX ?= jax
+# JAX is pinned here and not in constraints.txt, because CI tries several releases.
+JAX ?= jax<=0.12.2
+PINS ?= --constraint constraints.txt
 BIN := $(VENV)/bin
+PYTEST := $(BIN)/pytest --numprocesses=logical --maxprocesses=8 --dist=worksteal
+QUICK := tests/lanes tests/ensemble/test_ecosystem.py tests/test_docs.py
 
 # Tests start many interpreters, and each would otherwise compile JAX's source anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint docs installs clean
+.PHONY: demo test quick latest pins lint docs installs clean
 
 demo: $(VENV)/has-examples
 	$(BIN)/python -W ignore::FutureWarning:arviz examples/eight_schools.py
 
-test: $(VENV)/has-test
-	$(BIN)/pytest --numprocesses=logical --maxprocesses=8 --dist=worksteal $(ARGS)
+# Checks on memory accesses change the machine code, so both builds have their turn.
+test: quick
+	SHARDWISE_CHECKS=1 $(PYTEST) $(ARGS)
+
+quick: $(VENV)/has-test
+	SHARDWISE_CHECKS=0 $(PYTEST) $(or $(ARGS),$(QUICK))
+
+latest:
+	rm -rf .venv-latest
+	$(MAKE) test VENV=.venv-latest JAX=jax PINS=
+
+pins: | $(BIN)/uv
+	$(BIN)/uv pip compile --quiet --upgrade --universal --python-version 3.11 \
+		--extra dev --no-emit-package jax --no-emit-package jaxlib --no-annotate \
+		--custom-compile-command "make pins" --output-file constraints.txt pyproject.toml
 
 lint: $(VENV)/has-dev
 	$(BIN)/ruff check .
@@ -39,9 +59,10 @@ clean:
 
 # `has-EXTRA` records that the package is installed with that extra. pip is slower than
 # uv, but it is the one that knows of a mirror in pip's settings.
-$(VENV)/has-%: pyproject.toml | $(BIN)/uv
-	$(BIN)/uv pip install --quiet --python $(BIN)/python --editable ".[$*]" "$(JAX)" \
-		|| $(BIN)/python -m pip install --quiet --editable ".[$*]" "$(JAX)"
+$(VENV)/has-%: WANTED = --quiet $(PINS) --editable ".[$*]" "$(JAX)"
+$(VENV)/has-%: pyproject.toml constraints.txt | $(BIN)/uv
+	$(BIN)/uv pip install --python $(BIN)/python $(WANTED) \
+		|| $(BIN)/python -m pip install $(WANTED)
 	@touch $@
 
 $(BIN)/uv:

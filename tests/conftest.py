@@ -11,4 +11,4 @@ jax.config.update("jax_num_cpu_devices", 8)
 
 
 def pytest_report_header():
-    return f"jax {jax.__version__}"
+    return f"jax {jax.__version__}, SHARDWISE_CHECKS={os.environ['SHARDWISE_CHECKS']}"
