@@ -64,6 +64,9 @@ in terms of listed ones. That covers `searchsorted`, `einsum`, `custom_linear_so
 `random_gamma`, Lineax's solvers and Equinox's loops. `equinox.error_if` raises as
 usual, and names the member.
 
+`lax.Precision` and `lax.AccuracyMode` have no effect on lanes, where products keep
+their operands' precision and each function has one implementation.
+
 ## Complex numbers
 
 Shapes, indexing, sorting, linear algebra, convolution, FFT and control flow take
@@ -80,6 +83,9 @@ complex operands wherever JAX allows them. So do these:
 | `rbg` and `unsafe_rbg` keys | Under `vmap`, their draws depend on the whole batch. |
 | `eig`, `schur`, `hessenberg`, `tridiagonal` | They have no rule. |
 | A `custom_vmap` function, unless `backend="lanes"` | It has its own rule for vmap. |
+| A dot algorithm in another type than the operands' | It changes the rounding. |
+| `accuracy=lax.Tolerance(...)` | Lanes cannot vouch for it. |
+| A parameter, or a value of one, that no rule knows | It may change the result. |
 | An FFT whose length has a prime factor above {prime} | It has no rule. |
 
 XLA is faster past the sizes below, which are those of one member. `backend="auto"`
@@ -103,9 +109,9 @@ def home(function):
 
 def primitives_by_family():
     homes = {name: home(f) for name, f in (math.ELEMENTWISE | math.COMPOUND).items()}
-    homes |= {name: home(rule.lower) for name, rule in RULES.items()}
+    homes |= {name: home(rule.function) for name, rule in RULES.items()}
     homes |= dict.fromkeys(BLOCK_FUNCTIONS, "keys")
-    homes |= {name: "keys" for name, f in keys.ARRAY_DEFINITIONS.items() if f}
+    homes |= dict.fromkeys(keys.ARRAY_DEFINITIONS.keys() - {"raw_bits"}, "keys")
     homes |= dict.fromkeys(definitions.CALLS, "calls")
     homes |= dict.fromkeys(definitions.IDENTITIES, "identities")
     family_of = {m: title for title, names in FAMILIES.items() for m in names.split()}

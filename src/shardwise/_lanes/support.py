@@ -13,7 +13,9 @@ from shardwise import _compat
 from .graph.definitions import define
 from .graph.origins import is_known
 from .lowering.arrays import is_unrolled
-from .math import ADVICE, Unsupported
+from .math import ADVICE
+from .parameters import read_by
+from .unsupported import Unsupported
 
 MAX_OPERATIONS = 200_000
 _MAX_NESTING = 100
@@ -58,7 +60,7 @@ def _advice(eqn: core.JaxprEqn) -> str | None:
     if not is_known(eqn.primitive):
         return None
     if advise := ADVICE.get(eqn.primitive.name):
-        return advise(*(v.aval for v in eqn.invars), **eqn.params)
+        return advise(*(v.aval for v in eqn.invars), **read_by(advise, eqn.params))
     return _large_product(eqn)
 
 

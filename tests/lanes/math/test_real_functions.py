@@ -1,5 +1,3 @@
-from functools import partial
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -157,7 +155,7 @@ def test_definitions_trace_under_strict_promotion():
     x = jax.ShapeDtypeStruct((), np.float32)
     for function in FUNCTIONS:
         name = {"betainc": "regularized_incomplete_beta"}.get(function.name)
-        definition = partial(ELEMENTWISE[name or function.name], accuracy=None)
+        definition = ELEMENTWISE[name or function.name]
         count = len(arguments(function, np.float32, 10))
         with jax.numpy_dtype_promotion("strict"), jax.enable_x64(True):
             assert jax.eval_shape(definition, *[x] * count).dtype == np.float32

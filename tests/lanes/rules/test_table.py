@@ -8,7 +8,7 @@ from support.lanes import Case, avx2, bits, on_lanes, under_vmap
 
 from shardwise import _lanes
 from shardwise._lanes.graph.flatten import flatten
-from shardwise._lanes.graph.nodes import graphs_in
+from shardwise._lanes.graph.nodes import Graph, graphs_in
 from shardwise._lanes.rules import RULES
 
 LAYOUTS = [{"width": 1}, {"width": 16}, {"width": 8, "target": avx2()}]
@@ -43,8 +43,9 @@ def test_rules_match_vmap(name):
 def _node_names(graph):
     for node in (node for inner in graphs_in(graph) for node in inner.nodes):
         yield node.name
-        if "function" in node.params:
-            yield from _node_names(node.params["function"])
+        for value in node.params.values():
+            if isinstance(value, Graph):
+                yield from _node_names(value)
 
 
 def test_the_table_covers_every_rule():

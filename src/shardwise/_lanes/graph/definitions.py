@@ -1,6 +1,6 @@
 """Decides how each equation is compiled: by a rule, or by a function written in JAX."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -12,47 +12,67 @@ from shardwise import _compat
 from shardwise._generators import BLOCK_FUNCTIONS
 
 from .. import math
-from ..math import Unsupported
+from ..lowering.arrays import part_dtypes
+from ..parameters import (
+    ANY_ACCURACY_MODE,
+    ANY_ORDER,
+    Accepted,
+    accepts,
+    among,
+    check,
+    harmless,
+    read_by,
+)
 from ..rules import RULES
+from ..unsupported import Unsupported
 from . import keys, tracing
 from .batched_loops import while_any
 from .origins import is_known
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
-# Primitives that only call a jaxpr, and the parameter that holds it.
-CALLS = {
-    "jit": "jaxpr",
-    "remat2": "jaxpr",
-    "checkpoint": "jaxpr",
-    "call": "call_jaxpr",
-    "closed_call": "call_jaxpr",
-    "custom_jvp_call": "call_jaxpr",
-    "custom_vjp_call": "call_jaxpr",
-    "custom_vmap_call": "call",
-    "composite": "jaxpr",
-    "eval_jaxpr": "call_jaxpr",
+_DERIVATIVE = ("num_consts", "symbolic_zeros")
+# Primitives that only call a jaxpr. Each has the parameters that say nothing of its
+# results. Derivatives and batches have been taken by the time that it is compiled.
+CALLS: dict[str, Accepted] = {
+    "jit": harmless(
+        *("name", "inline", "keep_unused", "donated_invars", "ctx_mesh"),
+        *("in_shardings", "out_shardings", "in_layouts", "out_layouts"),
+        compiler_options_kvs=among(()),
+    ),
+    "remat2": harmless("prevent_cse", "differentiated", "policy"),
+    "checkpoint": harmless("prevent_cse", "differentiated", "policy"),
+    "call": harmless("name"),
+    "closed_call": harmless("name"),
+    "eval_jaxpr": harmless("name"),
+    "custom_jvp_call": harmless(*_DERIVATIVE, "jvp_jaxpr_fun"),
+    "custom_vjp_call": harmless(*_DERIVATIVE, "fwd_jaxpr_thunk", "bwd", "out_trees"),
+    "custom_vmap_call": harmless("rule", "in_tree", "out_tree"),
+    "composite": harmless("name", "attributes", "version"),
 }
 # Primitives that say where or how values are held, and leave them as they are.
-IDENTITIES = {
-    "copy",
-    "device_put",
-    "layout_constraint",
-    "name",
-    "nonbatchable",
-    "nondifferentiable_backward",
-    "nontraceable",
-    "pvary",
-    "random_clone",
-    "reshard",
-    "sharding_constraint",
-    "stage",
-    "stop_gradient",
+IDENTITIES: dict[str, Accepted] = {
+    "copy": harmless(),
+    "device_put": harmless("devices", "srcs", "copy_semantics"),
+    "layout_constraint": harmless("layout"),
+    "name": harmless("name"),
+    "nonbatchable": harmless("msg", "allow_constant_across_batch"),
+    "nondifferentiable_backward": harmless("msg", "symbolic"),
+    "nontraceable": harmless("name"),
+    "pvary": harmless("axes"),
+    "random_clone": harmless(),
+    "reshard": harmless("dst_sharding", "concrete_mesh", reduction_order=ANY_ORDER),
+    "sharding_constraint": harmless(
+        "sharding", "layout", "context_mesh", "unconstrained_dims"
+    ),
+    "stage": harmless(),
+    "stop_gradient": harmless(),
 }
 EXPANSIONS: dict[core.Primitive, Callable[..., Any]] = {}
 
 _DTYPES = {np.dtype(code) for code in "?bhilBHILfdFD"} | {jax.dtypes.float0}
 _MAX_ELEMENTS = 2**30
+_ONE_ACCURACY = harmless(accuracy=ANY_ACCURACY_MODE)
 _MAX_STEPS = 2**31 - 1  # A loop's index is an int32.
 _CALLBACKS = {"pure_callback", "io_callback", "debug_callback", "debug_print"}
 
@@ -102,13 +122,53 @@ def check_aval(aval: Any) -> None:
         raise Unsupported(f"lanes have no {dtype} arithmetic")
     if not all(isinstance(n, int | np.integer) for n in aval.shape):
         raise Unsupported(f"the shape {aval.shape} is symbolic")
-    if aval.size > _MAX_ELEMENTS:
-        raise Unsupported(f"an array of shape {aval.shape} has over 2**30 elements")
+    # An int32 counts the words of keys, and the parts of complex numbers.
+    if aval.size * len(part_dtypes(dtype)) > _MAX_ELEMENTS:
+        raise Unsupported(f"the shape {aval.shape} has over 2**30 elements or parts")
 
 
-def _cond(eqn: core.JaxprEqn) -> Definition:
-    branches, platforms = eqn.params["branches"], eqn.params.get("branches_platforms")
-    if platforms is not None:
+def _call(
+    eqn: core.JaxprEqn, *, jaxpr: Any = None, call_jaxpr: Any = None, call: Any = None
+) -> Definition:
+    # The parameter's name differs between primitives, and between releases of JAX.
+    (callee,) = (x for x in (jaxpr, call_jaxpr, call) if x is not None)
+    return Definition("call", (callee,))
+
+
+def _identity(eqn: core.JaxprEqn) -> Definition:
+    return Definition("identity")
+
+
+# `_compat.scan_counts` reads the first four.
+@accepts("num_consts", "num_carry", "ft_in", "ft_out", "unroll")
+def _scan(eqn: core.JaxprEqn, *, jaxpr: Any, length: int, reverse: bool) -> Definition:
+    if not isinstance(length, int | np.integer):
+        raise Unsupported(f"its length {length} is symbolic")
+    if length > _MAX_STEPS:
+        raise Unsupported("it has 2**31 steps or more; nest two shorter loops")
+    return Definition("scan", (jaxpr,))
+
+
+def _while(
+    eqn: core.JaxprEqn,
+    *,
+    cond_jaxpr: Any,
+    body_jaxpr: Any,
+    cond_nconsts: int,
+    body_nconsts: int,
+) -> Definition:
+    if cond_jaxpr.out_avals[0].shape:
+        return _by_definition("call", while_any, eqn)
+    return Definition("while", (cond_jaxpr, body_jaxpr))
+
+
+def _cond(
+    eqn: core.JaxprEqn,
+    *,
+    branches: Sequence[Any],
+    branches_platforms: Sequence[Sequence[str] | None] | None = None,
+) -> Definition:
+    if (platforms := branches_platforms) is not None:
         on_cpu = next(i for i, p in enumerate(platforms) if p is None or "cpu" in p)
         return Definition("call", (branches[on_cpu],), skipped=1)
     if len(branches) == 2 and error_callback(branches[1]):
@@ -116,11 +176,22 @@ def _cond(eqn: core.JaxprEqn) -> Definition:
     return Definition("cond", tuple(branches))
 
 
-def _traced(kind: str, function: Callable[..., Any], eqn: core.JaxprEqn) -> Definition:
+_STRUCTURES: dict[str, tuple[Callable[..., Definition], Accepted]] = {
+    **{name: (_call, accepted) for name, accepted in CALLS.items()},
+    **{name: (_identity, accepted) for name, accepted in IDENTITIES.items()},
+    "scan": (_scan, {}),
+    "while": (_while, {}),
+    "cond": (_cond, {}),
+}
+
+
+def _traced(
+    kind: str, function: Callable[..., Any], eqn: core.JaxprEqn, params: dict[str, Any]
+) -> Definition:
     results: list[Any] = [v.aval for v in eqn.outvars]
     operands = tracing.signature([v.aval for v in eqn.invars], kind == "scalar")
     try:
-        jaxpr = tracing.trace(function, operands, eqn.params, results)
+        jaxpr = tracing.trace(function, operands, params, results)
     except Unsupported:
         raise
     except Exception as error:  # XLA may still be able to run it.
@@ -132,69 +203,65 @@ def _traced(kind: str, function: Callable[..., Any], eqn: core.JaxprEqn) -> Defi
     return Definition(kind, (jaxpr,))
 
 
+def _by_definition(
+    kind: str, function: Callable[..., Any], eqn: core.JaxprEqn
+) -> Definition:
+    check(eqn, function, _ONE_ACCURACY if kind == "scalar" else None)
+    # The user's default is for the user's products, not for those in a definition.
+    with jax.default_matmul_precision(None):
+        return _traced(kind, function, eqn, read_by(function, eqn.params))
+
+
 def _key_operation(eqn: core.JaxprEqn) -> Definition:
     if keys.generator_of(eqn).name in ("rbg", "unsafe_rbg"):
         raise Unsupported("under vmap, rbg draws depend on the first key of the batch")
+    function = keys.ARRAY_DEFINITIONS[eqn.primitive.name]
+    check(eqn, function)
     if scalar := keys.scalar_definition(eqn):
         return Definition(scalar[0], (scalar[1],))
-    if function := keys.ARRAY_DEFINITIONS[eqn.primitive.name]:
-        return _traced("call", function, eqn)
-    raise Unsupported("lanes have it for JAX's counter-based generators only")
+    return _by_definition("call", function, eqn)
 
 
 def _as_jax_lowers_it(eqn: core.JaxprEqn, detail: str = "") -> Definition:
     if function := _compat.lowering_function(eqn.primitive):
-        return _traced("call", function, eqn)
+        return _traced("call", function, eqn, eqn.params)
     raise Unsupported(f"lanes have no rule for it{detail}")
 
 
 def _first_order(eqn: core.JaxprEqn, is_complex: bool) -> Definition:
     name = eqn.primitive.name
     if is_complex and name in math.COMPLEX_COMPOUND:
-        return _traced("call", math.COMPLEX_COMPOUND[name], eqn)
+        return _by_definition("call", math.COMPLEX_COMPOUND[name], eqn)
     if is_complex and name in math.COMPLEX:
-        return _traced("scalar", math.COMPLEX[name], eqn)
+        return _by_definition("scalar", math.COMPLEX[name], eqn)
     if name in RULES and (RULES[name].any_dtype or not is_complex):
+        check(eqn, RULES[name].function)
         combine = eqn.params.get("update_jaxpr")
-        if eqn.params.get("update_consts"):
-            raise Unsupported("its update function closes over arrays")
         return Definition("rule", (combine,) if combine else ())
     if name in BLOCK_FUNCTIONS:
-        return _traced("scalar", BLOCK_FUNCTIONS[name], eqn)
+        return _by_definition("scalar", BLOCK_FUNCTIONS[name], eqn)
     if name in math.ELEMENTWISE and not is_complex:
-        return _traced("scalar", math.ELEMENTWISE[name], eqn)
+        return _by_definition("scalar", math.ELEMENTWISE[name], eqn)
     if name in math.COMPOUND:
-        return _traced("call", math.COMPOUND[name], eqn)
+        return _by_definition("call", math.COMPOUND[name], eqn)
     if name in _CALLBACKS:
         raise Unsupported("it calls back to Python")
     return _as_jax_lowers_it(eqn, " on complex numbers" * is_complex)
 
 
 def _define(eqn: core.JaxprEqn) -> Definition:
-    name, params = eqn.primitive.name, eqn.params
+    name = eqn.primitive.name
     avals: list[Any] = [v.aval for v in (*eqn.invars, *eqn.outvars)]
     for aval in avals:
         check_aval(aval)
     if eqn.primitive in EXPANSIONS:
-        return _traced("call", EXPANSIONS[eqn.primitive], eqn)
+        return _traced("call", EXPANSIONS[eqn.primitive], eqn, eqn.params)
     if not is_known(eqn.primitive):
         return _as_jax_lowers_it(eqn)
-    if CALLS.get(name) in params:
-        return Definition("call", (params[CALLS[name]],))
-    if name in IDENTITIES:
-        return Definition("identity")
-    if name == "cond":
-        return _cond(eqn)
-    if name == "scan":
-        if not isinstance(params["length"], int | np.integer):
-            raise Unsupported(f"its length {params['length']} is symbolic")
-        if params["length"] > _MAX_STEPS:
-            raise Unsupported("it has 2**31 steps or more; nest two shorter loops")
-        return Definition("scan", (params["jaxpr"],))
-    if name == "while" and params["cond_jaxpr"].out_avals[0].shape:
-        return _traced("call", while_any, eqn)
-    if name == "while":
-        return Definition("while", (params["cond_jaxpr"], params["body_jaxpr"]))
+    if name in _STRUCTURES:
+        function, accepted = _STRUCTURES[name]
+        check(eqn, function, accepted)
+        return function(eqn, **read_by(function, eqn.params))
     if name in keys.ARRAY_DEFINITIONS:
         return _key_operation(eqn)
     return _first_order(eqn, any(getattr(a.dtype, "kind", "") == "c" for a in avals))

@@ -10,6 +10,8 @@ from jax.extend import core
 
 from shardwise import _compat
 
+from ..parameters import read_by
+from ..rules import RULES
 from .definitions import Definition, define, error_callback
 from .nodes import Graph, Node, Var
 from .simplify import fuse_multiply_adds, remove_dead_code
@@ -102,13 +104,14 @@ class _Flattener:
         return self.inline(how.jaxprs[0], ins[how.skipped :])
 
     def _rule(self, eqn: Any, how: Definition, ins: list[Var]) -> list[Var]:
-        name, params = eqn.primitive.name, eqn.params
+        name = eqn.primitive.name
+        params = read_by(RULES[name].function, eqn.params)
         if name in ("select_n", "select_if_vmap") and len(set(ins[1:])) == 1:
             return ins[1:2]
-        if name == "convert_element_type" and ins[0].dtype == params["new_dtype"]:
+        if name == "convert_element_type" and ins[0].dtype == eqn.params["new_dtype"]:
             return ins
         if how.jaxprs:
-            params = params | {"function": _function(how.jaxprs[0])}
+            params = params | {"update_jaxpr": _function(how.jaxprs[0])}
         return self._node(name, eqn, ins, params)
 
     def _scalar(self, eqn: Any, how: Definition, ins: list[Var]) -> list[Var]:

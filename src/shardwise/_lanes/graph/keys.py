@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from math import prod
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -11,13 +11,11 @@ import numpy as np
 from shardwise import _compat
 from shardwise._generators import COUNTER_BASED
 
+from ..parameters import ANY_ORDER, accepts
+from ..unsupported import Unsupported
 from . import tracing
 
 _WORD = ((), np.dtype(np.uint32), False)
-_SAMPLERS = {
-    "random_gamma": _compat.gamma_draws,
-    "random_poisson": _compat.poisson_draws,
-}
 
 
 def _split_at(*words: Any, generator: str, size: int) -> Any:
@@ -77,17 +75,18 @@ def _wrap(words: Any, generator: Any) -> Any:
     return jax.random.wrap_key_data(words, impl=generator)
 
 
-def _any_seed(seed: Any, *, impl: Any, **_: Any) -> Any:
+def _any_seed(seed: Any, *, impl: Any) -> Any:
     return _wrap(_each(impl.seed, seed.ndim)(seed), impl)
 
 
-def _any_split(key: Any, *, shape: tuple[int, ...], **_: Any) -> Any:
+@accepts("out_sharding")
+def _any_split(key: Any, *, shape: tuple[int, ...]) -> Any:
     generator = _compat.key_generator(key.dtype)
     split = _each(lambda words: generator.split(words, shape), key.ndim)
     return _wrap(split(jax.random.key_data(key)), generator)
 
 
-def _any_fold_in(key: Any, data: Any, **_: Any) -> Any:
+def _any_fold_in(key: Any, data: Any) -> Any:
     generator = _compat.key_generator(key.dtype)
     shape = jnp.broadcast_shapes(key.shape, data.shape)
     words = jax.random.key_data(jnp.broadcast_to(key, shape))
@@ -95,8 +94,9 @@ def _any_fold_in(key: Any, data: Any, **_: Any) -> Any:
     return _wrap(fold_in(words, jnp.broadcast_to(data, shape)), generator)
 
 
+@accepts("out_sharding", order=ANY_ORDER)
 def _any_bits(
-    key: Any, *, bit_width: int, shape: tuple[int, ...], num_streams: int = 1, **_: Any
+    key: Any, *, bit_width: int, shape: tuple[int, ...], num_streams: int = 1
 ) -> Any:
     generator = _compat.key_generator(key.dtype)
 
@@ -106,12 +106,27 @@ def _any_bits(
     return _each(bits, key.ndim)(jax.random.key_data(key))
 
 
-# For any generator, on whole arrays. None where only counter-based ones have it.
-ARRAY_DEFINITIONS: dict[str, Callable[..., Any] | None] = {
+def _any_raw_bits(key: Any, *, shape: tuple[int, ...]) -> NoReturn:
+    raise Unsupported("lanes have it for JAX's counter-based generators only")
+
+
+@accepts("out_sharding")
+def _gamma(key: Any, a: Any, *, log_space: bool) -> Any:
+    return _compat.gamma_draws(key, a, log_space=log_space)
+
+
+@accepts("out_sharding")
+def _poisson(key: Any, rate: Any, *, dtype: np.dtype) -> Any:
+    return _compat.poisson_draws(key, rate, dtype=dtype)
+
+
+_SAMPLERS = {"random_gamma": _gamma, "random_poisson": _poisson}
+# For any generator, on whole arrays. `scalar_definition` reads the same parameters.
+ARRAY_DEFINITIONS: dict[str, Callable[..., Any]] = {
     "random_seed": _any_seed,
     "random_split": _any_split,
     "random_fold_in": _any_fold_in,
     "random_bits": _any_bits,
-    "raw_bits": None,
+    "raw_bits": _any_raw_bits,
     **_SAMPLERS,
 }

@@ -25,9 +25,9 @@ def _trace(
     operands: Signature,
     params: tuple[tuple[str, Any], ...],
     x64: bool,
-    partitionable: bool,
+    settings: tuple[object, ...],
 ) -> Any:
-    del partitionable  # The generators read it themselves; here it keys the cache.
+    del settings  # Functions read these themselves; here they key the cache.
     args = [jax.ShapeDtypeStruct(s, d, weak_type=weak) for s, d, weak in operands]
     with (
         jax.enable_x64(x64),
@@ -58,4 +58,5 @@ def trace(
         tracer = _trace
     else:
         tracer = _cached_trace
-    return tracer(function, operands, items, x64, config.jax_threefry_partitionable)
+    settings = config.jax_threefry_partitionable, config.jax_default_matmul_precision
+    return tracer(function, operands, items, x64, settings)

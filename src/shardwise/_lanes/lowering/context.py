@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -10,6 +11,7 @@ from shardwise import _compat
 
 from ..graph.nodes import Graph, Node, Var
 from ..ir import Builder, Element, Mode, Value, parts_of
+from ..parameters import Entry, read_by
 from .arrays import SMALL, Array, Lazy, Scalars, Stored, element_of, part_dtypes
 from .indices import Index
 from .loops import in_memory, in_registers
@@ -22,6 +24,7 @@ _MAX_DEPTH = 48
 class Rule:
     """How to lower one primitive.
 
+    function: what was registered, whose signature names the parameters that it reads.
     access: how its results read their operands, which decides what is fused.
         "map": at the same index. "view": it only rearranges them, and is free.
         "compute": at other indices. "store": once, into memory.
@@ -32,6 +35,7 @@ class Rule:
     """
 
     lower: Callable[..., Array | Sequence[Array]]
+    function: Entry
     access: Literal["map", "view", "compute", "store"]
     rereads: Callable[[Node], Container[int]] = lambda node: ()
     updates: Callable[[Node], Sequence[Var]] = lambda node: ()
@@ -42,12 +46,18 @@ class Rule:
 RULES: dict[str, Rule] = {}
 
 
-def rule(*names: str, **traits: Any) -> Callable[[Any], Any]:
-    """Registers `lower(context, node, *operands)` for the primitives `names`."""
+def rule(
+    *names: str, adapter: Callable[..., Array] | None = None, **traits: Any
+) -> Callable[[Any], Any]:
+    """Registers `function(context, node, *operands, **params)` for primitives `names`.
 
-    def register(lower: Any) -> Any:
-        RULES.update(dict.fromkeys(names, Rule(lower, **traits)))
-        return lower
+    With an `adapter`, that is called in its place, and is given the function first.
+    """
+
+    def register(function: Any) -> Any:
+        lower = partial(adapter, function) if adapter else function
+        RULES.update(dict.fromkeys(names, Rule(lower, function, **traits)))
+        return function
 
     return register
 
@@ -68,7 +78,9 @@ class Context:
             if not any(var.size for var in node.outs) and node.name != "guard":
                 results: Any = [self.zeros(var) for var in node.outs]
             else:
-                results = RULES[node.name].lower(self, node, *map(self._read, node.ins))
+                rule = RULES[node.name]
+                params = read_by(rule.function, node.params)
+                results = rule.lower(self, node, *map(self._read, node.ins), **params)
             if isinstance(results, Array):
                 results = [results]
             for var, array in zip(node.outs, results, strict=True):

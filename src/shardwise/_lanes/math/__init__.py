@@ -1,7 +1,7 @@
 """Definitions, in JAX, of the primitives that the lane compiler does not emit itself.
 
 Each table maps a primitive's name to a function of its operands and parameters, which
-the compiler traces in the primitive's place.
+the compiler traces in the primitive's place. `parameters.py` says how it names them.
 
 - `ELEMENTWISE`: functions of real or integer scalars. Their multiplies and adds are
   never fused, except by an explicit `fma`.
@@ -16,7 +16,6 @@ of the operands' shapes, which give a reason when lanes would only be slower.
 from .advice import ADVICE
 from .floats import fma
 from .tables import COMPLEX, COMPLEX_COMPOUND, COMPOUND, ELEMENTWISE
-from .unsupported import Unsupported
 
 __all__ = [
     "ADVICE",
@@ -24,6 +23,5 @@ __all__ = [
     "COMPLEX_COMPOUND",
     "COMPOUND",
     "ELEMENTWISE",
-    "Unsupported",
     "fma",
 ]

@@ -22,10 +22,11 @@ MOST_FFT_POINTS = 1024
 
 
 def _factorisation(largest: int) -> Advice:
-    def advise(matrix: Any, *_: Any, **params: Any) -> str | None:
+    def advise(
+        matrix: Any, *_: Any, full_matrices: bool = False, compute_uv: bool = True
+    ) -> str | None:
         m, n = matrix.shape[-2:]
-        square = params.get("full_matrices") and params.get("compute_uv", True)
-        entries = max(m, n) ** 2 if square else m * n
+        entries = max(m, n) ** 2 if full_matrices and compute_uv else m * n
         if min(m, n) > largest or entries > MOST_ENTRIES:
             return f"XLA is faster for a {m} x {n} matrix"
         return None
@@ -33,7 +34,7 @@ def _factorisation(largest: int) -> Advice:
     return advise
 
 
-def _triangular_solve(a: Any, b: Any, **_: Any) -> str | None:
+def _triangular_solve(a: Any, b: Any) -> str | None:
     n, entries = a.shape[-1], math.prod(b.shape[-2:])
     # A few right-hand sides read the matrix only once, whatever its size.
     if n > LARGEST_TRIANGLE and entries > FEW_SIDES * n:
@@ -42,16 +43,21 @@ def _triangular_solve(a: Any, b: Any, **_: Any) -> str | None:
 
 
 def _convolution(
-    lhs: Any, rhs: Any, *, dimension_numbers: Any, **params: Any
+    lhs: Any,
+    rhs: Any,
+    *,
+    dimension_numbers: Any,
+    feature_group_count: int,
+    batch_group_count: int,
 ) -> str | None:
     outputs, inputs = (rhs.shape[axis] for axis in dimension_numbers.rhs_spec[:2])
-    groups = params["feature_group_count"] * params["batch_group_count"]
+    groups = feature_group_count * batch_group_count
     if inputs * outputs // groups > MOST_CHANNEL_PAIRS:
         return f"XLA is faster for a convolution from {inputs} to {outputs} channels"
     return None
 
 
-def _fft(z: Any, *, fft_lengths: Sequence[int], **_: Any) -> str | None:
+def _fft(z: Any, *, fft_lengths: Sequence[int]) -> str | None:
     points = math.prod(fft_lengths)
     if points > MOST_FFT_POINTS:
         return f"XLA is faster for an FFT of {points} points"
@@ -64,5 +70,5 @@ ADVICE: dict[str, Advice] = {
     "conv_general_dilated": _convolution,
     "fft": _fft,
     # Lanes would run the function itself, and its rule may compute something else.
-    "custom_vmap_call": lambda *_, **__: "it has a rule of its own for vmap",
+    "custom_vmap_call": lambda *_: "it has a rule of its own for vmap",
 }

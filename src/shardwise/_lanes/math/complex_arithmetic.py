@@ -5,6 +5,7 @@ from collections.abc import Callable
 import numpy as np
 from jax import Array, lax
 
+from ..parameters import accepts
 from .floats import (
     INF,
     NAN,
@@ -39,7 +40,8 @@ def neg(z: Array) -> Array:
     return lax.complex(-lax.real(z), -lax.imag(z))
 
 
-def conj(z: Array, **_: object) -> Array:
+@accepts("input_dtype")
+def conj(z: Array) -> Array:
     if not np.issubdtype(z.dtype, np.complexfloating):
         return lax.complex(z, lax.full_like(z, -0.0))
     return lax.complex(lax.real(z), -lax.imag(z))

@@ -6,22 +6,18 @@ from typing import Any
 import numpy as np
 from jax import Array, lax
 
+from ..parameters import ANY_ORDER, accepts, in_own_precision
+from .complex_arithmetic import parts
 from .floats import INF
 from .reductions import fold_axes, running
 from .scalars import is_complex
 
 
-def _by_parts(linear: Callable[..., Array]) -> Callable[..., Array]:
-    def definition(z: Array, **params: Any) -> Array:
-        return lax.complex(linear(lax.real(z), **params), linear(lax.imag(z), **params))
-
-    return definition
-
-
 def _reduction(
     combine: Callable[..., Array], identity: complex
 ) -> Callable[..., Array]:
-    def definition(z: Array, *, axes: tuple[int, ...], **_: Any) -> Array:
+    @accepts("out_sharding")
+    def definition(z: Array, *, axes: tuple[int, ...]) -> Array:
         start = [np.asarray(identity, z.dtype)]
         return fold_axes(lambda a, b: [combine(a, b)], start, [z], axes)[0]
 
@@ -35,8 +31,9 @@ def _cumulative(combine: Callable[..., Array]) -> Callable[..., Array]:
     return definition
 
 
+@accepts("out_sharding", precision=in_own_precision, reduction_order=ANY_ORDER)
 def dot_general(
-    z: Array, w: Array, *, dimension_numbers: Any, preferred_element_type: Any, **_: Any
+    z: Array, w: Array, *, dimension_numbers: Any, preferred_element_type: Any
 ) -> Array:
     """Up to four real products."""
     dtype = np.dtype(preferred_element_type or np.result_type(z.dtype, w.dtype))
@@ -53,8 +50,15 @@ def dot_general(
     return lax.complex(dot(a, c) - dot(b, d), dot(a, d) + dot(b, c))
 
 
-reduce_sum = _by_parts(lax.reduce_sum_p.bind)
-cumsum = _by_parts(lax.cumsum_p.bind)
+@accepts("out_sharding", reduction_order=ANY_ORDER)
+def reduce_sum(z: Array, *, axes: tuple[int, ...]) -> Array:
+    return lax.complex(*(lax.reduce_sum(part, axes) for part in parts(z)))
+
+
+def cumsum(z: Array, *, axis: int, reverse: bool) -> Array:
+    return lax.complex(*(lax.cumsum(part, axis, reverse) for part in parts(z)))
+
+
 reduce_prod = _reduction(lax.mul, 1)
 reduce_max = _reduction(lax.max, -INF)
 reduce_min = _reduction(lax.min, INF)

@@ -11,6 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from ..parameters import accepts, among
+from ..unsupported import Unsupported
 from .batches import over_batch
 from .floats import epsilon, flip_sign, fma, hypot, tiny, where
 from .householder import make_reflection, reflect, times_q
@@ -24,7 +26,6 @@ from .rotations import (
     sort_columns,
 )
 from .scalars import conjugate, real_part, undefined
-from .unsupported import Unsupported
 from .workspace import (
     Buffer,
     Index,
@@ -169,7 +170,8 @@ def _decompose(matrix: Array, lower: bool) -> tuple[Array, Array]:
     )
 
 
-def eigh(matrix: Array, *, lower: bool, subset_by_index: Any, **_: Any) -> tuple:
+@accepts("sort_eigenvalues", algorithm=among(None, "QR"))  # LAPACK always sorts.
+def eigh(matrix: Array, *, lower: bool, subset_by_index: Any) -> tuple:
     """Eigenvectors and ascending eigenvalues; NaN if any entry is not finite."""
     n = matrix.shape[-1]
     if subset_by_index not in (None, (0, n)):

@@ -13,10 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from ..parameters import accepts, among
+from ..unsupported import Unsupported
 from .batches import along_axis
 from .floats import fma
 from .scalars import over_i, times_real
-from .unsupported import Unsupported
 from .workspace import Index, Workspace
 
 LARGEST_PRIME = 31
@@ -122,6 +123,7 @@ def _real_backward(z: Array, n: int) -> Array:
     return jnp.stack([lax.real(pairs), lax.imag(pairs)], axis=1).ravel()
 
 
+@accepts(fft_type=among("FFT", "IFFT", "RFFT", "IRFFT"))
 def fft(z: Array, *, fft_type: lax.FftType, fft_lengths: Sequence[int]) -> Array:
     """Any of the four kinds of transform, over the last axes."""
     if not z.size or not all(fft_lengths):

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from ..parameters import accepts
 from .batches import over_batch
 from .floats import at_least, binary_scale, flip_sign, where
 from .scalars import conjugate, is_complex, multiply_add, real_part, taxicab, times_real
@@ -147,7 +148,8 @@ def ormqr(
     return over_batch(multiply, packed, taus, c, rank=2)
 
 
-def qr(matrix: Array, *, pivoting: bool, full_matrices: bool, **_: object) -> tuple:
+@accepts("use_magma")  # It chooses a library for GPUs.
+def qr(matrix: Array, *, pivoting: bool, full_matrices: bool) -> tuple:
     """Q and R, and with `pivoting` the order of the columns."""
     m, n = matrix.shape[-2:]
     k = m if full_matrices else min(m, n)

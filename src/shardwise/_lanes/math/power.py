@@ -2,6 +2,7 @@
 
 from jax import Array, lax
 
+from ..parameters import accepts
 from . import coefficients
 from .exponential import exp_in_range, exp_of_sum
 from .floats import (
@@ -86,7 +87,8 @@ def one_minus_square(x: Array) -> Array:
     return (1 + x) * (1 - x)
 
 
-def power_series(x: Array, *terms: Array, **_: object) -> Array:
+@accepts("unroll")
+def power_series(x: Array, *terms: Array) -> Array:
     """A polynomial with traced coefficients, from the lowest power up."""
     total = terms[-1]
     for term in reversed(terms[:-1]):

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.core import eval_jaxpr
 
+from ..parameters import accepts
 from .batches import along_axis, over_batch
 from .floats import INF, constant, fma, where
 from .scalars import is_complex
@@ -37,7 +38,8 @@ def fold_axes(
     return over_batch(fold, *rows, rank=1)
 
 
-def reduce(*operands: Array, jaxpr: Any, dimensions: Sequence[int], **_: Any) -> list:
+@accepts("computation")  # It is the function that `jaxpr` was traced from.
+def reduce(*operands: Array, jaxpr: Any, dimensions: Sequence[int]) -> list:
     """`lax.reduce` with the user's own operation."""
     count = len(operands) // 2
     return fold_axes(as_function(jaxpr), operands[count:], operands[:count], dimensions)

@@ -11,10 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from ..parameters import accepts, among
+from ..unsupported import Unsupported
 from .batches import along_axis
 from .floats import NAN, bits_of, from_bits, tiny, to_bits, where, width
 from .scalars import is_complex
-from .unsupported import Unsupported
 from .workspace import Index, Variable, Workspace, int32
 
 UNROLLED = 8
@@ -116,7 +117,8 @@ def _require_numbers(*arrays: Array) -> None:
         raise Unsupported("random keys cannot be sorted on lanes")
 
 
-def sort(*arrays: Array, dimension: int, num_keys: int, **_: object) -> list[Array]:
+@accepts("is_stable")
+def sort(*arrays: Array, dimension: int, num_keys: int) -> list[Array]:
     """Sort by the first `num_keys` arrays. The order is always the stable one."""
     _require_numbers(*arrays)
     n = arrays[0].shape[dimension]
@@ -159,7 +161,8 @@ def _largest_by_insertion(keys: Array, k: int) -> list[Array]:
     return [jnp.stack(column) for column in zip(*best.value)]
 
 
-def top_k(x: Array, *, k: int, axis: int, **_: object) -> list[Array]:
+@accepts("is_stable")
+def top_k(x: Array, *, k: int, axis: int) -> list[Array]:
     """The `k` largest and their positions, earliest first among equals.
 
     Unlike `sort`, this follows the total order of floats: -NaN < -0 < 0 < NaN.
@@ -186,18 +189,13 @@ def top_k(x: Array, *, k: int, axis: int, **_: object) -> list[Array]:
     return along_axis(select, x, axis=axis)
 
 
+@accepts(
+    "recall_target", "reduction_input_size_override", aggregate_to_topk=among(True)
+)
 def approx_top_k(
-    x: Array,
-    *,
-    k: int,
-    reduction_dimension: int,
-    is_max_k: bool,
-    aggregate_to_topk: bool,
-    **_: object,
+    x: Array, *, k: int, reduction_dimension: int, is_max_k: bool
 ) -> list[Array]:
     """The exact answer, as XLA gives on a CPU."""
-    if not aggregate_to_topk:
-        raise Unsupported("lanes have it with aggregate_to_topk=True only")
     axis = reduction_dimension % x.ndim
     values, positions = top_k(x if is_max_k else -x, k=k, axis=axis)
     return [values if is_max_k else -values, positions]

@@ -10,13 +10,14 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
+from ..parameters import accepts, among
+from ..unsupported import Unsupported
 from . import bidiagonal
 from .batches import over_batch
 from .floats import where
 from .householder import factor, make_reflection, reflect, times_q
 from .rotations import UNROLLED, givens, normalised, rotate_columns
 from .scalars import conjugate, is_complex, real_part, undefined
-from .unsupported import Unsupported
 from .workspace import Index, Workspace, column, transposed
 
 
@@ -88,13 +89,9 @@ def _decompose(tall: Array, turned: bool, columns: int | None) -> tuple[Array, .
     return s, u, w
 
 
+@accepts(algorithm=among(None, "DEFAULT", "QR", "DIVIDE_AND_CONQUER"))
 def svd(
-    matrix: Array,
-    *,
-    full_matrices: bool,
-    compute_uv: bool,
-    subset_by_index: Any,
-    **_: Any,
+    matrix: Array, *, full_matrices: bool, compute_uv: bool, subset_by_index: Any
 ) -> list[Array]:
     """s, and with `compute_uv` also u and v^H; NaN if any entry is not finite."""
     m, n = matrix.shape[-2:]

@@ -1,6 +1,5 @@
 """Which function defines which primitive. A function has its primitive's name."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -38,20 +37,7 @@ def _named(module: Any, names: str) -> Definitions:
     return {name: getattr(module, name) for name in names.split()}
 
 
-def _at_one_accuracy(definitions: Definitions) -> Definitions:
-    """Accept and ignore the `accuracy` parameter, as XLA does on a CPU."""
-
-    def wrap(function: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(function)
-        def definition(*operands: Any, accuracy: Any = None, **params: Any) -> Any:
-            return function(*operands, **params)
-
-        return definition
-
-    return {name: wrap(function) for name, function in definitions.items()}
-
-
-ELEMENTWISE = _at_one_accuracy(
+ELEMENTWISE = (
     _named(exponential, "exp exp2 expm1 exp2m1 logistic sinh cosh tanh")
     | _named(logarithm, "log log2 log1p log2p1 asinh acosh atanh")
     | _named(power, "pow rsqrt cbrt one_minus_square")
@@ -66,7 +52,7 @@ ELEMENTWISE = _at_one_accuracy(
     | {"polynomial": power.power_series}
 )
 
-COMPLEX = _at_one_accuracy(
+COMPLEX = (
     _named(complex_arithmetic, "add sub neg conj mul div sign")
     | _named(complex_arithmetic, "square integer_pow sqrt rsqrt")
     | _named(complex_functions, "exp exp2 expm1 logistic log log2 log1p pow")

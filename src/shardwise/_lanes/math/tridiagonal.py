@@ -3,10 +3,10 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
+from ..unsupported import Unsupported
 from .batches import over_batch
 from .floats import where
 from .scalars import taxicab, undefined
-from .unsupported import Unsupported
 
 
 def _solve(below: Array, diagonal: Array, above: Array, right: Array) -> Array:

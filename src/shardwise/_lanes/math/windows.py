@@ -6,13 +6,14 @@ elements that lie at that offset in every window.
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NotRequired, TypedDict, Unpack
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from ..parameters import accepts, among, in_own_precision
 from .floats import INF, where
 from .reductions import as_function
 from .scalars import multiply_add
@@ -20,6 +21,16 @@ from .workspace import Index, Variable, Workspace, int32
 
 UNROLLED = 9
 Sizes = Sequence[int]
+
+
+class Layout(TypedDict):
+    """The parameters that all pooling primitives share."""
+
+    window_dimensions: Sizes
+    window_strides: Sizes
+    padding: Sequence[tuple[int, int]]
+    base_dilation: NotRequired[Sizes]
+    window_dilation: NotRequired[Sizes]
 
 
 class Windows:
@@ -109,7 +120,7 @@ def _extreme(dtype: np.dtype, highest: bool) -> Any:
 
 
 def _pool(
-    combine: Callable[..., Array], x: Array, identity: Any, layout: dict
+    combine: Callable[..., Array], x: Array, identity: Any, layout: Layout
 ) -> Array:
     windows = Windows(x.shape, **layout)
     padded = windows.pad(x, identity)
@@ -119,19 +130,21 @@ def _pool(
     )
 
 
-def reduce_window_sum(x: Array, **layout: Any) -> Array:
+def reduce_window_sum(x: Array, **layout: Unpack[Layout]) -> Array:
     return _pool(lax.add, x, 0, layout)
 
 
-def reduce_window_max(x: Array, **layout: Any) -> Array:
+def reduce_window_max(x: Array, **layout: Unpack[Layout]) -> Array:
     return _pool(lax.max, x, _extreme(x.dtype, highest=False), layout)
 
 
-def reduce_window_min(x: Array, **layout: Any) -> Array:
+def reduce_window_min(x: Array, **layout: Unpack[Layout]) -> Array:
     return _pool(lax.min, x, _extreme(x.dtype, highest=True), layout)
 
 
-def reduce_window(*operands: Array, jaxpr: Any, consts: Any, **layout: Any) -> list:
+def reduce_window(
+    *operands: Array, jaxpr: Any, consts: Any, **layout: Unpack[Layout]
+) -> list:
     """Pooling with the user's own operation."""
     count = len(operands) // 2
     arrays, starts = operands[:count], operands[count:]
@@ -166,8 +179,9 @@ def _select(
     return windows.fold(step, (windows.elements(padded, 0), label(0)))[1]
 
 
+@accepts(select_prim=among("le", "ge"))
 def select_and_gather_add(
-    tangent: Array, x: Array, *, select_prim: Any, **layout: Any
+    tangent: Array, x: Array, *, select_prim: Any, **layout: Unpack[Layout]
 ) -> Array:
     """The forward derivative of max or min pooling."""
     windows = Windows(x.shape, **layout)
@@ -177,8 +191,9 @@ def select_and_gather_add(
     return _select(windows, x, select_prim, lambda k: windows.elements(padded, k))
 
 
+@accepts(select_prim=among("le", "ge"))
 def select_and_scatter_add(
-    source: Array, x: Array, *, select_prim: Any, **layout: Any
+    source: Array, x: Array, *, select_prim: Any, **layout: Unpack[Layout]
 ) -> Array:
     """The reverse derivative of max or min pooling."""
     if not source.size:
@@ -203,6 +218,7 @@ def select_and_scatter_add(
     return lax.pad(total, zero, [(-low, -high, 0) for low, high, _ in windows.padding])
 
 
+@accepts("out_sharding", precision=in_own_precision)
 def conv_general_dilated(
     lhs: Array,
     rhs: Array,
@@ -215,7 +231,6 @@ def conv_general_dilated(
     feature_group_count: int,
     batch_group_count: int,
     preferred_element_type: Any,
-    **_: Any,
 ) -> Array:
     """A sum over offsets of products that contract the input channels."""
     lhs_spec, rhs_spec, out_spec = dimension_numbers

@@ -1,6 +1,6 @@
 """Loops, branches and errors. They are lowered for one member; masks come later."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import islice
 
@@ -87,9 +87,10 @@ def _counters(step: Graph, count: int) -> list[int]:
 
 
 @control("scan", updates=lambda node: node.ins[: node.params["carries"]])
-def _scan(cx: Context, node: Node, *operands: Array) -> list[Array]:
-    b, (step,), length = cx.b, node.bodies, node.params["length"]
-    count = node.params["carries"]
+def _scan(
+    cx: Context, node: Node, *operands: Array, length: int, reverse: bool
+) -> list[Array]:
+    b, (step,), count = cx.b, node.bodies, node.params["carries"]
     initial, xs = operands[:count], operands[count:]
     if length == 0:
         return [*initial, *map(cx.zeros, node.outs[count:])]
@@ -111,9 +112,7 @@ def _scan(cx: Context, node: Node, *operands: Array) -> list[Array]:
         return [y.holding(list(islice(remaining, len(y.parts)))) for y in stacked]
 
     def body(trip: Value, values: list[Value]) -> list[Value]:
-        i = indices.known(
-            b.op("sub", length - 1, trip) if node.params["reverse"] else trip
-        )
+        i = indices.known(b.op("sub", length - 1, trip) if reverse else trip)
         rows = [x.view(x.shape[1:], lambda at, x=x: x.get((i, *at))) for x in xs]
         results = cx.run(step, [*after(trip, values), *rows])
         made = [y for y in results[count:] if y.size]
@@ -170,9 +169,14 @@ def _cond(cx: Context, node: Node, index: Array) -> list[Array]:
 
 @control("guard")
 def _guard(
-    cx: Context, node: Node, which: Array, detail: Array, *xs: Array
+    cx: Context,
+    node: Node,
+    which: Array,
+    detail: Array,
+    *xs: Array,
+    callback: Callable[..., object],
 ) -> list[Array]:
-    b, callback = cx.b, node.params["callback"]
+    b = cx.b
     failed = b.known(b.convert(which.get(()), BOOL))
     if failed.const != 0:
         if callback not in cx.errors:

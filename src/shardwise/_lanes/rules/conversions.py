@@ -9,6 +9,7 @@ from ..ir import BOOL, Builder, Element, Value, parts_of
 from ..lowering.arrays import Array, part_dtypes
 from ..lowering.context import Context, rule
 from ..lowering.indices import Index, as_value
+from ..parameters import accepts
 from .elementwise import elementwise, mapped
 
 
@@ -23,6 +24,7 @@ def convert(b: Builder, x: Element, dtype: Any) -> Element:
 
 
 @elementwise("convert_element_type", any_dtype=True)
+@accepts("new_dtype", "weak_type", "sharding")
 def _convert(b: Builder, node: Node, x: Element) -> Element:
     return convert(b, x, node.outs[0].dtype)
 
@@ -42,6 +44,7 @@ def _rereads(node: Node) -> tuple[int, ...]:
 
 
 @rule("bitcast_convert_type", access="map", rereads=_rereads)
+@accepts("new_dtype")
 def _bitcast(cx: Context, node: Node, x: Array) -> Array:
     b, (out,) = cx.b, node.outs
     (old,), (new,) = part_dtypes(x.dtype), part_dtypes(out.dtype)

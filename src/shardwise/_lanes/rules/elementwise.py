@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from jax import lax
 
-from ..graph.nodes import Node, graphs_in
+from ..graph.nodes import Graph, Node, graphs_in
 from ..ir import BOOL, Builder, Element, Value, parts_of
 from ..lowering.arrays import (
     SMALL,
@@ -21,6 +21,7 @@ from ..lowering.arrays import (
 from ..lowering.context import Context, rule
 from ..lowering.indices import Index
 from ..lowering.loops import in_memory
+from ..parameters import accepts, among
 
 
 def mapped(
@@ -37,23 +38,22 @@ def mapped(
     return cx.computed(out, compute, *operands)
 
 
-def elementwise(*names: str, any_dtype: bool = False) -> Callable[[Any], Any]:
-    """Registers `function(builder, node, *elements)` for the primitives `names`."""
+def _on_elements(
+    function: Callable[..., Element],
+    cx: Context,
+    node: Node,
+    *operands: Array,
+    **params: object,
+) -> Array:
+    return mapped(cx, node, partial(function, cx.b, node, **params), *operands)
 
-    def register(function: Any) -> Any:
-        def lower(cx: Context, node: Node, *operands: Array) -> Array:
-            return mapped(cx, node, partial(function, cx.b, node), *operands)
 
-        rule(*names, access="map", any_dtype=any_dtype)(lower)
-        return function
-
-    return register
+# Registers `function(builder, node, *elements, **params)`.
+elementwise = partial(rule, adapter=_on_elements, access="map")
 
 
 @rule("scalar", access="map")
-def _scalar(cx: Context, node: Node, *operands: Array) -> list[Array]:
-    function = node.params["function"]
-
+def _scalar(cx: Context, node: Node, *operands: Array, function: Graph) -> list[Array]:
     def compute(index: Index) -> list[Element]:
         return cx.apply(function, [x.broadcast_get(index) for x in operands])
 
@@ -92,6 +92,7 @@ def _binary(b: Builder, node: Node, x: Value, y: Value) -> Value:
 
 
 @elementwise("mul")
+@accepts("out_dtype")
 def _mul(b: Builder, node: Node, x: Value, y: Value) -> Value:
     (dtype,) = part_dtypes(node.outs[0].dtype)
     return binary(b, "mul", b.convert(x, dtype), b.convert(y, dtype))
@@ -125,10 +126,9 @@ def _fma(b: Builder, node: Node, x: Value, y: Value, z: Value) -> Value:
 
 
 @elementwise("multiply_add")
-def _multiply_add(b: Builder, node: Node, *terms: Value) -> Value:
+def _multiply_add(b: Builder, node: Node, *terms: Value, negated: int | None) -> Value:
     x, y, z = (
-        b.op("neg", term) if k == node.params["negated"] else term
-        for k, term in enumerate(terms)
+        b.op("neg", term) if k == negated else term for k, term in enumerate(terms)
     )
     if _constants(node, x, y, z)[2] == 0:
         return b.op("mul", x, y)
@@ -165,7 +165,13 @@ def _rem(b: Builder, node: Node, x: Value, y: Value) -> Value:
     return b.branch(quick, lambda: [exact], lambda: [b.op("rem", x, y)])[0]
 
 
-@elementwise("neg", "sqrt", "floor", "ceil", "clz", "population_count")
+@elementwise("sqrt")
+@accepts("accuracy")  # It is correctly rounded, which meets any demand.
+def _sqrt(b: Builder, node: Node, x: Value) -> Value:
+    return b.op("sqrt", x)
+
+
+@elementwise("neg", "floor", "ceil", "clz", "population_count")
 def _unary(b: Builder, node: Node, x: Value) -> Value:
     return b.op(node.name, x)
 
@@ -181,8 +187,11 @@ def _not(b: Builder, node: Node, x: Value) -> Value:
 
 
 @elementwise("round")
-def _round(b: Builder, node: Node, x: Value) -> Value:
-    even = node.params["rounding_method"] == lax.RoundingMethod.TO_NEAREST_EVEN
+@accepts(rounding_method=among("AWAY_FROM_ZERO", "TO_NEAREST_EVEN"))
+def _round(
+    b: Builder, node: Node, x: Value, *, rounding_method: lax.RoundingMethod
+) -> Value:
+    even = rounding_method == lax.RoundingMethod.TO_NEAREST_EVEN
     return b.op("round_even" if even else "round", x)
 
 
@@ -201,12 +210,12 @@ def _square(b: Builder, node: Node, x: Value) -> Value:
 
 
 @elementwise("integer_pow")
-def _integer_pow(b: Builder, node: Node, x: Value) -> Value:
-    power, result = node.params["y"], b.const(1, x.dtype)
-    for bit in reversed(f"{abs(power):b}"):
+def _integer_pow(b: Builder, node: Node, x: Value, *, y: int) -> Value:
+    result = b.const(1, x.dtype)
+    for bit in reversed(f"{abs(y):b}"):
         result = binary(b, "mul", result, x) if bit == "1" else result
         x = binary(b, "mul", x, x)
-    return b.op("div", 1, result) if power < 0 else result
+    return b.op("div", 1, result) if y < 0 else result
 
 
 @elementwise("is_finite")

@@ -6,16 +6,21 @@ from typing import Any
 import numpy as np
 from jax import lax
 
-from ..graph.nodes import Node, Var
+from ..graph.nodes import Graph, Node, Var
 from ..ir import BOOL, Builder, Element, Value
 from ..lowering import indices
 from ..lowering.arrays import SMALL, Array, Scalars, Stored
 from ..lowering.context import Context, rule
 from ..lowering.indices import Index, Position, all_indices
 from ..lowering.loops import each, in_memory, in_registers, paste
+from ..parameters import accepts, among
 from .elementwise import compare
 
 _Mode = lax.GatherScatterMode
+_windowed = accepts(
+    *("indices_are_sorted", "unique_indices", "out_sharding"),
+    mode=among("CLIP", "FILL_OR_DROP", "PROMISE_IN_BOUNDS"),
+)
 
 
 def _target(node: Node) -> list[Var]:
@@ -34,6 +39,7 @@ def _shifted(b: Builder, start: Index, offset: Index) -> Index:
 
 
 @rule("dynamic_slice", access="view", any_dtype=True)
+@accepts("slice_sizes")
 def _dynamic_slice(cx: Context, node: Node, x: Array, *starts: Array) -> Array:
     shape = node.outs[0].shape
     start = _clamped(cx.b, starts, x, shape)
@@ -112,22 +118,32 @@ def _gather_rereads(node: Node) -> tuple[int, ...]:
 
 
 @rule("gather", access="compute", rereads=_gather_rereads, any_dtype=True)
-def _gather(cx: Context, node: Node, x: Array, starts: Array) -> Array:
-    b, (out,), params = cx.b, node.outs, node.params
-    numbers, sizes = params["dimension_numbers"], params["slice_sizes"]
+@_windowed
+def _gather(
+    cx: Context,
+    node: Node,
+    x: Array,
+    starts: Array,
+    *,
+    dimension_numbers: lax.GatherDimensionNumbers,
+    slice_sizes: Sequence[int],
+    mode: _Mode,
+    fill_value: object,
+) -> Array:
+    b, (out,), numbers = cx.b, node.outs, dimension_numbers
     dropped = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)
     axes = [axis for axis in range(len(x.shape)) if axis not in dropped]
     batching = list(
         zip(numbers.operand_batching_dims, numbers.start_indices_batching_dims)
     )
     fill = None
-    if params["mode"] == _Mode.FILL_OR_DROP:
-        fill = cx.scalar(params["fill_value"], out.dtype)
+    if mode == _Mode.FILL_OR_DROP:
+        fill = cx.scalar(fill_value, out.dtype)
 
     def compute(index: Index) -> Element:
         batch, offset = _separate(index, numbers.offset_dims)
         start, inside = _locate(
-            b, starts, batch, x.shape, sizes, numbers.start_index_map, batching
+            b, starts, batch, x.shape, slice_sizes, numbers.start_index_map, batching
         )
         element = x.get(_within(b, start, axes, offset))
         return element if fill is None else b.select(inside, element, fill)
@@ -143,8 +159,20 @@ def _gather(cx: Context, node: Node, x: Array, starts: Array) -> Array:
     updates=_target,
     any_dtype=True,
 )
-def _scatter(cx: Context, node: Node, x: Array, starts: Array, updates: Array) -> Array:
-    b, numbers = cx.b, node.params["dimension_numbers"]
+@_windowed
+@accepts(update_consts=lambda consts, eqn: not consts)
+def _scatter(
+    cx: Context,
+    node: Node,
+    x: Array,
+    starts: Array,
+    updates: Array,
+    *,
+    dimension_numbers: lax.ScatterDimensionNumbers,
+    mode: _Mode,
+    update_jaxpr: Graph | None,
+) -> Array:
+    b, numbers = cx.b, dimension_numbers
     dropped = (*numbers.inserted_window_dims, *numbers.operand_batching_dims)
     axes = [axis for axis in range(len(x.shape)) if axis not in dropped]
     sizes = [1] * len(x.shape)
@@ -159,9 +187,9 @@ def _scatter(cx: Context, node: Node, x: Array, starts: Array, updates: Array) -
         batch, offset = _separate(index, numbers.update_window_dims)
         start, inside = _locate(b, starts, batch, x.shape, sizes, indexed, batching)
         at, new = _within(b, start, axes, offset), updates.get(index)
-        if "function" in node.params:
-            (new,) = cx.apply(node.params["function"], [target.get(at), new])
-        clipped = node.params["mode"] == _Mode.CLIP
+        if update_jaxpr:
+            (new,) = cx.apply(update_jaxpr, [target.get(at), new])
+        clipped = mode == _Mode.CLIP
         return at, new, b.const(True, BOOL) if clipped else inside
 
     if max(x.size, updates.size) <= SMALL:

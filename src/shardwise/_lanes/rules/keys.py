@@ -4,12 +4,13 @@ from math import prod
 
 import numpy as np
 
-from ..graph.nodes import Node
+from ..graph.nodes import Graph, Node
 from ..ir import Element, parts_of
 from ..lowering import indices
 from ..lowering.arrays import Array, Lazy, Scalars, element_of
 from ..lowering.context import Context, rule
 from ..lowering.indices import Index, all_indices
+from ..parameters import accepts
 from .elementwise import spread
 
 _WORD = np.dtype(np.uint32)
@@ -20,7 +21,7 @@ def _unless_single(node: Node) -> tuple[int, ...]:
 
 
 @rule("draw", access="compute", rereads=_unless_single)
-def _draw(cx: Context, node: Node, keys: Array) -> list[Array]:
+def _draw(cx: Context, node: Node, keys: Array, *, function: Graph) -> list[Array]:
     """A split or a draw of bits. Each element needs only the key and its position."""
     b, rank = cx.b, len(keys.shape)
 
@@ -28,12 +29,13 @@ def _draw(cx: Context, node: Node, keys: Array) -> list[Array]:
         flat = indices.ravel(b, index[rank:], node.outs[0].shape[rank:])
         position = b.convert(indices.as_value(b, flat), _WORD)
         words = parts_of(keys.get(index[:rank]))
-        return cx.apply(node.params["function"], [*words, position])
+        return cx.apply(function, [*words, position])
 
     return spread(cx, node, compute, keys)
 
 
 @rule("random_wrap", access="view")
+@accepts("impl")
 def _wrap(cx: Context, node: Node, words: Array) -> Array:
     (out,) = node.outs
     inner = all_indices(words.shape[len(out.shape) :])

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from math import prod
 from typing import Any
 
+from jax import lax
+
 from ..graph.nodes import Node
 from ..ir import Value
 from ..lowering import indices
@@ -12,6 +14,7 @@ from ..lowering.context import Context, rule
 from ..lowering.indices import Index, all_indices
 from ..lowering.layouts import copying_cost, innermost, is_invariant
 from ..lowering.loops import LONG, each, fold
+from ..parameters import ANY_ORDER, accepts, in_own_precision
 from .elementwise import binary
 
 # Results that are summed side by side, so that they share their operands' loads.
@@ -82,13 +85,26 @@ def _laid_out(
 
 
 @rule("dot_general", access="compute", rereads=_rereads, sequential=_is_short)
-def _dot(cx: Context, node: Node, left: Array, right: Array) -> Array:
+@accepts(
+    "preferred_element_type",
+    "out_sharding",
+    precision=in_own_precision,
+    reduction_order=ANY_ORDER,
+)
+def _dot(
+    cx: Context,
+    node: Node,
+    left: Array,
+    right: Array,
+    *,
+    dimension_numbers: lax.DotDimensionNumbers,
+) -> Array:
     b, (out,) = cx.b, node.outs
     (dtype,) = part_dtypes(out.dtype)
     along = None
     if cx.mode == "within":
         along, (left, right) = _laid_out(cx, node, [left, right])
-    contracted, batch = node.params["dimension_numbers"]
+    contracted, batch = dimension_numbers
     free = [_free_axes(node, 0), _free_axes(node, 1)]
     inner = [left.shape[axis] for axis in contracted[0]]
 

@@ -13,6 +13,7 @@ from ..lowering.arrays import SMALL, Array, Stored, part_dtypes
 from ..lowering.context import Context, rule
 from ..lowering.indices import Index, Position
 from ..lowering.loops import LONG, each, fold
+from ..parameters import ANY_ORDER, accepts
 from .elementwise import binary, compare
 
 _OPERATIONS = {"sum": "add", "prod": "mul"}
@@ -39,8 +40,9 @@ def _merge(kept: Index, reduced: Index, axes: Sequence[int]) -> Index:
     access="compute",
     sequential=_is_short,
 )
-def _reduce(cx: Context, node: Node, x: Array) -> Array:
-    b, axes = cx.b, sorted(node.params["axes"])
+@accepts("out_sharding", reduction_order=ANY_ORDER)
+def _reduce(cx: Context, node: Node, x: Array, *, axes: Sequence[int]) -> Array:
+    b, axes = cx.b, sorted(axes)
     name = node.name.removeprefix("reduce_")
     name, shape = _OPERATIONS.get(name, name), [x.shape[axis] for axis in axes]
     identity = _identity(b, name, *part_dtypes(x.dtype))
@@ -71,8 +73,9 @@ def _reduce(cx: Context, node: Node, x: Array) -> Array:
 
 
 @rule("argmax", "argmin", access="compute", sequential=lambda node: True)
-def _argument(cx: Context, node: Node, x: Array) -> Array:
-    b, (out,), axes = cx.b, node.outs, node.params["axes"]
+@accepts("index_dtype")
+def _argument(cx: Context, node: Node, x: Array, *, axes: Sequence[int]) -> Array:
+    b, (out,) = cx.b, node.outs
     size, largest = x.shape[axes[0]], node.name == "argmax"
     worst = _identity(b, "max" if largest else "min", *part_dtypes(x.dtype))
 
@@ -104,14 +107,16 @@ def _argument(cx: Context, node: Node, x: Array) -> Array:
     access="store",
     sequential=lambda node: True,
 )
-def _cumulative(cx: Context, node: Node, x: Array) -> Array:
-    b, (out,), axis = cx.b, node.outs, node.params["axis"]
+def _cumulative(
+    cx: Context, node: Node, x: Array, *, axis: int, reverse: bool
+) -> Array:
+    b, (out,) = cx.b, node.outs
     name = node.name.removeprefix("cum")
     name, size = _OPERATIONS.get(name, name), x.shape[axis]
     identity = _identity(b, name, *part_dtypes(x.dtype))
 
     def at(kept: Index, i: Position) -> Index:
-        if node.params["reverse"]:
+        if reverse:
             i = indices.add(b, indices.times(b, i, -1), size - 1)
         return _merge(kept, (indices.known(i),), [axis])
 

@@ -11,6 +11,7 @@ from ..lowering.arrays import SMALL, Array, Stored, part_dtypes
 from ..lowering.context import Context, rule
 from ..lowering.indices import Index
 from ..lowering.loops import in_memory, paste
+from ..parameters import accepts
 from .conversions import convert
 
 view = partial(rule, access="view", any_dtype=True)
@@ -25,20 +26,25 @@ def _replace(index: Index, axis: int, *positions: indices.Position) -> Index:
 
 
 @rule("iota", access="compute", any_dtype=True)
-def _iota(cx: Context, node: Node) -> Array:
-    b, (out,), axis = cx.b, node.outs, node.params["dimension"]
-    return cx.free(out, lambda i: convert(b, indices.as_value(b, i[axis]), out.dtype))
+@accepts("shape", "dtype", "sharding")
+def _iota(cx: Context, node: Node, *, dimension: int) -> Array:
+    b, (out,) = cx.b, node.outs
+    return cx.free(
+        out, lambda i: convert(b, indices.as_value(b, i[dimension]), out.dtype)
+    )
 
 
 @rule("empty", "empty2", access="compute", any_dtype=True)
+@accepts("shape", "dtype", "out_sharding", "memory_space")
 def _empty(cx: Context, node: Node) -> Array:
     return cx.zeros(node.outs[0])
 
 
 @rule("platform_index", access="compute")
-def _platform_index(cx: Context, node: Node) -> Array:
-    choices = node.params["platforms"]
-    on_cpu = next(i for i, p in enumerate(choices) if p is None or "cpu" in p)
+def _platform_index(
+    cx: Context, node: Node, *, platforms: Sequence[Sequence[str] | None]
+) -> Array:
+    on_cpu = next(i for i, p in enumerate(platforms) if p is None or "cpu" in p)
     (dtype,) = part_dtypes(node.outs[0].dtype)
     return cx.free(node.outs[0], lambda index: cx.b.const(on_cpu, dtype))
 
@@ -50,8 +56,11 @@ def _barrier(cx: Context, node: Node, *operands: Array) -> Sequence[Array]:
 
 
 @view("broadcast_in_dim", rereads=_if_it_grows)
-def _broadcast(cx: Context, node: Node, x: Array) -> Array:
-    (out,), axes = node.outs, node.params["broadcast_dimensions"]
+@accepts("shape", "sharding")
+def _broadcast(
+    cx: Context, node: Node, x: Array, *, broadcast_dimensions: Sequence[int]
+) -> Array:
+    (out,), axes = node.outs, broadcast_dimensions
     if x.size == out.size and list(axes) == sorted(axes):
         return x.reshape(out.shape)
     result = x.view(out.shape, lambda i: x.broadcast_get(tuple(i[a] for a in axes)))
@@ -60,24 +69,29 @@ def _broadcast(cx: Context, node: Node, x: Array) -> Array:
 
 
 @view("transpose")
-def _transpose(cx: Context, node: Node, x: Array) -> Array:
-    return x.transpose(node.params["permutation"])
+def _transpose(
+    cx: Context, node: Node, x: Array, *, permutation: Sequence[int]
+) -> Array:
+    return x.transpose(permutation)
 
 
 @view("reshape")
-def _reshape(cx: Context, node: Node, x: Array) -> Array:
-    order = node.params["dimensions"]
-    return (x.transpose(order) if order else x).reshape(node.outs[0].shape)
+@accepts("new_sizes", "sharding")
+def _reshape(
+    cx: Context, node: Node, x: Array, *, dimensions: Sequence[int] | None
+) -> Array:
+    return (x.transpose(dimensions) if dimensions else x).reshape(node.outs[0].shape)
 
 
 @view("squeeze")
+@accepts("dimensions")
 def _squeeze(cx: Context, node: Node, x: Array) -> Array:
     return x.reshape(node.outs[0].shape)
 
 
 @view("rev")
-def _reverse(cx: Context, node: Node, x: Array) -> Array:
-    b, axes = cx.b, node.params["dimensions"]
+def _reverse(cx: Context, node: Node, x: Array, *, dimensions: Sequence[int]) -> Array:
+    b, axes = cx.b, dimensions
 
     def get(index: Index) -> Element:
         return x.get(
@@ -91,6 +105,7 @@ def _reverse(cx: Context, node: Node, x: Array) -> Array:
 
 
 @view("tile", rereads=_if_it_grows)
+@accepts("reps")
 def _tile(cx: Context, node: Node, x: Array) -> Array:
     def get(index: Index) -> Element:
         return x.get(tuple(indices.modulo(cx.b, i, n) for i, n in zip(index, x.shape)))
@@ -99,8 +114,8 @@ def _tile(cx: Context, node: Node, x: Array) -> Array:
 
 
 @view("roll", rereads=_if_it_grows)
-def _roll(cx: Context, node: Node, x: Array) -> Array:
-    b, axis, start = cx.b, node.params["axis"], node.params["start"]
+def _roll(cx: Context, node: Node, x: Array, *, axis: int, start: int) -> Array:
+    b = cx.b
 
     def get(index: Index) -> Element:
         at = indices.modulo(b, indices.add(b, index[axis], start), x.shape[axis])
@@ -129,15 +144,24 @@ def _window(
 
 
 @view("slice")
-def _slice(cx: Context, node: Node, x: Array) -> Array:
-    steps = node.params["strides"] or [1] * len(x.shape)
-    return _window(cx, x, node.params["start_indices"], steps, node.outs[0].shape)
+@accepts("limit_indices")
+def _slice(
+    cx: Context,
+    node: Node,
+    x: Array,
+    *,
+    start_indices: Sequence[int],
+    strides: Sequence[int] | None,
+) -> Array:
+    steps = strides or [1] * len(x.shape)
+    return _window(cx, x, start_indices, steps, node.outs[0].shape)
 
 
 @view("split")
-def _split(cx: Context, node: Node, x: Array) -> list[Array]:
-    axis, rank = node.params["axis"], len(x.shape)
-    offsets = accumulate(node.params["sizes"], initial=0)
+def _split(
+    cx: Context, node: Node, x: Array, *, axis: int, sizes: Sequence[int]
+) -> list[Array]:
+    rank, offsets = len(x.shape), accumulate(sizes, initial=0)
     return [
         _window(
             cx, x, [offset * (a == axis) for a in range(rank)], [1] * rank, out.shape
@@ -147,8 +171,7 @@ def _split(cx: Context, node: Node, x: Array) -> list[Array]:
 
 
 @view("unstack")
-def _unstack(cx: Context, node: Node, x: Array) -> list[Array]:
-    axis = node.params["axis"]
+def _unstack(cx: Context, node: Node, x: Array, *, axis: int) -> list[Array]:
     return [
         x.view(out.shape, lambda i, k=k: x.get((*i[:axis], k, *i[axis:])))
         for k, out in enumerate(node.outs)
@@ -174,20 +197,27 @@ def _join(cx: Context, out: Var, pieces: Sequence[Array], axis: int) -> Array:
 
 
 @rule("concatenate", access="store", any_dtype=True)
-def _concatenate(cx: Context, node: Node, *pieces: Array) -> Array:
-    return _join(cx, node.outs[0], pieces, node.params["dimension"])
+def _concatenate(cx: Context, node: Node, *pieces: Array, dimension: int) -> Array:
+    return _join(cx, node.outs[0], pieces, dimension)
 
 
 @rule("stack", access="store", any_dtype=True)
-def _stack(cx: Context, node: Node, *pieces: Array) -> Array:
-    axis, shape = node.params["axis"], pieces[0].shape
+def _stack(cx: Context, node: Node, *pieces: Array, axis: int) -> Array:
+    shape = pieces[0].shape
     raised = [piece.reshape((*shape[:axis], 1, *shape[axis:])) for piece in pieces]
     return _join(cx, node.outs[0], raised, axis)
 
 
 @rule("pad", access="store", any_dtype=True)
-def _pad(cx: Context, node: Node, x: Array, padding: Array) -> Array:
-    (out,), config = node.outs, node.params["padding_config"]
+def _pad(
+    cx: Context,
+    node: Node,
+    x: Array,
+    padding: Array,
+    *,
+    padding_config: Sequence[tuple[int, int, int]],
+) -> Array:
+    (out,), config = node.outs, padding_config
     steps = [int(interior) + 1 for _, _, interior in config]
     # Negative padding cuts elements off. These are the ones that remain, on each axis.
     kept = [
