@@ -12,6 +12,7 @@ from jax import lax
 from support.lanes import Case, assert_matches_vmap, avx2, on_lanes, plan_of
 
 from shardwise import _lanes
+from shardwise._lanes import tuning
 
 COUNTS = np.arange(21, dtype=np.int32)
 
@@ -62,6 +63,13 @@ def test_members_with_50_megabytes_of_state_take_turns():
     assert plan_of(replace(case, members=10**6)).scratch < 3 * 50e6
     expected = [sum(i + n for i in range(5 + n)) for n in range(5)]
     np.testing.assert_array_equal(on_lanes(case)[0][0][0], expected)
+
+
+@pytest.mark.parametrize("cores", [1, 3])
+def test_a_kernel_takes_as_many_threads_as_there_are_cores(monkeypatch, cores):
+    monkeypatch.setattr(tuning, "available_cores", lambda: cores)
+    case = Case(_with_state(500), (COUNTS,))
+    assert plan_of(replace(case, members=10**6)).threads == cores
 
 
 def test_python_threads_may_compile_and_call_at_once():

@@ -3,13 +3,14 @@
 jaxpr -> graph -> lane IR (lowering, rules) -> passes -> plan -> llvm
 """
 
+from shardwise._machine import available_cores
+
 from .graph.definitions import error_callback, expand
 from .kernel import Faults, member_index, run_kernel
 from .llvm.disk import folder as cache_folder
 from .llvm.target import host, unsupported_platform
 from .settings import DEFAULT_SETTINGS, Settings, current_settings, settings
 from .support import Obstacle, may_fail, obstacle, source_line, too_large
-from .tuning import available_cores
 
 __all__ = [
     "DEFAULT_SETTINGS",

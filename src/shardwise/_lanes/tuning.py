@@ -3,9 +3,10 @@
 These choices depend on the member count and the machine, and none changes a result.
 """
 
-import os
 from collections import Counter
 from collections.abc import Callable
+
+from shardwise._machine import available_cores
 
 from .ir import BOOL, Mode, Op, Program, walk
 from .ir.editing import nested
@@ -33,13 +34,6 @@ def _lane_bytes(ops: list[Op]) -> int:
     results = (result for op in ops for result in op.results if result.dtype != BOOL)
     sizes = Counter(result.dtype.itemsize for result in results)
     return 8 if sizes[8] > sizes[4] else 4
-
-
-def available_cores() -> int:
-    """A batch job may be confined to a few of the machine's cores."""
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
 
 
 def _may_run_long(program: Program, members: int) -> bool:
