@@ -21,6 +21,14 @@ def test_report_names_versions_devices_and_the_cache(capsys, monkeypatch, tmp_pa
     assert facts["ensemble"] == "ok: agrees with vmap, on lanes"
 
 
+def test_report_says_why_the_cache_is_off(capsys, monkeypatch, tmp_path):
+    monkeypatch.setenv("SHARDWISE_CACHE_DIR", str(tmp_path))
+    tmp_path.chmod(0o777)
+    status, facts = report(capsys)
+
+    assert (status, facts["cache"]) == (0, f"off: another user can write to {tmp_path}")
+
+
 def test_a_wrong_result_fails_the_self_check(capsys, monkeypatch):
     def reversed_ensemble(member):
         return lambda keys: jax.jit(jax.vmap(member))(keys[::-1])

@@ -15,6 +15,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import shardwise as sw
 from shardwise import _lanes
+from shardwise._machine import available_cores, available_memory
 
 _PACKAGES = ("jax", "jaxlib", "llvmlite", "numpy", "zarr", "xarray")
 _VECTOR_FEATURES = ("+avx", "+fma", "+neon", "+sve")
@@ -27,6 +28,13 @@ def _version(package: str) -> str:
         return "not installed"
 
 
+def _cache() -> str:
+    try:
+        return str(_lanes.cache_folder() or "off")
+    except OSError as error:
+        return f"off: {error}"
+
+
 def _facts() -> dict[str, object]:
     cpu, problem = _lanes.host(), _lanes.unsupported_platform()
     features = [
@@ -37,11 +45,12 @@ def _facts() -> dict[str, object]:
         "shardwise": sw.__version__,
         "python": f"{platform.python_version()} on {platform.platform()}",
         **{package: _version(package) for package in _PACKAGES},
-        "cpu": f"{cpu.cpu}, {_lanes.available_cores()} cores",
+        "cpu": f"{cpu.cpu}, {available_cores()} cores",
+        "memory": f"{available_memory() / 2**30:,.1f} GiB available",
         "features": " ".join(sorted(features)) or "none known",
         "lanes": f"unavailable: {problem}" if problem else cpu.name,
         "devices": ", ".join(f"{count} x {kind}" for kind, count in kinds.items()),
-        "cache": _lanes.cache_folder() or "off",
+        "cache": "off" if problem else _cache(),
     }
 
 

@@ -16,7 +16,7 @@ from shardwise import _compat
 
 from .graph.flatten import flatten
 from .ir import Mode, Program
-from .llvm import jit
+from .llvm import abi, loader
 from .llvm.module import modules
 from .lowering.arrays import SMALL
 from .lowering.program import lower
@@ -61,7 +61,7 @@ class Faults:
 
 _lock = threading.RLock()
 _programs: WeakKeyDictionary[Any, dict[Any, Program]] = WeakKeyDictionary()
-_targets: WeakKeyDictionary[Program, dict[Any, str]] = WeakKeyDictionary()
+_codes: WeakKeyDictionary[Program, dict[Any, str]] = WeakKeyDictionary()
 
 
 def program_of(
@@ -95,11 +95,11 @@ def _known(
     )
 
 
-def _target_name(plan: Plan) -> str:
-    known = _targets.setdefault(plan.program, {})
+def _code_of(plan: Plan) -> str:
+    known = _codes.setdefault(plan.program, {})
     key = (plan.target, plan.block, plan.checked)
     if key not in known:
-        known[key] = jit.register(modules(plan), plan.target)
+        known[key] = loader.packed(modules(plan), plan.target)
     return known[key]
 
 
@@ -165,10 +165,11 @@ def run_kernel(
             members,
             current_settings(),
         )
-        name = _target_name(plan)
+        code = _code_of(plan)
     if plan.faults:
         types.append(jax.ShapeDtypeStruct((members, 2), np.int32))
-    numbers = np.array([members, plan.threads, plan.grain], np.int32)
-    results = list(jax.ffi.ffi_call(name, types)(*operands, numbers))
+    launch = abi.Launch(members=members, threads=plan.threads, grain=plan.grain)
+    operands.append(np.frombuffer(bytes(launch), np.int32))
+    results = list(jax.ffi.ffi_call(loader.TARGET, types)(*operands, code=code))
     faults = Faults(results.pop(), tuple(plan.program.errors)) if plan.faults else None
     return list(map(_result, results, outs)), faults

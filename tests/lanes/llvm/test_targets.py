@@ -15,6 +15,7 @@ from support import fuzz, rule_cases
 from support.lanes import Case, plan_of
 
 from shardwise._lanes.llvm import jit, target
+from shardwise._lanes.llvm.handler import handler_module
 from shardwise._lanes.llvm.module import modules
 from shardwise._lanes.llvm.target import Target
 
@@ -56,7 +57,7 @@ def walker(key, table):
 )
 def test_a_kernel_and_its_handler_become_object_files(cpu, machine):
     args = jax.random.split(jax.random.key(0), 999), np.ones((999, 20), np.float32)
-    for text in modules(plan_of(Case(walker, args), target=cpu)):
+    for text in *modules(plan_of(Case(walker, args), target=cpu)), handler_module(cpu):
         assert machine_of(jit.object_code(text, cpu)) == machine
 
 

@@ -2,38 +2,107 @@
 
 An entry is a file named by its key. It holds a SHA-256 of the key and the object code,
 and then the code. It appears by an atomic rename, so writers need no lock.
+
+What is read from here is executed, so nothing is used that another user, root aside,
+could have written or put in place.
 """
 
 import hashlib
+import logging
 import os
+import re
+import stat
 import tempfile
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 import platformdirs
 
 MAX_BYTES = 256 * 2**20
+KEY_DIGITS = 40
 _SUFFIX = ".kernel"
+# An entry, or what a killed writer left behind. The folder may hold other things too.
+_OURS = re.compile(rf"([0-9a-f]{{{KEY_DIGITS}}}|partial-\w{{8}})\{_SUFFIX}")
+
+# A later change of directory does not move the cache.
+_absolute = cache(Path.absolute)
+_say_once = cache(logging.getLogger("shardwise").warning)
+
+
+class UnusableCacheError(OSError):
+    """The cache has no place, or one that is not safe."""
 
 
 def folder() -> Path | None:
-    """Where the cache is. `SHARDWISE_CACHE_DIR` moves it or, if empty, turns it off."""
+    """The cache's folder, made if need be, or an `OSError` that says why not.
+
+    `SHARDWISE_CACHE_DIR` moves it or, if empty, turns it off.
+    """
     chosen = os.environ.get("SHARDWISE_CACHE_DIR")
-    if chosen is None:
-        return platformdirs.user_cache_path("shardwise") / "kernels"
-    return Path(chosen) if chosen else None
+    if chosen == "":
+        return None
+    if chosen and "://" in chosen:
+        raise UnusableCacheError(f"{chosen} is not on a mounted file system")
+    try:
+        path = Path(chosen or platformdirs.user_cache_path("shardwise") / "kernels")
+        path = path.expanduser()
+    except RuntimeError as error:
+        raise UnusableCacheError("there is no home folder") from error
+    # Links are followed once, here, so that the path which is checked is the one used.
+    home = Path(os.path.realpath(_absolute(path)))
+    for step in *reversed(home.parents), home:
+        if not os.path.lexists(step):
+            with suppress(FileExistsError):
+                step.mkdir(0o700)
+                step.chmod(0o700)  # The umask may have taken the owner's own rights.
+        status = step.lstat()
+        if not stat.S_ISDIR(status.st_mode):
+            raise UnusableCacheError(f"{step} is not a folder")
+        # In a sticky folder, such as /tmp, others cannot replace what is ours.
+        sticky = step != home and bool(status.st_mode & stat.S_ISVTX)
+        if not _is_protected(status, sticky):
+            raise UnusableCacheError(f"another user can write to {step}")
+    return home
+
+
+def _is_protected(status: os.stat_result, sticky: bool = False) -> bool:
+    shared = status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+    return status.st_uid in (0, os.geteuid()) and (sticky or not shared)
+
+
+def _usable_folder() -> Path | None:
+    try:
+        return folder()
+    except UnusableCacheError as error:
+        _say_once(
+            f"shardwise keeps no cache of kernels, because {error}. Set"
+            " SHARDWISE_CACHE_DIR to a private folder, or to nothing for no cache."
+        )
+    except OSError:
+        pass
+    return None
 
 
 def _checksum(key: str, code: bytes) -> bytes:
     return hashlib.sha256(key.encode() + code).digest()
 
 
+def _open_plainly(path: str, flags: int) -> int:
+    """Follows no link, and waits for no pipe."""
+    return os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK)
+
+
 def load(key: str) -> bytes | None:
-    if (home := folder()) is None:
+    if (home := _usable_folder()) is None:
         return None
     path = home / (key + _SUFFIX)
     try:
-        data = path.read_bytes()
+        with open(path, "rb", opener=_open_plainly) as file:
+            status = os.fstat(file.fileno())
+            if not (stat.S_ISREG(status.st_mode) and _is_protected(status)):
+                return None
+            data = file.read()
     except OSError:
         return None
     if data[:32] != _checksum(key, data[32:]):
@@ -44,26 +113,28 @@ def load(key: str) -> bytes | None:
 
 
 def save(key: str, code: bytes) -> None:
-    if (home := folder()) is None:
+    if (home := _usable_folder()) is None:
         return
     with suppress(OSError):
-        # What is read from here is executed, so only its owner may write to it.
-        home.mkdir(mode=0o700, parents=True, exist_ok=True)
-        # With this suffix, what a killed writer leaves behind is evicted in its turn.
         handle, temporary = tempfile.mkstemp(_SUFFIX, "partial-", home)
-        with open(handle, "wb") as file:
-            file.write(_checksum(key, code) + code)
-        os.replace(temporary, home / (key + _SUFFIX))
+        try:
+            with open(handle, "wb") as file:
+                os.fchmod(handle, 0o600)
+                file.write(_checksum(key, code) + code)
+            os.replace(temporary, home / (key + _SUFFIX))
+        except OSError:
+            os.unlink(temporary)
         _evict(home)
 
 
 def _evict(home: Path) -> None:
     entries = []
     for entry in os.scandir(home):
-        if entry.name.endswith(_SUFFIX):
+        if _OURS.fullmatch(entry.name):
             with suppress(OSError):
-                status = entry.stat()
-                entries.append((status.st_mtime, status.st_size, entry.path))
+                status = entry.stat(follow_symlinks=False)
+                if stat.S_ISREG(status.st_mode) and status.st_uid == os.geteuid():
+                    entries.append((status.st_mtime, status.st_size, entry.path))
     total = 0
     for _, size, path in sorted(entries, reverse=True):
         total += size

@@ -1,22 +1,18 @@
-"""Compiles a kernel, loads it into this process and registers it with XLA."""
+"""Compiles LLVM text to object code for any target, unless a cache has it."""
 
-import ctypes
 import hashlib
 import threading
-from collections.abc import Sequence
 from functools import cache
-from typing import Any
 
-import jax
 import llvmlite
 import llvmlite.binding as llvm
 
 from . import disk
 from .target import Target
 
+_RECENT = 512
 _lock = threading.Lock()
-# XLA cannot forget a target, so its code stays loaded for the life of the process.
-_loaded: dict[str, Any] = {}
+_recent: dict[str, bytes] = {}  # The least recently used comes first.
 
 
 @cache
@@ -28,13 +24,6 @@ def _machine(target: Target) -> llvm.TargetMachine:
     )
 
 
-@cache
-def _linker() -> Any:
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    return llvm.create_lljit_compiler(use_jit_link=True)
-
-
 def object_code(text: str, target: Target) -> bytes:
     # The lane IR is optimised already, so only LLVM's back end runs.
     machine = _machine(target)
@@ -44,42 +33,19 @@ def object_code(text: str, target: Target) -> bytes:
         return machine.emit_object(module)
 
 
-def _digest(target: Target, *texts: str) -> str:
+def digest(target: Target, text: str) -> str:
     versions = f"{target} {llvmlite.__version__} {llvm.llvm_version_info}"
-    return hashlib.sha256("\n".join([versions, *texts]).encode()).hexdigest()[:40]
+    return hashlib.sha256(f"{versions}\n{text}".encode()).hexdigest()[: disk.KEY_DIGITS]
 
 
-def _cached_code(text: str, target: Target) -> bytes:
-    key = _digest(target, text)
-    code = disk.load(key)
-    if code is None:
-        code = object_code(text, target)
-        disk.save(key, code)
-    return code
-
-
-_common_code = cache(_cached_code)
-
-
-def register(modules: Sequence[str], target: Target) -> str:
-    """The name of the FFI target that runs a kernel's module and its common ones.
-
-    It comes from their content, so it means the same code in every process, as JAX's
-    persistent compilation cache requires.
-    """
-    name = f"shardwise_{_digest(target, *modules)}"
+def cached_code(text: str, target: Target) -> bytes:
+    key = digest(target, text)
     with _lock:
-        if name not in _loaded:
-            builder = llvm.JITLibraryBuilder().add_current_process()
-            builder.add_object_img(_cached_code(modules[0], target))
-            for text in modules[1:]:
-                builder.add_object_img(_common_code(text, target))
-            library = builder.export_symbol("handler").link(_linker(), name)
-            handler = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(
-                library["handler"]
-            )
-            jax.ffi.register_ffi_target(
-                name, jax.ffi.pycapsule(handler), platform="cpu"
-            )
-            _loaded[name] = library
-    return name
+        code = _recent.pop(key, None) or disk.load(key)
+        if code is None:
+            code = object_code(text, target)
+            disk.save(key, code)
+        _recent[key] = code
+        if len(_recent) > _RECENT:
+            del _recent[next(iter(_recent))]
+    return code

@@ -1,0 +1,154 @@
+"""The structures that XLA, the handler, the loader and a kernel pass to each other.
+
+Each is declared here alone, and `handler.ll` gets its offsets from these classes. XLA's
+have the names that they have in `xla/ffi/api/c_api.h`, which jaxlib ships, less the
+prefix `XLA_FFI_`. A field that starts with an underscore only holds a place.
+"""
+
+import ctypes
+from ctypes import (
+    CFUNCTYPE,
+    POINTER,
+    Structure,
+    c_char_p,
+    c_int32,
+    c_int64,
+    c_size_t,
+    c_void_p,
+)
+
+# The version that the declarations below follow: that of the oldest supported JAX. XLA
+# refuses a handler whose version it no longer supports.
+API_MAJOR, API_MINOR = 0, 3
+
+ENUMS = {
+    "Extension_Metadata": 1,
+    "AttrType_STRING": 4,
+    "ExecutionStage_INSTANTIATE": 0,
+    "Error_Code_RESOURCE_EXHAUSTED": 8,
+    "Error_Code_FAILED_PRECONDITION": 9,
+}
+
+XLA: dict[str, type[Structure]] = {}
+
+
+def _structure(name: str, /, **fields: type) -> type[Structure]:
+    return type(name, (Structure,), {"_fields_": list(fields.items())})
+
+
+def _bare(name: str, /, **fields: type) -> type[Structure]:
+    XLA[name] = _structure(name, **fields)
+    return XLA[name]
+
+
+def _sized(name: str, /, **fields: type) -> type[Structure]:
+    """Most of XLA's structures start with the same two fields."""
+    return _bare(name, struct_size=c_size_t, extension_start=c_void_p, **fields)
+
+
+_Function = CFUNCTYPE(c_void_p, c_void_p)  # From its arguments to an error, or null.
+
+Version = _sized("Api_Version", major_version=c_int32, minor_version=c_int32)
+Api = _sized(
+    "Api",
+    api_version=Version,
+    internal_api=c_void_p,
+    XLA_FFI_Error_Create=_Function,
+    _error_details=c_void_p,
+    XLA_FFI_Error_Destroy=_Function,
+    _handler_register=c_void_p,
+    _stream_get=c_void_p,
+    _type_register=c_void_p,
+    _context_get=c_void_p,
+    XLA_FFI_State_Set=_Function,
+    XLA_FFI_State_Get=_Function,
+    _memory_allocate=c_void_p,
+    _memory_free=c_void_p,
+    XLA_FFI_ThreadPool_Schedule=_Function,
+    XLA_FFI_ThreadPool_NumThreads=_Function,
+)
+Span = _bare("ByteSpan", ptr=c_void_p, len=c_size_t)
+CallFrame = _sized(
+    "CallFrame",
+    api=POINTER(Api),
+    ctx=c_void_p,
+    stage=c_int32,
+    args=_sized("Args", size=c_int64, types=c_void_p, args=c_void_p),
+    rets=_sized("Rets", size=c_int64, types=c_void_p, rets=c_void_p),
+    attrs=_sized(
+        "Attrs",
+        size=c_int64,
+        types=POINTER(c_int32),
+        names=c_void_p,
+        attrs=POINTER(POINTER(Span)),
+    ),
+)
+TypeId = _bare("TypeId", type_id=c_int64)
+TypeInfo = _sized("TypeInfo", deleter=c_void_p)
+ErrorCreate = _sized("Error_Create_Args", message=c_char_p, errc=c_int32)
+_STATE = {"ctx": c_void_p, "stage": c_int32, "type_id": c_void_p, "state": c_void_p}
+StateSet = _sized("State_Set_Args", **_STATE)
+_sized("State_Get_Args", **_STATE)
+_sized("Error_Destroy_Args", error=c_void_p)
+_sized("ThreadPool_Schedule_Args", ctx=c_void_p, task=c_void_p, data=c_void_p)
+_sized("ThreadPool_NumThreads_Args", ctx=c_void_p, num_threads=c_void_p)
+_sized("Buffer", dtype=c_int32, data=c_void_p)
+_bare("Metadata", struct_size=c_size_t, api_version=Version, traits=c_int32)
+_bare(
+    "Metadata_Extension",
+    extension_base=_structure(
+        "Link", struct_size=c_size_t, type=c_int32, next=c_void_p
+    ),
+    metadata=c_void_p,
+)
+
+# What a kernel's module exports. The loader counts the executables that it has given
+# the kernel to, and nothing else may write that count. The handler keeps `balance`
+# atomically: one less for each of those that is gone, one more for each job under way.
+Kernel = _structure(
+    "Kernel",
+    function=c_void_p,
+    no_memory=c_void_p,
+    arguments=c_int64,
+    results=c_int64,
+    scratch_bytes=c_int64,
+    given=c_int64,
+    balance=c_int64,
+)
+# A call's last operand: `threads` is the most that are worth using, and `grain` is how
+# many members a thread claims at a time.
+Launch = _structure("Launch", members=c_int32, threads=c_int32, grain=c_int32)
+# One call, which the threads that hold it share. Its buffers' addresses follow it.
+Job = _structure(
+    "Job",
+    next=c_int64,
+    done=c_int64,
+    holders=c_int64,
+    members=c_int64,
+    grain=c_int64,
+    kernel=c_void_p,
+    buffers=c_void_p * 0,
+)
+# What the handler asks of the loader, and the answer.
+Loading = _structure("Loading", frame=POINTER(CallFrame), error=c_void_p)
+Loader = CFUNCTYPE(None, POINTER(Loading))
+
+
+def offsets(structure: type[Structure], start: int = 0) -> dict[str, int]:
+    """Where each field starts. The field `b` of a field `a` is named `a.b`."""
+    found = {}
+    for name, kind, *_ in structure._fields_:
+        found[name] = at = start + getattr(structure, name).offset
+        if issubclass(kind, Structure):
+            found |= {f"{name}.{k}": v for k, v in offsets(kind, at).items()}
+    return found
+
+
+def constants() -> dict[str, int]:
+    """Numbers for LLVM text: `Job` is that structure's size, `Job.done` an offset."""
+    found = {"API_MAJOR": API_MAJOR, "API_MINOR": API_MINOR, **ENUMS}
+    for structure in *XLA.values(), Kernel, Launch, Job, Loading:
+        name = structure.__name__
+        found[name] = ctypes.sizeof(structure)
+        found |= {f"{name}.{field}": at for field, at in offsets(structure).items()}
+    return found
