@@ -13,12 +13,7 @@ import jax
 from jax.extend.core import ClosedJaxpr
 from jax.interpreters import ad
 
-from .._compat import (
-    extend_axis_env_nd,
-    jvp_jaxpr,
-    no_mesh,
-)
-from .custom_gradients import has_custom_vjp, with_shared_rules
+from .custom_gradients import has_custom_vjp, jvp_of_member
 from .jaxprs import Mask, has_effects, invert, merge, prune
 from .layout import Layout
 from .primitive import bind, bind_pruned, ensemble_p
@@ -41,13 +36,9 @@ def _jvp(
         fixed = list(compress(primals, invert(moving)))
         g = lambda *xs: f(*merge(moving, fixed, xs))
         return jax.jvp(g, list(compress(primals, moving)), tangents)
-    member = with_shared_rules(jaxpr, layout.mapped, layout.axis, layout.size)
-    with no_mesh(), extend_axis_env_nd([(layout.axis, layout.size)]):
-        both, moved = jvp_jaxpr(member, moving, False)
+    both, moved = jvp_of_member(jaxpr, layout, moving)
     rule = _with_residuals if has_effects(both) else _with_recomputation
-    outs, out_tangents = rule(
-        jaxpr, both, layout, primals, tangents, moving, tuple(moved)
-    )
+    outs, out_tangents = rule(jaxpr, both, layout, primals, tangents, moving, moved)
     zeros = (
         ad.Zero(jax.typeof(x).to_tangent_aval()) for x in compress(outs, invert(moved))
     )
@@ -60,7 +51,7 @@ def _split(
     """The part of a `jvp` that gives results and residuals, and its linear part."""
     linear = tuple(i >= len(layout.mapped) for i in range(len(both.in_avals)))
     tangents = [False] * len(layout.out_mapped) + [True] * sum(moved)
-    return split_linear(both, linear, layout, tangents)
+    return split_linear(both, linear, layout.axis, layout.size, tangents)
 
 
 def _with_recomputation(

@@ -1,17 +1,19 @@
 """vmap of an ensemble, which is also how one ensemble runs inside another."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import compress
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import ClosedJaxpr
 from jax.interpreters import batching
 
 from .._compat import NamedAxisEffect
 from .custom_gradients import has_shared_rules
+from .hoisting import has_shared_work, is_inexact
 from .jaxprs import Mask, evaluate, invert, merge, struct, trace
 from .layout import Layout
 from .primitive import bind, ensemble_p
@@ -93,6 +95,35 @@ def _inside(
     return [jnp.swapaxes(x, 0, 1) if m else x for x, m in zip(outs, layout.out_mapped)]
 
 
+def _differentiated_inside(
+    quick: Callable[..., list[Any]],
+    jaxpr: ClosedJaxpr,
+    layout: Layout,
+    args: Sequence[Any],
+    batched: Mask,
+    axis: Any,
+) -> list[Any]:
+    """`quick(*args)`, unless that would transpose shared work for each copy or turn."""
+
+    def is_needed(moving: Iterable[bool]) -> bool:
+        moving = tuple(moving)
+        has_work = has_shared_work(jaxpr, layout.mapped, moving, layout.axis)
+        return has_work or has_shared_rules(jaxpr, layout, moving)
+
+    def rule(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
+        moving = [type(t) is not SymbolicZero for t in tangents]
+        inside = lambda *args: _inside(jaxpr, layout, args, batched, axis)
+        f = inside if is_needed(moving) else quick
+        g = lambda *xs: f(*merge(moving, compress(primals, invert(moving)), xs))
+        return jax.jvp(g, [*compress(primals, moving)], [*compress(tangents, moving)])
+
+    if not is_needed(map(is_inexact, jaxpr.in_avals)):
+        return quick(*args)
+    f = jax.custom_jvp(quick)
+    f.defjvp(rule, symbolic_zeros=True)
+    return f(*args)
+
+
 def _led_by(x: Any, mesh_axes: Any) -> Any:
     """Reshard `x` so that its leading axis, and no other, lies along `mesh_axes`."""
     sharding = jax.typeof(x).sharding.update(spec=jax.sharding.PartitionSpec(mesh_axes))
@@ -121,15 +152,17 @@ def _batch(
     typed = layout.placement and layout.placement.is_typed  # Reshapes need a spec.
     cheap = copied * axis.size * layout.size <= _MOST_COPIED and not typed
     talking = axis.name != layout.axis and NamedAxisEffect(axis.name) in jaxpr.effects
-    if talking or (any(batched) and has_shared_rules(jaxpr, layout)):
+    if talking:
         outs = _inside(jaxpr, layout, args, batched, axis)
     elif not any(batched):
         outs = ensemble_p.bind(*args, jaxpr=jaxpr, layout=layout)
         return outs, [None] * len(outs)
-    elif independent and cheap and layout.size < _FULL:
-        outs = _flattened(jaxpr, layout, args, batched, axis.size)
     else:
-        outs = _in_turn(jaxpr, layout, args, batched)
+        if independent and cheap and layout.size < _FULL:
+            quick = lambda *args: _flattened(jaxpr, layout, args, batched, axis.size)
+        else:
+            quick = lambda *args: _in_turn(jaxpr, layout, args, batched)
+        outs = _differentiated_inside(quick, jaxpr, layout, args, batched, axis)
     if axis.explicit_mesh_axis:
         outs = [_led_by(x, axis.explicit_mesh_axis) for x in outs]
     return outs, [0] * len(outs)

@@ -1,14 +1,15 @@
 """The member that carries cotangents backward.
 
 Every member treats a shared value as its own copy. So the cotangent of a shared result
-goes to one member, and that of a shared input is a `psum` over all of them.
+goes to one member, and that of a shared input is a `psum` over all of them. Work on
+shared values alone is the exception: see `totals`.
 """
 
-from collections.abc import Hashable, Sequence
-from itertools import compress
+import functools
+from collections.abc import Hashable, Iterable, Sequence
+from itertools import compress, zip_longest
 from typing import Any
 
-import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 from jax.interpreters import ad
@@ -22,9 +23,11 @@ from .._compat import (
     weakref_lru_cache,
 )
 from .._trace.jaxprs import interpret, rebind
+from .hoisting import hoisted
 from .jaxprs import Mask, evaluate, inline, invert, merge, trace
 from .layout import Layout
 from .planning import Policy, is_barrier
+from .totals import for_first_member, with_totals
 from .variation import Variation, mask_of
 
 # Members may each carry a cotangent of up to this many numbers from step to step.
@@ -32,15 +35,11 @@ _LARGE = 256
 
 
 def split_linear(
-    jaxpr: ClosedJaxpr, linear: Mask, layout: Layout, instantiate: Any
+    jaxpr: ClosedJaxpr, linear: Mask, axis: Hashable, size: int, instantiate: Any
 ) -> tuple[ClosedJaxpr, ClosedJaxpr]:
     """The part of `jaxpr` that ends with residuals, and the part linear in the rest."""
-    with no_mesh(), extend_axis_env_nd([(layout.axis, layout.size)]):
+    with no_mesh(), extend_axis_env_nd([(axis, size)]):
         return partial_eval_jaxpr_nounits(jaxpr, linear, instantiate)[:2]
-
-
-def for_first_member(x: Any, axis: Hashable) -> Any:
-    return lax.select(lax.axis_index(axis) == 0, x, jnp.zeros_like(x))
 
 
 def _summing_each_step(
@@ -96,6 +95,21 @@ def _summing_each_step(
     )
 
 
+def pull_back(
+    closed: ClosedJaxpr, residuals: Sequence[Any], given: Mask, seeds: Iterable[Any]
+) -> list[Any]:
+    """The cotangents of the inputs after `residuals`, or None for those that are zero.
+
+    `seeds` are the cotangents of the `given` results.
+    """
+    in_avals: Any = closed.in_avals[len(residuals) :]
+    out_avals: Any = closed.out_avals
+    cotangents = merge(given, map(ad.Zero, compress(out_avals, invert(given))), seeds)
+    inputs = [*residuals, *map(ad.UndefinedPrimal, in_avals)]
+    results = backward_pass(closed.jaxpr, False, closed.consts, inputs, cotangents)
+    return [None if type(x) is ad.Zero else x for x in results[len(residuals) :]]
+
+
 @weakref_lru_cache
 def transposed(
     jaxpr: ClosedJaxpr, layout: Layout, linear: Mask, given: Mask
@@ -104,30 +118,37 @@ def transposed(
 
     The mask says which `linear` inputs get a cotangent that is not plainly zero.
     """
-    axis, fixed = layout.axis, invert(linear)
-    known, rest = split_linear(jaxpr, linear, layout, True)
-    saved = Variation(axis, pooled=False)(known, tuple(compress(layout.mapped, fixed)))
-    linear_mapped = tuple(compress(layout.mapped, linear))
-    moving = (False,) * len(saved) + (True,) * len(linear_mapped)
-    rest = _summing_each_step(rest, saved + linear_mapped, moving, layout)
-    in_avals: Any = jaxpr.in_avals
-    out_avals: Any = jaxpr.out_avals
+    axis, size, fixed = layout.axis, layout.size, invert(linear)
+    alone = size == 1 and not any(layout.mapped + layout.out_mapped)
+    if not alone:
+        jaxpr = hoisted(jaxpr, layout.mapped, linear, axis, size)
+    known, rest = split_linear(jaxpr, linear, axis, size, True)
+    variation = Variation(axis, pooled=False, unchecked=True)
+    saved = variation(known, tuple(compress(layout.mapped, fixed)))
+    own = tuple(compress(layout.mapped, linear))
+    mapped, moving = saved + own, (False,) * len(saved) + (True,) * len(own)
+    if not alone:
+        rest = with_totals(rest, mapped, moving, axis, size)
+    more = len(rest.in_avals) - len(mapped)
+    rest = _summing_each_step(
+        rest, mapped + (False,) * more, moving + (True,) * more, layout
+    )
     nonzero: list[bool] = []
 
     def member(*args: Any) -> list[Any]:
         residuals = evaluate(known, *args[: sum(fixed)])
-        seeds = zip(args[sum(fixed) :], compress(layout.out_mapped, given))
-        cotangents = merge(
-            given,
-            map(ad.Zero, compress(out_avals, invert(given))),
-            (x if mapped else for_first_member(x, axis) for x, mapped in seeds),
-        )
-        inputs = [*residuals, *map(ad.UndefinedPrimal, compress(in_avals, linear))]
-        results = backward_pass(rest.jaxpr, False, rest.consts, inputs, cotangents)
-        results = results[len(residuals) :]
-        nonzero.extend(type(x) is not ad.Zero for x in results)
-        pairs = compress(zip(results, linear_mapped), nonzero)
-        return [x if mapped else lax.psum(x, axis) for x, mapped in pairs]
+        pairs = zip(args[sum(fixed) :], compress(layout.out_mapped, given))
+        seeds = (x if mapped else for_first_member(x, axis) for x, mapped in pairs)
+        found = pull_back(rest, residuals, given, seeds)
+        results = []
+        for share, total, mapped in zip_longest(
+            found[: len(own)], found[len(own) :], own
+        ):
+            part = share if mapped or share is None else lax.psum(share, axis)
+            parts = [x for x in (part, total) if x is not None]
+            nonzero.append(bool(parts))
+            results += [functools.reduce(lax.add, parts)] if parts else []
+        return results
 
-    avals = [*compress(in_avals, fixed), *compress(out_avals, given)]
-    return trace(member, avals, axis, layout.size), tuple(nonzero)
+    avals = [*compress(jaxpr.in_avals, fixed), *compress(jaxpr.out_avals, given)]
+    return trace(member, avals, axis, size), tuple(nonzero)

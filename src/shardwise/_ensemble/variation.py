@@ -1,6 +1,7 @@
 """Which values differ between members, and which all members share."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from itertools import compress
 from typing import NamedTuple
 
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, jaxprs_in_params
@@ -131,13 +132,40 @@ class Variation(NamedTuple):
             varies = any(mapped) or bool(collectives_in(eqn, self.axis))
         return (varies,) * len(eqn.outvars)
 
+    def through(
+        self, closed: ClosedJaxpr, mapped: Mask
+    ) -> Iterator[tuple[JaxprEqn, Mask, Mask]]:
+        """Each equation, with which of its operands and of its results vary."""
+        varying = set(compress(closed.jaxpr.invars, mapped))
+        for eqn in closed.jaxpr.eqns:
+            operands = mask_of(eqn.invars, varying)
+            results = self.of_equation(eqn, operands)
+            varying.update(compress(eqn.outvars, results))
+            yield eqn, operands, results
+
+    def inside(self, eqn: JaxprEqn, mapped: Mask) -> list[tuple[ClosedJaxpr, Mask]]:
+        """The bodies of a plain call, scan or cond, and which of their inputs vary.
+
+        There are none under a varying predicate, where vmap copies every operand.
+        """
+        name = eqn.primitive.name
+        if name == "scan":
+            return [(eqn.params["jaxpr"], scan_inputs(eqn, mapped, self))]
+        if name == "cond" and not mapped[0]:
+            return [(branch, mapped[1:]) for branch in eqn.params["branches"]]
+        body = None if name.startswith("custom_") else callee(eqn)
+        return [] if body is None else [(body, mapped)]
+
+
+# With no axis, a value varies just if it depends on the chosen inputs.
+DEPENDENCE = Variation(None, pooled=False)
+
 
 @weakref_lru_cache
 def _outputs(closed: ClosedJaxpr, mapped: Mask, analysis: Variation) -> Mask:
-    varying = {var for var, bit in zip(closed.jaxpr.invars, mapped) if bit}
-    for eqn in closed.jaxpr.eqns:
-        bits = analysis.of_equation(eqn, mask_of(eqn.invars, varying))
-        varying.update(var for var, bit in zip(eqn.outvars, bits) if bit)
+    varying = set(compress(closed.jaxpr.invars, mapped))
+    for eqn, _, results in analysis.through(closed, mapped):
+        varying.update(compress(eqn.outvars, results))
     return mask_of(closed.jaxpr.outvars, varying)
 
 

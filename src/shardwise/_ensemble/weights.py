@@ -16,6 +16,7 @@ from jax.extend.core import ClosedJaxpr
 from .._compat import is_key_dtype, key_generator
 from .backends import plan_for
 from .custom_gradients import has_shared_rules
+from .hoisting import split_shared
 from .jaxprs import Mask, has_effects, invert, merge, primitives_in, walk
 from .layout import Layout
 from .placement import without_sharded_types
@@ -53,12 +54,12 @@ def better_left_to_jax(jaxpr: ClosedJaxpr, layout: Layout, moving: Mask) -> bool
     )
 
 
-def _independent(jaxpr: ClosedJaxpr, layout: Layout) -> bool:
+def _independent(jaxpr: ClosedJaxpr, layout: Layout, moving: Mask) -> bool:
     """Whether a member's results are the same in any batch. rbg's draws are not."""
     atoms = (a for eqn in jaxpr.eqns for inner in walk(eqn) for a in inner.invars)
     dtypes = {getattr(atom.aval, "dtype", None) for atom in atoms} - {None}
     rbg = any(is_key_dtype(t) and key_generator(t).name.endswith("rbg") for t in dtypes)
-    talking = has_shared_rules(jaxpr, layout) or collectives_of(
+    talking = has_shared_rules(jaxpr, layout, moving) or collectives_of(
         jaxpr.jaxpr, layout.axis
     )
     return all(layout.out_mapped) and not (rbg or talking or has_effects(jaxpr))
@@ -68,19 +69,26 @@ def _in_groups(
     jaxpr: ClosedJaxpr, layout: Layout, moving: Mask
 ) -> Callable[..., list[Any]]:
     mapped, size = layout.mapped, layout.size
-    over = lambda n: as_vmap(jaxpr, layout.replace(size=n))
     most = _GROUP_NUMBERS // max(_parameters(jaxpr, layout, moving), 1)
     most = max(most, _GROUP_MEMBERS)
     most *= layout.placement.devices if layout.placement else 1
     groups = -(-size // most)
-    if groups < 2 or layout.platform != "cpu" or not _independent(jaxpr, layout):
-        return over(size)
+    if (
+        groups < 2
+        or layout.platform != "cpu"
+        or not _independent(jaxpr, layout, moving)
+    ):
+        return as_vmap(jaxpr, layout)
     each, left = divmod(size, groups)
+    # Work on shared values alone is differentiated once, not once for each group.
+    parts = split_shared(jaxpr, mapped, moving, layout.axis, size)
+    inner = layout.replace(mapped=(False,) * parts.count + mapped)
+    over = lambda n: as_vmap(parts.rest, inner.replace(size=n))
 
     def grouped(*args: Any) -> list[Any]:
         shared = list(compress(args, invert(mapped)))
-        own = list(compress(args, mapped))
-        run = lambda n: lambda rows: over(n)(*merge(mapped, shared, rows))
+        own, (once, _) = list(compress(args, mapped)), parts.shared_work(shared)
+        run = lambda n: lambda rows: over(n)(*once, *merge(mapped, shared, rows))
         # A group takes members at a stride, so that it has some on each device.
         stacks = [x[left:].reshape(each, groups, *x.shape[1:]) for x in own]
         step = jax.checkpoint(run(each))  # pyright: ignore[reportPrivateImportUsage]
