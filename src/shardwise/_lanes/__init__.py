@@ -3,8 +3,6 @@
 jaxpr -> graph -> lane IR (lowering, rules) -> passes -> plan -> llvm
 """
 
-from shardwise._machine import available_cores
-
 from .graph.definitions import error_callback, expand
 from .kernel import Faults, member_index, run_kernel
 from .llvm.disk import folder as cache_folder
@@ -17,7 +15,6 @@ __all__ = [
     "Faults",
     "Obstacle",
     "Settings",
-    "available_cores",
     "cache_folder",
     "current_settings",
     "error_callback",

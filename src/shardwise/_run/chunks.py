@@ -7,10 +7,9 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from shardwise._lanes import available_cores
+from shardwise._machine import available_cores, available_memory
 from shardwise._run.engine import Batch, Engine, is_members_error
 from shardwise._run.leaves import as_bytes, blank
-from shardwise._run.machine import available_memory
 from shardwise._run.program import Program
 from shardwise._run.sizing import QUICK_SECONDS, Sizer
 

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from shardwise._machine import available_memory
 from shardwise._run.chunks import Chunk
 from shardwise._run.leaves import Leaf
-from shardwise._run.machine import available_memory
 from shardwise._run.statistics import Statistics
 
 
