@@ -10,6 +10,7 @@ from . import arguments
 from .backends import BACKENDS
 from .calling import Ensemble
 from .staging import Options
+from .vmappables import is_spec
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -40,7 +41,7 @@ def _checked(options: Options) -> Options:
             f"`axis_name` must be hashable, but it is {options.axis_name!r}.\n"
             "Use a string."
         )
-    if not (in_axes is None or isinstance(in_axes, int | tuple | list)):
+    if not (isinstance(in_axes, int | tuple | list | None) or is_spec(in_axes)):
         raise ValueError(
             "`in_axes` must be an int, or a tuple with an entry for each positional "
             f"argument, but it is {in_axes!r}.\nUse 0 for an argument that has a row "
@@ -90,7 +91,8 @@ def ensemble(
     without options.
 
     Arrays and Python floats are traced. Other leaves, Python ints and bools included,
-    are shared and static: they can be shapes, and a new value traces again. Array
+    are shared and static: they can be shapes, and a new value traces again. So does
+    a change to such an object, or to anything else that `member` can read. Array
     keywords map over axis 0. Results that are not arrays or numbers, such as an
     Equinox module's functions, are returned as they are.
 

@@ -12,8 +12,13 @@ import jax.core
 import numpy as np
 from jax.tree_util import keystr
 
+from .states import ATOMS, State
+from .vmappables import Spec, holds_vmappable, is_spec, is_vmappable, rebatched
+
 _ARRAYS = (jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct, jax.core.Tracer)
 _TRACED = (*_ARRAYS, float, complex, jax.Ref)
+_INTS = (int, np.integer)
+_NAMES = frozenset({str})
 
 
 class Call(NamedTuple):
@@ -23,10 +28,12 @@ class Call(NamedTuple):
         treedef: The structure of `(args, kwargs)`, or of the result.
         static: For each leaf, None if it is traced, or else its type and value. The
             type tells `1` from `True`.
+        state: What those values and the structure's static data held, if it can change.
     """
 
     treedef: Any
     static: tuple[Any, ...]
+    state: State | None
 
     def rebuild(self, traced: Sequence[Any]) -> Any:
         rest = iter(traced)
@@ -60,14 +67,27 @@ def split(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Call, list[Any
 
 def _split(tree: Any, kinds: tuple[type, ...]) -> tuple[Call, list[Any]]:
     leaves, treedef = jax.tree.flatten(tree)
-    traced, static = [], []
+    traced, static, objects = [], [], static_data(treedef, leaves)
     for leaf in leaves:
         if isinstance(leaf, kinds) and not isinstance(leaf, str):  # NumPy has strings.
             traced.append(leaf)
             static.append(None)
         else:
             static.append(_static(leaf))
-    return Call(treedef, tuple(static)), traced
+            objects += () if type(leaf) in ATOMS else (leaf,)
+    return Call(treedef, tuple(static), State(objects) if objects else None), traced
+
+
+def static_data(treedef: Any, leaves: Sequence[object]) -> list[object]:
+    """What a structure holds, other than names and classes, for which `==` will do."""
+    found: list[Any] = []
+    treedef.walk(lambda _, data: data is None or found.append(data), type, leaves)
+    return [
+        data
+        for data in found
+        if not isinstance(data, type)
+        and not (type(data) in (list, tuple) and _NAMES.issuperset(map(type, data)))
+    ]
 
 
 @jax.tree_util.register_dataclass
@@ -107,7 +127,7 @@ def _held_by(leaf: Any) -> list[Any]:
 def check_axes(name: str, axes: Any) -> None:
     """Reject an `in_axes` or `out_axes` whose leaves are not ints or None."""
     for leaf in jax.tree.leaves(axes):
-        if isinstance(leaf, bool) or not isinstance(leaf, int | np.integer):
+        if isinstance(leaf, bool) or not (is_spec(leaf) or isinstance(leaf, _INTS)):
             raise ValueError(
                 f"`{name}` must be an int, None, or a pytree of those, but it holds "
                 f"{leaf!r}.\nUse an int for the axis that has the members, and None "
@@ -115,15 +135,31 @@ def check_axes(name: str, axes: Any) -> None:
             )
 
 
-def broadcast_axes(axes: Any, treedef: Any) -> list[int | None]:
+def broadcast_axes(axes: Any, treedef: Any) -> list[Spec]:
     """One axis for each leaf of `treedef`, of which `axes` must be a prefix."""
     given, prefix = jax.tree.flatten(axes, is_leaf=lambda x: x is None)
     parts = prefix.flatten_up_to(treedef.unflatten(range(treedef.num_leaves)))
     return [
-        None if axis is None else operator.index(axis)
+        operator.index(axis) if isinstance(axis, _INTS) else axis
         for axis, part in zip(given, parts)
         for _ in jax.tree.leaves(part)
     ]
+
+
+def by_own_rules(
+    call: Call, avals: Sequence[Any], specs: list[Spec], size: int | None = None
+) -> tuple[Call, list[int | None]]:
+    """`rebatched`, if anything in `call` has its own batching rule."""
+    if holds_vmappable(call.treedef):
+        treedef, specs = rebatched(call.rebuild, avals, specs, size)
+        call = call._replace(treedef=treedef)
+    for spec in specs:
+        if not isinstance(spec, int | None):
+            raise ValueError(
+                f"An array's axis must be an int or None, but it is {spec!r}.\nGive "
+                "that entry of `in_axes` or `out_axes` only to objects of its own type."
+            )
+    return call, specs
 
 
 class Leaf(NamedTuple):
@@ -183,9 +219,9 @@ def _check_static(
     for path, i in jax.tree.leaves_with_path(indices):
         if call.static[i] is None or (i < len(axes) and axes[i] is None):
             continue
-        kind = call.static[i][0]
+        kind, value = call.static[i]
         column = hasattr(kind, "__array__") and not issubclass(kind, str)
-        if column or (kind is range and len(path) == 2):
+        if column or is_vmappable(_unwrap(value)) or (kind is range and len(path) == 2):
             raise ValueError(
                 f"{_name(path, parameters)} is a {kind.__name__}, which cannot be "
                 "mapped.\nConvert it with `numpy.asarray`. To share it instead, "
@@ -198,8 +234,8 @@ def find_members(
     avals: Sequence[Any],
     in_axes: Any,
     parameters: Sequence[str],
-) -> tuple[list[Leaf], int]:
-    """Describe each traced leaf, and count the members."""
+) -> tuple[Call, list[Leaf], int]:
+    """The call as one member sees it, each traced leaf, and the member count."""
     positional = call.treedef.children()[0]
     count = len(positional.children())
     axes = _positional_axes(in_axes, positional)
@@ -207,13 +243,19 @@ def find_members(
     paths = [p for p, i in jax.tree.leaves_with_path(indices) if call.static[i] is None]
     _check_static(call, indices, axes, parameters)
     given = iter(axis for axis, s in zip(axes, call.static) if s is None)
+    is_number = lambda aval: (
+        aval.ndim == 0 and aval.weak_type
+    )  # Such as a Python float.
+    specs = [
+        next(given) if path[0].idx == 0 else None if is_number(aval) else 0
+        for path, aval in zip(paths, avals)
+    ]
+    call, specs = by_own_rules(call, avals, specs)
 
     leaves: list[Leaf] = []
     first: tuple[Leaf, int] | None = None
-    for path, aval in zip(paths, avals):
-        number = aval.ndim == 0 and aval.weak_type  # A Python float is no array.
+    for path, aval, axis in zip(paths, avals, specs):
         keyword = path[0].idx == 1
-        axis = (None if number else 0) if keyword else next(given)
         leaf = Leaf(_name(path, parameters), None if keyword else path[1].idx, axis)
         if axis is not None:
             if not -aval.ndim <= axis < aval.ndim:
@@ -236,4 +278,4 @@ def find_members(
             "unknown.\nPass an array with one row for each member, such as keys, and "
             "give it an int in `in_axes`."
         )
-    return leaves, first[1]
+    return call, leaves, first[1]

@@ -15,6 +15,7 @@ from jax.interpreters import ad
 
 from .custom_gradients import has_custom_vjp, jvp_of_member
 from .jaxprs import Mask, has_effects, invert, merge, prune
+from .keys import unused
 from .layout import Layout
 from .primitive import bind, bind_pruned, ensemble_p
 from .transposition import split_linear, transposed
@@ -82,7 +83,7 @@ def _with_recomputation(
         record=False,
     )
     used = [False] * len(outs) + [True] * sum(moved)
-    return outs, bind_pruned(both, extended, [*primals, *tangents], used)
+    return outs, bind_pruned(both, extended, [*map(unused, primals), *tangents], used)
 
 
 def _with_residuals(
@@ -104,7 +105,7 @@ def _with_residuals(
         mapped=(*saved, *compress(layout.mapped, moving)),
         out_mapped=tuple(compress(layout.out_mapped, moved)),
     )
-    return outs[:count], bind(rest, second, [*outs[count:], *tangents])
+    return outs[:count], bind(rest, second, [*map(unused, outs[count:]), *tangents])
 
 
 def _transpose(
@@ -112,7 +113,8 @@ def _transpose(
 ) -> list[Any]:
     linear = tuple(map(ad.is_undefined_primal, args))
     given = tuple(type(x) is not ad.Zero for x in cotangents)
-    member, nonzero = transposed(jaxpr, layout, linear, given)
+    with jax.debug_key_reuse(False):  # Shared draws may be repeated on the way.
+        member, nonzero = transposed(jaxpr, layout, linear, given)
     backward = layout.replace(
         mapped=(
             *compress(layout.mapped, invert(linear)),

@@ -15,6 +15,7 @@ from .._compat import NamedAxisEffect
 from .custom_gradients import has_shared_rules
 from .hoisting import has_shared_work, is_inexact
 from .jaxprs import Mask, evaluate, invert, merge, struct, trace
+from .keys import unused
 from .layout import Layout
 from .primitive import bind, ensemble_p
 from .variation import collectives_of
@@ -56,7 +57,7 @@ def _flattened(
             x = lax.broadcast(x, (count,))
         if not inner:
             x = jnp.swapaxes(_for_each_member(x, layout), 0, 1)
-        return lax.collapse(x, 0, 2)
+        return lax.collapse(x if inner else unused(x), 0, 2)
 
     mapped = tuple(map(any, zip(batched, layout.mapped)))
     large = layout.replace(size=count * layout.size, mapped=mapped)
@@ -69,7 +70,7 @@ def _in_turn(
 ) -> list[Any]:
     """One ensemble after another."""
     shared = list(compress(args, invert(batched)))
-    each = lambda own: bind(jaxpr, layout, merge(batched, shared, own))
+    each = lambda own: bind(jaxpr, layout, merge(batched, map(unused, shared), own))
     return lax.map(each, list(compress(args, batched)))
 
 
@@ -88,11 +89,14 @@ def _inside(
         struct(a, (axis.size, *a.shape)) if b else a for a, b in zip(in_avals, batched)
     ]
     args = [
-        jnp.swapaxes(x, 0, 1) if outer and inner else x
+        unused(jnp.swapaxes(x, 0, 1)) if outer and inner else x
         for x, outer, inner in zip(args, batched, layout.mapped)
     ]
     outs = bind(trace(member, avals, layout.axis, layout.size), layout, args)
-    return [jnp.swapaxes(x, 0, 1) if m else x for x, m in zip(outs, layout.out_mapped)]
+    return [
+        unused(jnp.swapaxes(x, 0, 1)) if m else x
+        for x, m in zip(outs, layout.out_mapped)
+    ]
 
 
 def _differentiated_inside(
@@ -139,7 +143,7 @@ def _batch(
     layout: Layout,
 ) -> tuple[list[Any], list[int | None]]:
     batched = tuple(dim is not None for dim in dims)
-    args = [x if dim is None else jnp.moveaxis(x, dim, 0) for x, dim in zip(args, dims)]
+    args = [unused(jnp.moveaxis(x, dim, 0)) if dim else x for x, dim in zip(args, dims)]
     if (
         axis.explicit_mesh_axis
     ):  # The loop of `_in_turn` cannot run along a sharded axis.

@@ -1,5 +1,6 @@
 """The callable that `ensemble` returns."""
 
+import dataclasses
 import functools
 import itertools
 import sys
@@ -18,7 +19,7 @@ from .arguments import Call, Mixed
 from .faults import Verdict
 from .jaxprs import invert, merge
 from .report import Report, describe, describe_plain_vmap
-from .staging import Options, members_of, stage
+from .staging import Options, compiled_before, members_of, stage
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -35,6 +36,7 @@ class Ensemble(Generic[_P, _R]):
     def __init__(self, options: Options):
         functools.update_wrapper(self, options.member, updated=())
         self._options = options
+        self._last: Call | None = None
 
         # These two keep repeated calls on one device inside jit's C++ dispatch.
         def without_statics(*args: Any, **kwargs: Any) -> Any:
@@ -48,18 +50,19 @@ class Ensemble(Generic[_P, _R]):
 
     def __call__(self, /, *args: _P.args, **kwargs: _P.kwargs) -> _R:
         """Run every member, and return what `jax.vmap` would."""
-        options, settings = self._options, _lanes.current_settings()
+        options, settings = self._current(), _lanes.current_settings()
         # Flattening would be a tenth of a small call's time.
         flat = not kwargs and _PLAIN.issuperset(map(type, args))
-        leaves = args if flat else _flatten((args, kwargs))[0]
-        plain = flat or _PLAIN.issuperset(map(type, leaves))
+        leaves, plain = (args, True) if flat else _leaves((args, kwargs))
         eager = trace_state_clean()
         local = eager and options.mesh is None and not _on_a_mesh(leaves)
-        if local and plain and settings is _DEFAULTS:
+        if local and plain and settings is _DEFAULTS and options.first is None:
             results, verdict = self._without_statics(*args, **kwargs)
         else:
             call, traced = arguments.split(args, kwargs)
-            if local:
+            if call.state is not None and self._was_changed(call):
+                options = self._options = options.renewed()
+            if local and options.first is None:
                 results, verdict = self._with_statics(call, settings, *traced)
             else:
                 results, verdict = _run(options, call, traced, settings, eager)
@@ -67,15 +70,29 @@ class Ensemble(Generic[_P, _R]):
             verdict.enforce()
         return results.rebuild() if type(results) is Mixed else results
 
+    def _current(self) -> Options:
+        """The options, without their traces if anything they read has changed."""
+        if self._options.watch.has_changed():
+            self._options = self._options.renewed()
+        return self._options
+
+    def _was_changed(self, call: Call) -> bool:
+        """Whether the last call had these objects, in another state.
+
+        The caches would tell them apart, but would keep and compile for every state.
+        """
+        last, self._last = self._last, call
+        return last is not None and last.state != call.state and last[:2] == call[:2]
+
     def explain(self, /, *args: _P.args, **kwargs: _P.kwargs) -> Report:
         """Report what would run where for these arguments, and why. Nothing runs.
 
         A `jax.ShapeDtypeStruct` can stand in for an array.
         """
-        options, (call, traced) = self._options, arguments.split(args, kwargs)
+        options, (call, traced) = self._current(), arguments.split(args, kwargs)
         found = stage(options, call, _types(traced), _lanes.current_settings())
         if isinstance(found, str):
-            size = members_of(options, call, list(map(jax.typeof, traced)))[1]
+            size = members_of(options, call, list(map(jax.typeof, traced)))[-1]
             return describe_plain_vmap(size, found)
         return describe(found[0].plans())
 
@@ -86,10 +103,18 @@ class Ensemble(Generic[_P, _R]):
         name = getattr(self, "__qualname__", "")
         home = sys.modules.get(self.__module__)
         decorated = getattr(home, name, None) is self
-        return name if decorated else (Ensemble, (self._options,))
+        options = dataclasses.replace(self._options, first=None)
+        return name if decorated else (Ensemble, (options,))
 
     def __repr__(self) -> str:
         return f"ensemble({self._options.member!r})"
+
+
+def _leaves(tree: Any) -> tuple[list[Any], bool]:
+    """The leaves, and whether jit's own key tells this tree from all that differ."""
+    leaves, treedef = _flatten(tree)
+    are_plain = _PLAIN.issuperset(map(type, leaves))
+    return leaves, are_plain and not arguments.static_data(treedef, leaves)
 
 
 @functools.cache
@@ -117,6 +142,8 @@ def _run(
     if found is None or isinstance(found, str):
         return _plain_vmap(options, call, traced), None
     staged, consts = found
+    if eager and options.first is not None:
+        staged = compiled_before(options.first, staged)
     operands = [*consts, *traced]
     if staged.layout.placement is not None:
         hosts.check_agreement(staged.layout)
@@ -132,7 +159,7 @@ def _run(
 
 def _plain_vmap(options: Options, call: Call, traced: Sequence[Any]) -> Any:
     """Run the member's Python under vmap, without tracing it ahead."""
-    leaves, _ = members_of(options, call, list(map(jax.typeof, traced)))
+    call, leaves, _ = members_of(options, call, list(map(jax.typeof, traced)))
     found: list[Call] = []
 
     def member(*traced: Any) -> Any:
@@ -149,4 +176,4 @@ def _plain_vmap(options: Options, call: Call, traced: Sequence[Any]) -> Any:
     )(*traced)
     (rest,) = found
     arrays = itertools.compress(jax.tree.leaves(results), invert(rest.static))
-    return Mixed(list(arrays), rest)
+    return Mixed(list(arrays), rest._replace(treedef=jax.tree.structure(results)))

@@ -12,6 +12,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, jaxprs_in_params
 
 from .guards import holds_guard
 from .jaxprs import build, constants_of, has_effects, variables
+from .keys import is_tracked
 from .layout import Layout
 from .variation import collectives_in
 
@@ -63,7 +64,8 @@ def split_prelude(closed: ClosedJaxpr, layout: Layout) -> tuple[Part | None, Par
             shared.append(eqn)
     heavy = [eqn for eqn in shared if _work(eqn) >= _HEAVY]
     rest = [eqn for eqn in jaxpr.eqns if not any(eqn is other for other in heavy)]
-    if not heavy:
+    # Both parts may split one key, which JAX's check would take for reuse.
+    if not heavy or any(is_tracked(var.aval) for var in jaxpr.invars if var not in own):
         return None, Part(closed, layout)
 
     consts, results = constants_of(closed), [v for eqn in heavy for v in eqn.outvars]

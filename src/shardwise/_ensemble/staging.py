@@ -13,12 +13,22 @@ from jax.extend.core import ClosedJaxpr, Jaxpr
 
 from .. import _trace
 from .._compat import weakref_lru_cache
+from .._trace.fingerprints import closed_fingerprint
 from . import placement
-from .arguments import Call, Leaf, broadcast_axes, find_members, split_result
+from .arguments import (
+    Call,
+    Leaf,
+    broadcast_axes,
+    by_own_rules,
+    find_members,
+    split_result,
+)
 from .jaxprs import build, primitives_in
+from .keys import is_tracked
 from .launching import Staged
 from .layout import UNNAMED_AXIS, Layout
 from .prelude import split_prelude
+from .states import State, Watch
 from .variation import Variation
 
 # Closed-over arrays up to this size stay in the jaxpr, where a compiler can fold them.
@@ -29,7 +39,12 @@ _REFERENCES = "the member uses mutable references"
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Options:
-    """The arguments of `ensemble`."""
+    """The arguments of `ensemble`. Traces are cached for one such object.
+
+    Attributes:
+        first: If this took another's place when something changed, the first of them.
+        watch: What its traces may have read.
+    """
 
     member: Callable[..., Any]
     in_axes: Any
@@ -38,11 +53,18 @@ class Options:
     mesh: Any
     backend: str
     record: bool = False
+    first: "Options | None" = None
+    watch: Watch = dataclasses.field(default_factory=Watch, init=False)
+
+    def renewed(self) -> "Options":
+        """The same arguments, without their traces."""
+        return dataclasses.replace(self, first=self.first or self)
 
     def apply(self, call: Call, traced: Sequence[Any]) -> Any:
         """Call the member. When recording, the last result stands for its failure."""
         args, kwargs = call.rebuild(traced)
-        outputs = self.member(*args, **kwargs)
+        with self.watch.tracing(self.member, *State([args, kwargs]).code):
+            outputs = self.member(*args, **kwargs)
         return (outputs, False) if self.record else outputs
 
 
@@ -60,7 +82,7 @@ def _parameters(member: Callable[..., Any]) -> list[str]:
 
 def members_of(
     options: Options, call: Call, avals: Sequence[Any]
-) -> tuple[list[Leaf], int]:
+) -> tuple[Call, list[Leaf], int]:
     return find_members(call, avals, options.in_axes, _parameters(options.member))
 
 
@@ -98,9 +120,8 @@ def _keep_small(jaxpr: Jaxpr, values: list[Any]) -> tuple[ClosedJaxpr, list[Any]
     small = {
         var: x
         for var, x in zip(jaxpr.invars, values)
-        if not (
-            isinstance(x, Tracer) or placement.sharding_of(x) or jnp.size(x) > _SMALL
-        )
+        if not (isinstance(x, Tracer) or placement.sharding_of(x))
+        and not (jnp.size(x) > _SMALL or is_tracked(var.aval))
     }
     invars = [var for var in jaxpr.invars if var not in small]
     operands = [x for var, x in zip(jaxpr.invars, values) if var not in small]
@@ -108,8 +129,9 @@ def _keep_small(jaxpr: Jaxpr, values: list[Any]) -> tuple[ClosedJaxpr, list[Any]
 
 
 def _output_axes(
-    options: Options, rest: Call, jaxpr: ClosedJaxpr, varies: Sequence[bool]
-) -> list[int | None]:
+    options: Options, rest: Call, jaxpr: ClosedJaxpr, varies: Sequence[bool], size: int
+) -> tuple[Call, list[int | None]]:
+    """The structure of all members' results, and the members' axis in each array."""
     out_tree = rest.treedef
     try:
         axes = broadcast_axes(options.out_axes, out_tree)
@@ -122,7 +144,7 @@ def _output_axes(
     avals: Any = jaxpr.out_avals
     paths = jax.tree.leaves_with_path(out_tree.unflatten(range(len(axes))))
     arrays = [(path, axes[i]) for path, i in paths if rest.static[i] is None]
-    axes = [axis for _, axis in arrays]
+    rest, axes = by_own_rules(rest, avals, [axis for _, axis in arrays], size)
     for i, (path, _) in enumerate(arrays):
         name, axis, rank = (
             f"`result{jax.tree_util.keystr(path)}`",
@@ -139,7 +161,7 @@ def _output_axes(
                 f"`out_axes` puts the members of {name} on axis {axis}, but one "
                 f"member's has shape {avals[i].shape}.\nUse {-rank - 1} to {rank}."
             )
-    return axes
+    return rest, axes
 
 
 def _left_to_vmap(options: Options, reason: str) -> str:
@@ -164,7 +186,7 @@ def stage(
     vmap can run, the result is the reason.
     """
     avals, shardings = zip(*types) if types else ((), ())
-    leaves, size = members_of(options, call, avals)
+    call, leaves, size = members_of(options, call, avals)
     if not all(isinstance(aval, ShapedArray) for aval in avals):
         return _left_to_vmap(options, _REFERENCES)
     if any(jax.export.is_symbolic_dim(n) for aval in avals for n in aval.shape):
@@ -185,7 +207,7 @@ def stage(
     in_axes = [None] * len(consts) + [leaf.axis for leaf in leaves]
     mapped = tuple(axis is not None for axis in in_axes)
     varies = Variation(axis, pooled=True)(closed, mapped)
-    out_axes = _output_axes(options, rest, closed, varies)
+    rest, out_axes = _output_axes(options, rest, closed, varies, size)
     apart = Variation(axis, pooled=False, unchecked=True)(closed, mapped)
     if any(bit and axis is None for bit, axis in zip(apart, out_axes)):
         return _left_to_vmap(options, "a shared result comes from Equinox's `unvmap_*`")
@@ -204,3 +226,28 @@ def stage(
     staged = Staged(*split_prelude(closed, layout), in_axes, out_axes, rest)
     staged.plans()  # Planning finds the remaining mistakes, before any work starts.
     return staged, consts
+
+
+@dataclasses.dataclass(frozen=True)
+class _Known:
+    """Equal to another whose results are the same. Its derivatives may differ."""
+
+    program: Hashable
+    staged: Staged = dataclasses.field(compare=False)
+
+
+@weakref_lru_cache
+def _first_known(_: Options, known: _Known) -> Staged:
+    return known.staged
+
+
+@weakref_lru_cache
+def _program(staged: Staged) -> Hashable:
+    parts = filter(None, [staged.prelude, staged.members])
+    traces = tuple((closed_fingerprint(jaxpr), layout) for jaxpr, layout in parts)
+    return traces, tuple(staged.in_axes), tuple(staged.out_axes), staged.structure
+
+
+def compiled_before(first: Options, staged: Staged) -> Staged:
+    """An earlier trace that computes the same, since a change may not bear on it."""
+    return _first_known(first, _Known(_program(staged), staged))

@@ -1,6 +1,11 @@
 """Tell whether two traces in one process are the same program."""
 
+import dis
+import functools
+import gc
 import hashlib
+import os
+import types
 from collections.abc import Hashable
 from typing import Any
 
@@ -14,6 +19,8 @@ from shardwise._trace.jaxprs import cached_per_jaxpr, opened
 
 # Custom derivative rules, which each trace wraps in new objects.
 _RULES = frozenset({"bwd", "fwd_jaxpr_thunk", "jvp_jaxpr_fun", "out_trees"})
+_JAX = os.path.dirname(jax.__file__) + os.sep
+_BY_VALUE = (str, types.MethodType, types.BuiltinMethodType, jax.tree_util.PyTreeDef)
 
 
 class _Same:
@@ -52,13 +59,41 @@ def fingerprint(jaxpr: Jaxpr, with_rules: bool) -> Hashable:
     for eqn in jaxpr.eqns:
         has_rules = eqn.primitive.name in ("custom_jvp_call", "custom_vjp_call")
         params = tuple(
-            (name, _value(param, with_rules))
+            (
+                name,
+                _callback(param) if name == "callback" else _value(param, with_rules),
+            )
             for name, param in eqn.params.items()
             if with_rules or not (has_rules and name in _RULES)
         )
         parts += eqn.primitive, eqn.ctx, params, read(eqn.invars), define(eqn.outvars)
     # Unlike a tuple, a frozenset computes its hash only once.
     return frozenset({(*parts, read(jaxpr.outvars))})
+
+
+def closed_fingerprint(closed: ClosedJaxpr) -> Hashable:
+    """`fingerprint` without the rules, and with the constants."""
+    return _value(closed, False)
+
+
+def _callback(value: Any) -> Hashable:
+    """A function that is called at run time, which each trace makes and wraps anew."""
+    if isinstance(value, types.FunctionType):
+        code, cells = value.__code__, value.__closure__ or ()
+        held = gc.get_referents(*cells)
+        if code.co_filename.startswith(_JAX):
+            parts = (tuple(x.items()) if type(x) is dict else x for x in held)
+            return code, *map(_callback, parts)
+        writes = any(x.opname == "STORE_DEREF" for x in dis.get_instructions(code))
+        scope = value.__globals__, value.__defaults__, value.__kwdefaults__
+        return code, *map(_Same, (*scope, *(cells if writes else held)))
+    if isinstance(value, functools.partial):
+        return _callback((value.func, value.args, tuple(value.keywords.items())))
+    if type(value) is tuple:
+        return tuple(map(_callback, value))
+    if hasattr(value, "callback_func"):  # JAX's wrapper, which flattens the arguments.
+        return _callback((value.callback_func, value.in_tree))
+    return value if isinstance(value, _BY_VALUE) else _Same(value)
 
 
 def _value(value: Any, with_rules: bool) -> Hashable:
