@@ -403,6 +403,34 @@ def hide_frames(folder: str) -> None:
     source_info_util.register_exclusion(folder)
 
 
+def track_keys_through(primitive: Any, body: Callable[[JaxprEqn], Any]) -> None:
+    """Have `jax_debug_key_reuse` take an equation for `body(eqn)`, a jaxpr or None.
+
+    The equation's operands and results may have a leading axis more than the jaxpr's.
+    """
+    reuse: Any = importlib.import_module("jax.experimental.key_reuse._core")
+
+    def signature(eqn: JaxprEqn) -> Any:
+        if (jaxpr := body(eqn)) is None:
+            return reuse.KeyReuseSignature()
+        inner = reuse.jaxpr_type_signature(open_jaxpr(jaxpr)[0])
+
+        def spread(uses: Any, atoms: Any) -> list:
+            return [
+                type(use)(use.idx, np.broadcast_to(use.mask, atoms[use.idx].aval.shape))
+                for use in uses
+                if use.idx < len(atoms)  # The others are the jaxpr's constants.
+            ]
+
+        return reuse.KeyReuseSignature(
+            *spread(inner.sinks, eqn.invars),
+            *spread(inner.sources, eqn.outvars),
+            *(pair for pair in inner.forwards if pair.in_idx < len(eqn.invars)),
+        )
+
+    reuse.key_reuse_signatures[primitive] = reuse.DynamicKeyReuseSignature(signature)
+
+
 def checkify_through(primitive: Any, expansion: Callable[..., Any]) -> None:
     """Have `checkify` check `expansion(*operands, **params)`, a closed jaxpr."""
     contexts = int(hasattr(checkify, "CheckifyContext"))

@@ -3,6 +3,7 @@
 import functools
 import warnings
 
+import jax
 from jax.extend.core import ClosedJaxpr
 
 from .. import _lanes
@@ -45,6 +46,8 @@ def _why_not_lanes(jaxpr: ClosedJaxpr, backend: str, platform: str) -> str | Non
         return 'backend="xla" was asked for'
     if platform != "cpu":
         return f"lanes run on CPUs, and this is a {platform} device"
+    if not getattr(jax.config, "jax_cpu_flush_subnormals", True):
+        return "lanes flush subnormals, and `jax_cpu_flush_subnormals` is off"
     reason = _lanes.unsupported_platform()
     if reason and backend == "auto":
         _warn_once(reason)

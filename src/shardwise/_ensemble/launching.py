@@ -11,6 +11,7 @@ import numpy as np
 from jax.core import ShapedArray
 from jax.extend.core import Var
 
+from . import keys
 from .arguments import Call, Mixed
 from .backends import plan_for
 from .execution import may_fault
@@ -71,6 +72,10 @@ def _with_verdict(members: Part) -> Part:
     )
 
 
+def _moved(x: jax.Array, source: int, destination: int) -> jax.Array:
+    return keys.unused(jnp.moveaxis(x, source, destination))
+
+
 def _launcher(
     prelude: Part | None,
     members: Part,
@@ -82,10 +87,10 @@ def _launcher(
         return bind_pruned(*part, args, [True] * len(part.layout.out_mapped))
 
     def ensemble(*operands: Any) -> tuple[Any, Verdict | None]:
-        args = [jnp.moveaxis(x, a, 0) if a else x for x, a in zip(operands, in_axes)]
+        args = [_moved(x, a, 0) if a else x for x, a in zip(operands, in_axes)]
         shared = [x for x, axis in zip(args, in_axes) if axis is None]
         outs = run(members, [*run(prelude, shared), *args] if prelude else args)
-        results = (jnp.moveaxis(x, 0, a) if a else x for x, a in zip(outs, out_axes))
+        results = (_moved(x, 0, a) if a else x for x, a in zip(outs, out_axes))
         mixed = any(structure.static)
         whole = (
             Mixed(list(results), structure)

@@ -150,7 +150,8 @@ def _run(*args: Any, jaxpr: ClosedJaxpr, layout: Layout, platform: str) -> list[
 def _lower(ctx: Any, *args: Any, **params: Any) -> Any:
     platforms = ctx.platforms or ctx.module_context.platforms
     run = functools.partial(_run, platform="/".join(platforms), **params)
-    return mlir.lower_fun(run)(ctx, *args)
+    with jax.debug_key_reuse(False):  # The member was checked before it was cut up.
+        return mlir.lower_fun(run)(ctx, *args)
 
 
 mlir.register_lowering(ensemble_p, _lower)
