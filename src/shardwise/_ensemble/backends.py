@@ -1,5 +1,6 @@
 """Choose between lanes and XLA for a whole member."""
 
+import contextlib
 import functools
 import warnings
 
@@ -9,7 +10,9 @@ from jax.extend.core import ClosedJaxpr
 from .. import _lanes
 from .layout import Layout
 from .planning import Policy, RaggedCollectiveError, make_plan
-from .steps import Gathered, Plan, Region
+from .pools import separated
+from .steps import Exchange, Gathered, Plan, Region, Step
+from .variation import POOLS
 
 BACKENDS = ("auto", "lanes", "xla")
 
@@ -19,12 +22,12 @@ def plan_for(jaxpr: ClosedJaxpr, layout: Layout, platform: str) -> Plan:
     insist = layout.backend == "lanes"
     xla = _why_not_lanes(jaxpr, layout.backend, platform)
     policy = Policy(layout.axis, insist, xla, recompute=layout.backward and not xla)
-    planned = lambda policy: make_plan(jaxpr, layout.mapped, policy, layout.out_mapped)
-    try:
-        plan = planned(policy)
-    except RaggedCollectiveError:
-        plan = None  # The predicate may only have passed a member's check.
-    plan = plan or planned(policy._replace(expose=True))
+    if xla or any(_lanes.obstacle(eqn, insist=insist) for eqn in jaxpr.eqns):
+        jaxpr = separated(jaxpr, layout.axis, results=True)
+    plan = _planned(jaxpr, layout, policy)
+    if layout.record and any(map(_is_pool, plan.walk())):
+        # These members are a chunk of a longer run, which must not show in its results.
+        plan = _planned(separated(jaxpr, layout.axis, results=False), layout, policy)
     for step in plan.walk() if insist else ():
         reason = step.reason if isinstance(step, Region | Gathered) else None
         if reason is None or reason.primitive == "ensemble":
@@ -39,6 +42,18 @@ def plan_for(jaxpr: ClosedJaxpr, layout: Layout, platform: str) -> Plan:
             'Pass backend="auto" to leave that part to XLA.'
         )
     return plan
+
+
+def _planned(jaxpr: ClosedJaxpr, layout: Layout, policy: Policy) -> Plan:
+    with contextlib.suppress(RaggedCollectiveError):
+        return make_plan(jaxpr, layout.mapped, policy, layout.out_mapped)
+    # The predicate may only have passed a member's check.
+    policy = policy._replace(expose=True)
+    return make_plan(jaxpr, layout.mapped, policy, layout.out_mapped)
+
+
+def _is_pool(step: Step) -> bool:
+    return isinstance(step, Exchange) and step.eqns[0].primitive.name in POOLS
 
 
 def _why_not_lanes(jaxpr: ClosedJaxpr, backend: str, platform: str) -> str | None:

@@ -41,13 +41,20 @@ def _flip(bits: jax.Array) -> jax.Array:
     return bits ^ ((bits >> (info.bits - 1)) & info.max)
 
 
+def _least(dtype: np.dtype) -> np.ndarray:
+    """The value that changes no maximum."""
+    if jnp.issubdtype(dtype, jnp.integer):
+        return np.array(jnp.iinfo(dtype).min, dtype)
+    return np.array(False if dtype == bool else -np.inf, dtype)
+
+
 def _pmax(shard: Shard, x: jax.Array, **_: Any) -> jax.Array:
     if jnp.issubdtype(x.dtype, jnp.floating):
         # Integers order NaN and the two zeros in the same way on every device.
         positive_nan = jnp.where(jnp.isnan(x), np.nan, x)
         bits = lax.bitcast_convert_type(positive_nan, f"int{jnp.finfo(x.dtype).bits}")
         return lax.bitcast_convert_type(_flip(_pmax(shard, _flip(bits))), x.dtype)
-    least = False if x.dtype == bool else np.array(jnp.iinfo(x.dtype).min, x.dtype)
+    least = _least(x.dtype)
     return shard.maximum(shard.without_padding(x, least).max(axis=0, initial=least))
 
 
@@ -109,6 +116,6 @@ def pool(
     if name == "unvmap_all":
         return ~pool(shard, "unvmap_any", ~x.astype(bool), counted, everywhere)
     x = x.astype(bool) if name == "unvmap_any" else x
-    least = False if x.dtype == bool else np.array(jnp.iinfo(x.dtype).min, x.dtype)
+    least = _least(x.dtype)
     result = select_rows(counted, x, jnp.full_like(x, least)).max(initial=least)
     return shard.maximum(result) if everywhere else result

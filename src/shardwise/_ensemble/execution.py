@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Hashable, Sequence
+from itertools import dropwhile
 from typing import Any
 
 import jax
@@ -13,9 +14,12 @@ from .. import _lanes
 from . import collectives, control
 from .control import State
 from .faults import FaultLog, Sites
-from .jaxprs import Mask, constants_of
+from .guards import holds_guard
+from .hazards import calls_host, may_hang
+from .jaxprs import Mask, constants_of, evaluate, has_effects
 from .layout import Layout
-from .regions import run_region, vmapped
+from .masking import only_if, with_stand_ins
+from .regions import call_for_rows, run_region, vmapped
 from .shard import Shard
 from .steps import Check, Control, Exchange, Gathered, Plan, Region, Step
 from .variation import POOLS
@@ -24,23 +28,21 @@ from .variation import POOLS
 def execute(plan: Plan, layout: Layout, shard: Shard, args: Sequence[Any]) -> list[Any]:
     """Run `plan` on `args`, whose mapped arrays hold this device's rows."""
     log = FaultLog(shard, layout.sites or Sites())
-    fallible = may_fault(plan)
-    faults = log.blank(shard.rows) if fallible else None
-    executor = _Executor(shard, log, layout.axis, layout.record)
-    outs, faults = executor.run(plan, args, faults, layout.out_mapped)
+    executor = _Executor(shard, log, layout.axis, _failure_spreads(plan))
+    outs, faults = executor.run(plan, args, None, layout.out_mapped)
     # A shared value that passes a member's `error_if` leaves a kernel once for each.
     outs = [
         shard.first_member(x) if had and not wanted else x
         for x, had, wanted in zip(outs, plan.out_mapped, layout.out_mapped)
     ]
-    if faults is None:
+    if faults is None and not may_fault(plan):
         return outs
+    faults = log.blank(shard.rows) if faults is None else faults
     if layout.record:
         return [*outs[:-1], log.failed(faults)]
     if layout.sites:
         return [*outs[:-1], log.verdict(faults)]
-    log.raise_from_program(log.verdict(faults))
-    return outs
+    return log.raise_from_program(log.verdict(faults), outs)
 
 
 def may_fault(plan: Plan) -> bool:
@@ -54,15 +56,48 @@ def _may_fault(step: Step) -> bool:
     return isinstance(step, Check)
 
 
+def _needs_mask(region: Region) -> bool:
+    """Whether it could hang, call the host or raise for a row that is not meant to."""
+    return any(
+        may_hang(eqn) or (region.reason and (calls_host(eqn) or holds_guard(eqn)))
+        for eqn in region.jaxpr.eqns
+    )
+
+
+def _talks(step: Step) -> bool:
+    if isinstance(step, Exchange):
+        return step.eqns[0].primitive.name not in {*POOLS, "axis_index"}
+    return isinstance(step, Gathered) or (isinstance(step, Control) and step.together)
+
+
+def _failure_spreads(plan: Plan) -> bool:
+    """Whether a failed member's part in a collective could do harm before the end."""
+    return any(
+        isinstance(step, Control | Gathered)
+        or (isinstance(step, Region) and _needs_mask(step))
+        or _may_fault(step)
+        for step in dropwhile(lambda step: not _talks(step), plan.walk())
+    )
+
+
 @dataclasses.dataclass(frozen=True)
 class _Executor:
-    """Runs plans. `together` says that every device reaches this point in step."""
+    """Runs plans.
+
+    Attributes:
+        spreads: Whether to stop all members at a collective once one has failed.
+        together: Whether every device reaches this point in step.
+        steered: Whether collectives alone keep them so.
+        rows: The members that reach this point, or None for all.
+    """
 
     shard: Shard
     log: FaultLog
     axis: Hashable
-    record: bool
+    spreads: bool
     together: bool = True
+    steered: bool = True
+    rows: jax.Array | None = None
 
     def run(self, plan: Plan, args: Sequence[Any], faults: Any, want: Mask) -> State:
         """Run `plan`, and give a member axis to the results that `want` one."""
@@ -76,25 +111,62 @@ class _Executor:
 
         for step in plan.steps:
             operands = [read(atom) for atom in step.invars]
+            if self.spreads and faults is not None and _talks(step):
+                faults = self.log.stop_all(faults)
             outs, faults = _RULES[type(step)](self, step, operands, faults)
             env.update(zip(step.outvars, outs))
         outs = [read(atom) for atom in jaxpr.outvars]
         return self.shard.spread(outs, plan.out_mapped, want), faults
 
-    def healthy(self, faults: Any) -> jax.Array:
-        """Which rows are members that have not failed."""
-        real = self.shard.real()
-        return real if faults is None else real & ~self.log.failed(faults)
+    def among(self, rows: jax.Array) -> "_Executor":
+        return dataclasses.replace(self, rows=rows)
 
-    def may_continue(self, faults: Any) -> Any:
-        """Whether a loop that all members share is worth another iteration."""
-        if faults is None or self.record:
-            return True
-        failed = self.log.failed(faults).any()
-        return ~(self.shard.maximum(failed) if self.together else failed)
+    def healthy(self, faults: Any) -> jax.Array:
+        """Which rows are members that reach this point, and have not failed."""
+        rows = self.shard.real() if self.rows is None else self.rows
+        return rows if faults is None else rows & (faults[:, 0] == 0)
+
+    def needed(self, faults: Any) -> jax.Array | None:
+        """Whether this device has a use for the work here. None means always."""
+        if self.rows is not None:
+            return self.healthy(faults).any()
+        if faults is None or not self.shard.size:
+            return None
+        # A device that holds only padding still returns the shared results.
+        idle = ~self.shard.real().any() & (faults[0, 0] == 0)
+        return self.healthy(faults).any() | idle
+
+    def agreed(self, x: jax.Array, faults: Any) -> jax.Array:
+        """A shared predicate, even on devices whose members have all failed."""
+        sure = not self.together or (self.steered and faults is None)
+        return x if sure else self.shard.maximum(x)
+
+    def _once(self, step: Region, args: Sequence[Any], faults: Any) -> list[Any]:
+        """Perform an effect on shared values once, rather than on each device."""
+        shard, needed = self.shard, self.needed(faults)
+        perform = lambda: evaluate(step.jaxpr, *args)
+        if shard.devices == 1 or not self.together:
+            return only_if(needed, perform)
+        first = shard.start() == 0
+        if needed is not None:
+            first &= shard.maximum(self.healthy(faults).any())
+        return [shard.first_member(x[None]) for x in only_if(first, perform)]
 
     def region(self, step: Region, args: Sequence[Any], faults: Any) -> State:
-        outs, tables = run_region(step, args, self.shard, self.log)
+        needed = self.needed(faults) if _needs_mask(step) else None
+        effects = step.reason is not None and has_effects(step.jaxpr)
+        if step.for_each and (effects or needed is not None):
+            return call_for_rows(step, args, self.healthy(faults)), faults
+        if effects:
+            return self._once(step, args, faults), faults
+
+        def run() -> tuple[list[Any], list[jax.Array]]:
+            operands = args
+            if needed is not None and self.shard.size:
+                operands = with_stand_ins(self.healthy(faults), args, step.mapped)
+            return run_region(step, operands, self.shard, self.log)
+
+        outs, tables = only_if(needed, run)
         for table in tables:
             faults = self.log.first(faults, table)
         return outs, faults
@@ -105,6 +177,8 @@ class _Executor:
             args[0].astype(bool).astype(np.int32),
             args[1].astype(np.int32),
         )
+        if step.mapped[0]:
+            failing = self.shard.without_padding(failing, 0)
         columns = (x.max(tuple(range(1, x.ndim)), initial=0) for x in (failing, detail))
         found = _lanes.Faults(jnp.stack(list(columns), axis=1), (step.callback,))
         return [], self.log.first(faults, self.log.entries(found.codes, found.message))
@@ -128,11 +202,17 @@ class _Executor:
         shard = self.shard
         args = [shard.all_members(x) if m else x for x, m in zip(args, step.mapped)]
         f = vmapped(step.jaxpr, step.mapped, step.out_mapped, shard.size, self.axis)
-        outs = zip(f(*args), step.out_mapped)
+        outs = zip(only_if(self.needed(faults), lambda: f(*args)), step.out_mapped)
         return [shard.own_rows(x) if m else x for x, m in outs], faults
 
     def control(self, step: Control, args: Sequence[Any], faults: Any) -> State:
-        inner = dataclasses.replace(self, together=step.together)
+        if faults is None and any(map(may_fault, step.plans)):
+            faults = self.log.blank(self.shard.rows)
+        # An effect on shared values happens on one device, which tells the others.
+        shares = self.together and not step.ragged and has_effects(step.eqn)
+        inner = dataclasses.replace(
+            self, together=step.together or shares, steered=step.together
+        )
         return control.RULES[step.eqn.primitive.name](inner, step, args, faults)
 
 

@@ -1,12 +1,12 @@
 """Members that reach an `equinox.error_if`.
 
 Nothing raises in the middle of an ensemble: other devices would be left waiting in a
-collective. Each member keeps its first fault, and all devices raise together at the
-end.
+collective. Each member keeps its first fault, and from there on starts no loop and
+calls no callback. All devices raise together at the end.
 """
 
-import itertools
 from collections.abc import Callable
+from itertools import compress, count
 from typing import Any, NamedTuple
 
 import jax
@@ -15,7 +15,11 @@ import numpy as np
 from jax import lax
 from jax.experimental import io_callback
 
+from .jaxprs import invert, merge
 from .shard import Shard, select_rows
+
+# The site of a member that has not failed, but has heard from one that has.
+_STOPPED = -1
 
 
 class MemberError(RuntimeError):
@@ -50,11 +54,11 @@ class Verdict(NamedTuple):
 class FaultLog:
     """Makes and reads `int32[rows, 3]` tables: a site, then a kernel's two codes.
 
-    Site 0 means no fault. A table of None means that no member can fail.
+    Site 0 means no fault. A table of None means that no member can have failed yet.
     """
 
     def __init__(self, shard: Shard, sites: Sites):
-        self.shard, self.sites, self._numbers = shard, sites, itertools.count(1)
+        self.shard, self.sites, self._numbers = shard, sites, count(1)
 
     def blank(self, rows: int) -> jax.Array:
         return jnp.zeros((rows, 3), np.int32)
@@ -71,13 +75,21 @@ class FaultLog:
     def failed(self, table: jax.Array) -> jax.Array:
         return (table[:, 0] != 0) & self.shard.real()
 
-    def first(self, earlier: jax.Array, later: jax.Array) -> jax.Array:
-        later = jnp.broadcast_to(later, earlier.shape)
+    def first(self, earlier: jax.Array | None, later: jax.Array) -> jax.Array:
+        later = jnp.broadcast_to(later, (self.shard.rows, 3))
+        if earlier is None:
+            return later
         return select_rows(earlier[:, 0] != 0, earlier, later)
+
+    def stop_all(self, table: jax.Array) -> jax.Array:
+        """Stop every row if a member has failed: a collective would spread its value."""
+        stopped = np.array([_STOPPED, 0, 0], np.int32)
+        failed = self.shard.maximum(self.failed(table).any())
+        return self.first(table, jnp.where(failed, stopped, 0))
 
     def verdict(self, table: jax.Array) -> jax.Array:
         """The row of a `Verdict`, the same on every device."""
-        shard, failed = self.shard, self.failed(table)
+        shard, failed = self.shard, self.failed(table) & (table[:, 0] != _STOPPED)
         if not shard.size:
             return jnp.zeros(4, np.int32)
         first = jnp.where(
@@ -92,8 +104,19 @@ class FaultLog:
         share = lambda: shard.maximum(jnp.where(mine, row, np.iinfo(np.int32).min))
         return lax.cond(member < shard.size, share, lambda: jnp.zeros_like(row))
 
-    def raise_from_program(self, row: jax.Array) -> None:
-        """Enforce a verdict where there is no Python caller to do it: under jit."""
+    def raise_from_program(self, row: jax.Array, outs: list[Any]) -> list[Any]:
+        """Enforce a verdict where there is no Python caller to do it: under jit.
+
+        The results `outs` pass through the same branch, so that no work can use them
+        before it has raised.
+        """
         sites = self.sites
-        enforce = lambda row: Verdict(row, sites).enforce()
-        lax.cond(row[0] != 0, lambda: io_callback(enforce, None, row), lambda: None)
+        real = [x.dtype != jax.dtypes.float0 for x in outs]
+        values = list(compress(outs, real))
+
+        def fail() -> list[jax.Array]:
+            io_callback(lambda row: Verdict(row, sites).enforce(), None, row)
+            return list(map(jnp.zeros_like, values))
+
+        checked = lax.cond(row[0] != 0, fail, lambda: values)
+        return merge(real, compress(outs, invert(real)), checked)

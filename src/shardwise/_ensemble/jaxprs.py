@@ -110,8 +110,12 @@ def prune(closed: ClosedJaxpr, used: Mask) -> tuple[ClosedJaxpr, Mask]:
     return result, tuple(kept[count:])
 
 
-def inline(closed: ClosedJaxpr, wanted: Callable[[JaxprEqn], bool]) -> ClosedJaxpr:
-    """Replace each call for which `wanted` is true by its body, at any call depth."""
+def inline(
+    closed: ClosedJaxpr,
+    wanted: Callable[[JaxprEqn], bool],
+    body_of: Callable[[JaxprEqn], ClosedJaxpr | None] = callee,
+) -> ClosedJaxpr:
+    """Replace each `wanted` equation that has a body by it, at any call depth."""
     consts: dict[Var, Any] = {}
     eqns: list[JaxprEqn] = []
 
@@ -124,8 +128,8 @@ def inline(closed: ClosedJaxpr, wanted: Callable[[JaxprEqn], bool]) -> ClosedJax
         read = lambda atom: atom if isinstance(atom, Literal) else env[atom]
         for eqn in body.jaxpr.eqns:
             inputs = [read(atom) for atom in eqn.invars]
-            inner = callee(eqn)
-            if inner is not None and wanted(eqn):
+            inner = body_of(eqn) if wanted(eqn) else None
+            if inner is not None:
                 outputs = expand(inner, inputs)
             else:
                 outputs = [Var(var.aval) for var in eqn.outvars]

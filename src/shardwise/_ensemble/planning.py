@@ -11,18 +11,19 @@ from .._compat import weakref_lru_cache
 from .._lanes import source_line
 from . import collectives
 from .guards import expose_guards, fault_p, holds_guard
+from .hazards import callbacks_for_all, calls_host, skips_a_loop
 from .jaxprs import (
     Mask,
     build,
     callee,
     constants_of,
     has_effects,
-    inline,
     invert,
     primitives_in,
     prune,
     variables,
 )
+from .pools import flattened
 from .scheduling import Schedule
 from .steps import Check, Control, Exchange, Gathered, Plan, Reason, Region, Step
 from .variation import (
@@ -44,6 +45,7 @@ class Policy(NamedTuple):
         xla: If set, why nothing may use lanes.
         recompute: Compute large values again, rather than pass them between regions.
         expose: Keep each `error_if` out of kernels, so what it passes stays shared.
+        ragged: Only some members get here, so each that does has its own effects.
     """
 
     axis: Hashable
@@ -51,6 +53,7 @@ class Policy(NamedTuple):
     xla: str | None = None
     recompute: bool = False
     expose: bool = False
+    ragged: bool = False
 
 
 class RaggedCollectiveError(ValueError):
@@ -69,7 +72,7 @@ def make_plan(
     def in_the_way(eqn: JaxprEqn) -> bool:
         return is_barrier(eqn, policy) or not POOLS.isdisjoint(primitives_in(eqn))
 
-    flat = inline(closed, lambda eqn: in_the_way(eqn) or holds_guard(eqn))
+    flat = flattened(closed, lambda eqn: in_the_way(eqn) or holds_guard(eqn))
     flat = expose_guards(flat, lambda eqn: is_barrier(eqn, policy))
     return _Planner(flat, mapped, policy, wanted).plan()
 
@@ -80,7 +83,9 @@ def is_barrier(eqn: JaxprEqn, policy: Policy) -> bool:
         return True
     if (policy.xla or policy.expose) and _opens(eqn) and holds_guard(eqn):
         return True
-    return not policy.xla and _lanes.obstacle(eqn, insist=policy.insist) is not None
+    if policy.xla:
+        return calls_host(eqn) or (_opens(eqn) and skips_a_loop(eqn))
+    return _lanes.obstacle(eqn, insist=policy.insist) is not None
 
 
 def _opens(eqn: JaxprEqn) -> bool:
@@ -160,16 +165,21 @@ class _Planner:
         outvars: Sequence[Var],
         reason: Reason | None,
         summed: Mask,
+        for_each: bool = False,
     ) -> Region:
         mapped = mask_of(invars, self.varying)
         out_mapped = Variation(self.policy.axis, reason is not None)(jaxpr, mapped)
-        if reason is None and any(out_mapped):
+        if for_each:
+            out_mapped = (True,) * len(outvars)
+        elif reason is None and any(out_mapped):
             out_mapped = tuple(
                 m or v in self.spread for m, v in zip(out_mapped, outvars)
             )
         self.varying.update(compress(outvars, out_mapped))
         summed = tuple(map(all, zip(summed, out_mapped)))
-        return Region(invars, outvars, mapped, out_mapped, jaxpr, reason, summed)
+        return Region(
+            invars, outvars, mapped, out_mapped, jaxpr, reason, summed, for_each
+        )
 
     def _barriers(self, stage: int) -> list[Step]:
         """The steps of one odd stage. Neighbouring sums travel together."""
@@ -217,15 +227,28 @@ class _Planner:
             out_mapped = Variation(self.policy.axis, True)(jaxpr, mapped)
             self.varying.update(compress(eqn.outvars, out_mapped))
             return Gathered(invars, eqn.outvars, mapped, out_mapped, jaxpr, reason)
-        found = _lanes.obstacle(eqn, insist=self.policy.insist)
-        assert found is not None
-        reason = Reason(found.reason, str(found.primitive), found.source)
+        if self.policy.xla:
+            reason = Reason(self.policy.xla, eqn.primitive.name, source_line(eqn))
+        else:
+            found = _lanes.obstacle(eqn, insist=self.policy.insist)
+            assert found is not None
+            reason = Reason(found.reason, str(found.primitive), found.source)
         unsummed = (False,) * len(eqn.outvars)
-        return self._region(jaxpr, invars, eqn.outvars, reason, unsummed)
+        for_each = self._calls_for_each(eqn)
+        return self._region(jaxpr, invars, eqn.outvars, reason, unsummed, for_each)
+
+    def _calls_for_each(self, eqn: JaxprEqn) -> bool:
+        """Whether `eqn` calls the host for each member, rather than once for all."""
+        if any(mask_of(eqn.invars, self.varying)):
+            return calls_host(eqn)
+        if not (self.policy.ragged and has_effects(eqn)):
+            return False
+        return all(eqn is not other for other in callbacks_for_all(self.closed.jaxpr))
 
     def _control(self, eqn: JaxprEqn) -> Control:
-        def plan(inner: ClosedJaxpr, mapped: Mask) -> Plan:
-            return make_plan(inner, tuple(mapped), self.policy)
+        def plan(inner: ClosedJaxpr, mapped: Mask, ragged: bool = False) -> Plan:
+            ragged = self.policy.ragged or (ragged and has_effects(eqn))
+            return make_plan(inner, tuple(mapped), self.policy._replace(ragged=ragged))
 
         outputs = lambda inner, mapped: plan(inner, mapped).out_mapped
         mapped = mask_of(eqn.invars, self.varying)
@@ -237,14 +260,15 @@ class _Planner:
         elif name == "while":
             test_end = params["cond_nconsts"]
             body_end = test_end + params["body_nconsts"]
+            tested, stepped = mapped[:test_end], mapped[test_end:body_end]
+            (ragged,) = outputs(params["cond_jaxpr"], tested + out_mapped)
             plans = [
-                plan(params["cond_jaxpr"], mapped[:test_end] + out_mapped),
-                plan(params["body_jaxpr"], mapped[test_end:body_end] + out_mapped),
+                plan(params["cond_jaxpr"], tested + out_mapped, ragged),
+                plan(params["body_jaxpr"], stepped + out_mapped, ragged),
             ]
-            ragged = plans[0].out_mapped[0]
         else:
-            plans = [plan(branch, mapped[1:]) for branch in params["branches"]]
             ragged = mapped[0]
+            plans = [plan(branch, mapped[1:], ragged) for branch in params["branches"]]
         talking = [
             found
             for found in collectives_in(eqn, self.policy.axis)
@@ -259,5 +283,12 @@ class _Planner:
             )
         self.varying.update(compress(eqn.outvars, out_mapped))
         return Control(
-            eqn.invars, eqn.outvars, mapped, out_mapped, eqn, plans, bool(talking)
+            eqn.invars,
+            eqn.outvars,
+            mapped,
+            out_mapped,
+            eqn,
+            plans,
+            bool(talking),
+            ragged,
         )

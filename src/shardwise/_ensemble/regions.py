@@ -15,6 +15,7 @@ from .. import _lanes
 from .faults import FaultLog
 from .jaxprs import Mask, evaluate, has_effects, invert, merge, primitives_in, prune
 from .layout import Layout
+from .masking import batch_sizes, for_rows
 from .shard import Shard, first_row
 from .steps import Region
 from .sums import Sum
@@ -31,6 +32,9 @@ _EXACT = frozenset(
     | {"eq", "ne", "lt", "le", "gt", "ge", "and", "or", "not", "neg"}
 )
 _COUNTING = frozenset({"add", "sub", "mul", "min", "max"})  # Exact for integers.
+
+# The `vmap_method`s of a callback that takes a whole batch.
+_BATCHING = ("expand_dims", "broadcast_all", "legacy_vectorized")
 
 # Takes a member count and operands. Gives results, and a table of faults or None.
 Compute = Callable[[int, Sequence[Any]], tuple[list[Any], Any]]
@@ -70,6 +74,34 @@ def run_region(
         own, table = _for_members(compute, jaxpr, args, mapped, summed, shard)
         tables += [] if table is None else [table]
     return merge(region.out_mapped, shared, own), tables
+
+
+def call_for_rows(region: Region, args: Sequence[Any], rows: jax.Array) -> list[Any]:
+    """Run a region that calls the host, exactly once for each of the chosen `rows`."""
+    jaxpr, mapped = region.jaxpr, region.mapped
+    avals: Any = jaxpr.out_avals
+    outs = [jnp.zeros((len(rows), *a.shape), a.dtype) for a in avals]
+    if not len(rows):
+        return outs
+
+    def alone(_: int, args: list[Any]) -> list[Any]:
+        own = (x[0] if bit else x for x, bit in zip(args, mapped))
+        return [lax.broadcast(x, (1,)) for x in evaluate(jaxpr, *own)]
+
+    def batched(size: int, args: list[Any]) -> list[Any]:
+        return vmapped(jaxpr, mapped, region.out_mapped, size)(*args)
+
+    if _takes_batches(region):
+        return for_rows(rows, batched, batch_sizes(len(rows)), args, mapped, outs)
+    return for_rows(rows, alone, [1], args, mapped, outs)
+
+
+def _takes_batches(region: Region) -> bool:
+    """Whether the region's callback is meant to get many members in one call."""
+    (eqn,) = region.jaxpr.eqns
+    if eqn.primitive.name == "custom_vmap_call":
+        return not has_effects(eqn)
+    return eqn.params.get("vmap_method") in _BATCHING and not has_effects(eqn)
 
 
 def _kernel(jaxpr: ClosedJaxpr, mapped: Mask, log: FaultLog) -> Compute:
@@ -116,12 +148,8 @@ def _run_shared(
 def _run_xla(region: Region, args: Sequence[Any], shard: Shard) -> list[Any]:
     jaxpr, mapped, out_mapped = region.jaxpr, region.mapped, region.out_mapped
     if not any(mapped):
-        if shard.devices > 1 and not region.outvars:
-            # Print a shared value once, rather than once for each device.
-            lax.cond(shard.start() == 0, lambda: evaluate(jaxpr, *args), list)
-            return []
         return evaluate(jaxpr, *args)
-    if all(out_mapped) and not has_effects(jaxpr):
+    if all(out_mapped):
         compute = lambda n, args: (vmapped(jaxpr, mapped, out_mapped, n)(*args), None)
         return _for_members(compute, jaxpr, args, mapped, region.summed, shard)[0]
 

@@ -10,6 +10,8 @@ from typing import Any
 
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 
+from .guards import fault_p, holds_guard
+from .hazards import calls_host, may_hang
 from .jaxprs import has_effects, variables
 
 # A backward pass computes again the values with more numbers than this.
@@ -58,7 +60,7 @@ class Schedule:
         return [var for eqn in eqns for var in eqn.outvars if self.readers[var]]
 
     def _assign(self, barriers: Sequence[bool]) -> None:
-        last_effect = 0
+        last_effect, last_check, last_stop = 0, -1, -1
         several_sums = sum(eqn.primitive.name == "psum" for eqn in self.jaxpr.eqns) > 1
         for eqn, barrier in zip(self.jaxpr.eqns, barriers):
             inputs, effectful = variables(eqn.invars), has_effects(eqn)
@@ -69,10 +71,20 @@ class Schedule:
                 continue
             # Sums of inputs wait for the first region, to travel with those it makes.
             earliest = 0 if several_sums and eqn.primitive.name == "psum" else -1
-            earliest = last_effect if effectful else earliest
+            # A member has the effects that precede its failure, and none that follow.
+            checks = eqn.primitive is fault_p or holds_guard(eqn)
+            if effectful or (checks and last_effect):
+                earliest = last_effect
+            if calls_host(eqn):
+                earliest = max(earliest, last_check)
+            # What passes a check outside a kernel does not depend on that check.
+            if barrier or may_hang(eqn):
+                earliest = max(earliest, last_stop)
             stage = max([earliest, *(self._made_in.get(var, -1) for var in inputs)])
             stage += stage % 2 != barrier
             last_effect = stage if effectful else last_effect
+            last_check = max(last_check, stage) if checks else last_check
+            last_stop = stage if checks and barrier else last_stop
             self.stages[stage].append(eqn)
             self._made_in.update(dict.fromkeys(eqn.outvars, stage))
 

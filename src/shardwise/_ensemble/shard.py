@@ -99,7 +99,7 @@ class Shard:
         return first_row(one_each.all_members(x[:1]))
 
     def maximum(self, x: jax.Array) -> jax.Array:
-        """The largest of each device's integer or boolean `x`."""
+        """The largest of each device's `x`."""
         if self.devices == 1:
             return x
         if x.dtype == bool:

@@ -32,12 +32,14 @@ class Region(Step):
     """Work in which members do not interact: a kernel, or given a `reason`, a vmap.
 
     `summed` marks the results that only a `psum` reads. They are added up as they are
-    made, a chunk of members at a time.
+    made, a chunk of members at a time. `for_each` says that the region calls the host
+    for each member that reaches it.
     """
 
     jaxpr: ClosedJaxpr
     reason: Reason | None
     summed: Mask
+    for_each: bool
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,11 +69,13 @@ class Control(Step):
     """A loop or branch that XLA drives, around plans of its own.
 
     `together` says that it holds collectives, so all devices go through it in step.
+    `ragged` says that its predicate differs between members.
     """
 
     eqn: JaxprEqn
     plans: Sequence["Plan"]
     together: bool
+    ragged: bool
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,0 +1,71 @@
+"""Work that must not be done for a member that does not reach it.
+
+Anything else may run for every row, and be thrown away.
+"""
+
+from jax.extend.core import Jaxpr, JaxprEqn, Var, jaxprs_in_params
+
+from .._compat import weakref_lru_cache
+from .guards import is_guard
+from .jaxprs import has_effects, primitives_in, variables
+from .variation import POOLS
+
+
+def calls_host(eqn: JaxprEqn) -> bool:
+    """Whether `eqn` holds an effect or a callback, other than an `error_if`'s."""
+    if has_effects(eqn) or eqn.primitive.name == "pure_callback":
+        return True
+    return not is_guard(eqn) and any(map(_calls_host, jaxprs_in_params(eqn.params)))
+
+
+@weakref_lru_cache
+def _calls_host(jaxpr: Jaxpr) -> bool:
+    return any(map(calls_host, jaxpr.eqns))
+
+
+def is_callback(eqn: JaxprEqn) -> bool:
+    """Whether `eqn` itself calls the host."""
+    return calls_host(eqn) and not any(True for _ in jaxprs_in_params(eqn.params))
+
+
+def may_hang(eqn: JaxprEqn) -> bool:
+    """Whether `eqn` holds a loop, which need not end on values it was not meant for."""
+    return "while" in primitives_in(eqn)
+
+
+def holds_pool(jaxpr: Jaxpr) -> bool:
+    return any(not POOLS.isdisjoint(primitives_in(eqn)) for eqn in jaxpr.eqns)
+
+
+def is_pooled_loop(eqn: JaxprEqn) -> bool:
+    """Whether `eqn` goes on while any member wants it to, as Equinox's loops do."""
+    return eqn.primitive.name == "while" and holds_pool(eqn.params["cond_jaxpr"].jaxpr)
+
+
+def skips_a_loop(eqn: JaxprEqn) -> bool:
+    """Whether `eqn` holds a loop that only some members may reach."""
+    inner = [child for jaxpr in jaxprs_in_params(eqn.params) for child in jaxpr.eqns]
+    if eqn.primitive.name in ("cond", "while") and not is_pooled_loop(eqn):
+        return any(map(may_hang, inner))
+    return any(map(skips_a_loop, filter(may_hang, inner)))
+
+
+def callbacks_for_all(jaxpr: Jaxpr) -> list[JaxprEqn]:
+    """The callbacks that are written to serve a whole batch, as a progress meter's are.
+
+    They are given a result of `unvmap_*`, or their own is declared `nonbatchable`.
+    """
+    pooled: set[Var] = set()
+    declared: set[Var] = set()
+    for eqn in jaxpr.eqns:
+        inputs = variables(eqn.invars)
+        if eqn.primitive.name in POOLS or (inputs and pooled.issuperset(inputs)):
+            pooled.update(eqn.outvars)
+        if eqn.primitive.name == "nonbatchable":
+            declared.update(inputs)
+    return [
+        eqn
+        for eqn in filter(is_callback, jaxpr.eqns)
+        if pooled.intersection(variables(eqn.invars))
+        or declared.intersection(eqn.outvars)
+    ]
