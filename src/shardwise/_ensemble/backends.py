@@ -9,10 +9,10 @@ from jax.extend.core import ClosedJaxpr
 
 from .. import _lanes
 from .layout import Layout
-from .planning import Policy, RaggedCollectiveError, make_plan
+from .planning import Policy, RaggedCollectiveError, is_barrier, make_plan
 from .pools import separated
 from .steps import Exchange, Gathered, Plan, Region, Step
-from .variation import POOLS
+from .variation import POOLS, axes_of
 
 BACKENDS = ("auto", "lanes", "xla")
 
@@ -22,7 +22,8 @@ def plan_for(jaxpr: ClosedJaxpr, layout: Layout, platform: str) -> Plan:
     insist = layout.backend == "lanes"
     xla = _why_not_lanes(jaxpr, layout.backend, platform)
     policy = Policy(layout.axis, insist, xla, recompute=layout.backward and not xla)
-    if xla or any(_lanes.obstacle(eqn, insist=insist) for eqn in jaxpr.eqns):
+    # Kernels keep members apart by themselves, even with collectives between them.
+    if xla or any(is_barrier(eqn, policy) and not axes_of(eqn) for eqn in jaxpr.eqns):
         jaxpr = separated(jaxpr, layout.axis, results=True)
     plan = _planned(jaxpr, layout, policy)
     if layout.record and any(map(_is_pool, plan.walk())):

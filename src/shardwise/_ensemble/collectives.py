@@ -45,7 +45,7 @@ def _least(dtype: np.dtype) -> np.ndarray:
     """The value that changes no maximum."""
     if jnp.issubdtype(dtype, jnp.integer):
         return np.array(jnp.iinfo(dtype).min, dtype)
-    return np.array(False if dtype == bool else -np.inf, dtype)
+    return np.array(False if dtype == np.bool_ else -np.inf, dtype)
 
 
 def _pmax(shard: Shard, x: jax.Array, **_: Any) -> jax.Array:

@@ -5,7 +5,7 @@ keeps the results of those that should have. The runner is told which those are,
 the sake of loops and callbacks.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, Protocol, TypeVar
 

@@ -82,7 +82,7 @@ class FaultLog:
         return select_rows(earlier[:, 0] != 0, earlier, later)
 
     def stop_all(self, table: jax.Array) -> jax.Array:
-        """Stop every row if a member has failed: a collective would spread its value."""
+        """Stop every row if a member has failed, before its value reaches them."""
         stopped = np.array([_STOPPED, 0, 0], np.int32)
         failed = self.shard.maximum(self.failed(table).any())
         return self.first(table, jnp.where(failed, stopped, 0))

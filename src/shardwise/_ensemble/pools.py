@@ -14,6 +14,7 @@ from collections.abc import Callable, Hashable
 
 import jax.numpy as jnp
 from jax import Array
+from jax.core import ShapedArray
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var, jaxprs_in_params
 
 from .._compat import lowering_function, weakref_lru_cache
@@ -101,9 +102,10 @@ def _pooled(jaxpr: Jaxpr, axis: Hashable, in_step: bool, results: bool) -> set[V
 
 
 def _is_counter(var: Var) -> bool:
-    dtype = getattr(var.aval, "dtype", None)
-    whole = jnp.issubdtype(dtype, jnp.integer) or dtype == jnp.bool_
-    return whole and getattr(var.aval, "shape", None) == ()
+    aval = var.aval
+    if not isinstance(aval, ShapedArray) or aval.shape:
+        return False
+    return jnp.issubdtype(aval.dtype, jnp.integer) or aval.dtype == jnp.bool_
 
 
 def flattened(
