@@ -14,7 +14,7 @@ from jax import Array, lax
 from ..parameters import accepts, among
 from ..unsupported import Unsupported
 from .batches import along_axis
-from .floats import NAN, bits_of, from_bits, tiny, to_bits, where, width
+from .floats import INF, bits_of, from_bits, tiny, to_bits, where, width
 from .scalars import is_complex
 from .workspace import Index, Variable, Workspace, int32
 
@@ -100,16 +100,29 @@ def _total_order(bits: Array) -> Array:
 def _sort_floats(x: Array) -> Array:
     """Sort as integers, at two instructions a comparator.
 
-    Zeros of both signs are equal and must keep their order. The integers that stand
-    for subnormals are free, so each zero takes one made of its position and its sign.
+    Zeros and subnormals are all equal and must keep their order, and so must NaNs. Each
+    takes an integer of its own class that is made of its position and its sign.
     """
-    bits = to_bits(x)
-    positions = jnp.arange(len(x), dtype=bits.dtype)
-    zeros = 2 * positions + (bits < 0).astype(bits.dtype)
-    keys = where(lax.abs(x) < tiny(x), zeros, _total_order(bits))
-    (keys,) = _network([where(x != x, bits_of(x, NAN), keys)], _min_and_max)
-    is_zero = (keys >= 0) & (keys < bits_of(x, tiny(x)))
-    return from_bits(where(is_zero, keys << (width(x) - 1), _total_order(keys)))
+    bits, last_bit, infinity = to_bits(x), width(x) - 1, bits_of(x, INF)
+    positions, small = jnp.arange(len(x), dtype=bits.dtype), lax.abs(x) < tiny(x)
+    keys = where(small, 2 * positions - (bits >> last_bit), _total_order(bits))
+    (keys,) = _network([where(x != x, infinity + 1 + positions, keys)], _min_and_max)
+    unsigned = np.dtype(f"uint{width(x)}").type
+
+    def is_small() -> Array:
+        return keys.astype(unsigned) < unsigned(bits_of(x, tiny(x)))
+
+    def decoded() -> Array:
+        return where(is_small(), keys << last_bit, _total_order(keys))
+
+    def fetched() -> Array:
+        place = where(is_small(), keys >> 1, keys - (infinity + 1))
+        own = bits.at[place].get(mode="clip", wrap_negative_indices=False)
+        return where(is_small() | (keys > infinity), own, _total_order(keys))
+
+    # A key says all about a zero. A subnormal or a NaN is rare, and takes a gather.
+    subnormal = lax.reduce_or(where(small, bits, 0), (0,)) << 1 != 0
+    return from_bits(lax.cond(subnormal | (keys[-1] > infinity), fetched, decoded))
 
 
 def _require_numbers(*arrays: Array) -> None:

@@ -21,20 +21,28 @@ def _counts(param: Value, following: Value) -> bool:
 def _align(outer: Block, loop: Op, position: int) -> None:
     (body,), (first, counter, _, result) = loop.blocks, carries(loop)[position]
     assert first.bounds
+    dtype, (low, high) = counter.dtype, first.bounds
     working, waiting = Block("if", body.depth + 1), Block("if", body.depth + 1)
     working.ops, working.results = body.ops, body.results
     waiting.results = [literal(body, True, BOOL), *body.params]
     body.ops = []
-    branch = Op("if", [append(body, "le", first, counter)], None, [working, waiting])
+    # The counter may wrap round, so lanes wait for a twin that stops at the last start.
+    twin = Value(dtype, body)
+    branch = Op("if", [append(body, "le", first, twin)], None, [working, waiting])
     branch.results = [Value(v.dtype, body, v.size) for v in working.results]
     body.ops.append(branch)
     body.results = list(branch.results)
-    one = literal(body, 1, counter.dtype)
+    one = literal(body, 1, dtype)
     body.results[1 + position] = append(body, "add", counter, one)
-    loop.args[1 + position] = literal(body, first.bounds[0], counter.dtype)
+    loop.args[1 + position] = literal(body, low, dtype)
+    stopped = append(body, "min", twin, literal(body, high - 1, dtype))
+    body.params.append(twin)
+    body.results.append(append(body, "add", stopped, one))
+    loop.args.append(literal(body, low, dtype))
+    loop.results.append(Value(dtype, outer))
     # A loop that never runs must still return the lane's own start.
-    loop.results[position] = Value(result.dtype, outer)
-    result.op = Op("max", [loop.results[position], first])
+    loop.results[position] = Value(dtype, outer)
+    result.op = Op("select", [loop.args[0], loop.results[position], first])
     result.op.results.append(result)
     outer.ops.insert(outer.ops.index(loop) + 1, result.op)
 
