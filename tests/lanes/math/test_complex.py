@@ -33,7 +33,7 @@ def apply_all(z):
 def test_functions_match_numpy_in_the_plane_and_on_both_sides_of_cuts(dtype):
     scales = np.array([1e-12, 1e-3, 0.3, 1, 4])
     z = (normals(5, dtype=dtype, members=20) * scales).ravel().astype(dtype)
-    z = np.concatenate([z, grid([0.0, -0.0, 0.5, -0.5, 2, -2], dtype)])
+    z = np.concatenate([z, grid([0.0, 1e-18, -1e-18, 0.5, -0.5, 2, -2], dtype)])
     z = z[z != 0]
     with precision_of(dtype):
         results = on_lanes(apply_all, z)
@@ -57,13 +57,49 @@ def test_parts_near_the_ends_of_the_range_neither_overflow_nor_underflow():
         np.testing.assert_allclose(y, exact, rtol=1e-6, atol=1e-29, err_msg=name)
 
 
-def test_infinities_give_what_they_give_in_jax():
-    z = grid([0.0, 1, -1, 2, np.inf, -np.inf])
+def parts(z):
+    return np.asarray(z, np.complex64).view(np.float32).reshape(-1, 2)
+
+
+def test_zero_parts_choose_the_side_of_a_cut_and_come_out_as_in_jax():
+    names = "sqrt rsqrt sign exp expm1 log log1p sin cos tan sinh cosh tanh"
+    names += " asin acos atan asinh acosh atanh"
+
+    def member(z):
+        results = {name: getattr(lax, name)(z) for name in names.split()}
+        results |= {f"power {k}": z**k for k in (2, 1.0, 2.0, 3.0, -1.0)}
+        results |= {f"over {w}": z / w for w in (2, -2 + 0j, 2j)}
+        raised = z.real.astype(z.dtype)
+        return results | {
+            "unchanged": (z + 0j) * (1 + 0j),
+            "evanescent": jnp.sqrt(1 - raised**2),
+            "negated": jnp.log(-raised),
+            "conjugated": lax.conj(z.real),
+        }
+
+    z = grid([0.0, -0.0, 0.5, -0.5, 2, -2])
+    z = z[(z.real == 0) != (z.imag == 0)]
+    ours, theirs = on_lanes(member, z), by_vmap(member, z)
+    for name in ours:
+        x, y = parts(ours[name]), parts(theirs[name])
+        np.testing.assert_allclose(x, y, rtol=1e-6, atol=1e-6, err_msg=name)
+        zeros = (x == 0) & (y == 0)
+        np.testing.assert_array_equal(np.signbit(x[zeros]), np.signbit(y[zeros]), name)
+
+
+def test_infinities_and_nans_give_what_they_give_in_jax_or_else_in_c():
+    z = grid([0.0, 1, -1, 2, np.inf, -np.inf, np.nan])
     ours, theirs = on_lanes(apply_all, z), by_vmap(apply_all, z)
-    del ours["exp2"]  # JAX's releases disagree about an infinite angle.
     for name, y in ours.items():
-        parts = y.view(np.float32), theirs[name].view(np.float32)
-        np.testing.assert_allclose(*parts, rtol=1e-6, atol=1e-6, err_msg=name)
+        with np.errstate(all="ignore"):  # NumPy follows the C standard.
+            references = theirs[name], getattr(np, name)(z)
+        jaxs, standard = (parts(x) for x in references)
+        # Beside a NaN, the standard leaves the sign of an infinity open.
+        is_open = np.isinf(standard) & np.isnan(standard[:, ::-1])
+        standard = np.where(is_open, np.copysign(standard, parts(y)), standard)
+        close = [np.isclose(parts(y), x, 1e-6, 1e-6, True) for x in (jaxs, standard)]
+        agrees = close[0].all(1) | close[1].all(1)
+        assert agrees.all(), (name, z[~agrees], y[~agrees])
 
 
 def test_nan_in_either_part_spreads():

@@ -12,9 +12,11 @@ from shardwise import _compat
 
 from ..parameters import read_by
 from ..rules import RULES
+from .complex_constants import shortcut
 from .definitions import Definition, define, error_callback
 from .nodes import Graph, Node, Var
 from .simplify import fuse_multiply_adds, remove_dead_code
+from .tracing import trace
 from .updates import branch_on_updates
 
 _COMMUTATIVE = {"add", "mul"}
@@ -115,7 +117,11 @@ class _Flattener:
         return self._node(name, eqn, ins, params)
 
     def _scalar(self, eqn: Any, how: Definition, ins: list[Var]) -> list[Var]:
-        return self._node(how.kind, eqn, ins, {"function": _function(how.jaxprs[0])})
+        (jaxpr,), out = how.jaxprs, _variable(eqn.outvars[0].aval)
+        if short := shortcut(eqn.primitive.name, ins, out):
+            function, ins = short
+            jaxpr = trace(function, tuple(((), v.dtype, False) for v in ins), {})
+        return self._node(how.kind, eqn, ins, {"function": _function(jaxpr)})
 
     _draw = _scalar
 

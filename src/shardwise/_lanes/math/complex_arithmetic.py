@@ -43,7 +43,7 @@ def neg(z: Array) -> Array:
 @accepts("input_dtype")
 def conj(z: Array) -> Array:
     if not np.issubdtype(z.dtype, np.complexfloating):
-        return lax.complex(z, lax.full_like(z, -0.0))
+        return lax.complex(z, lax.full_like(z, 0))
     return lax.complex(lax.real(z), -lax.imag(z))
 
 
@@ -107,11 +107,20 @@ def magnitude(z: Array) -> Array:
 
 def sign(z: Array) -> Array:
     (a, b), size = parts(z), lax.abs(z)
-    return lax.complex(where(size == 0, 0, a / size), where(size == 0, 0, b / size))
+    return where(size == 0, z, lax.complex(a / size, b / size))
 
 
-def sqrt(z: Array) -> Array:
-    """The principal root, as Kahan (1987) gives it."""
+def unsigned_zero(x: Array) -> Array:
+    """`x`, with 0 for -0.
+
+    XLA's roots and inverse sines take both zeros for the upper side of a cut, where
+    NumPy tells them apart. The zeros of a result matter too, as a logarithm may follow.
+    """
+    return where(x == 0, 0, x)
+
+
+def _root(z: Array) -> tuple[Array, Array]:
+    """The sizes of the principal root's parts, as Kahan (1987) gives them."""
     a, b = parts(z)
     # Scale by an even power of two, so that the root of the scale is exact.
     scale, inverse = binary_scale(lax.sqrt(at_least(lax.abs(a), lax.abs(b))))
@@ -120,13 +129,24 @@ def sqrt(z: Array) -> Array:
     small = where(large == 0, 0, lax.abs(b) / (large + large))
     large = where(is_infinite(a) | is_infinite(b), INF, large)
     small = where(is_infinite(b), INF, small)
-    return lax.complex(
-        where(a < 0, small, large), flip_sign(where(a < 0, large, small), b)
-    )
+    return where(a < 0, small, large), where(a < 0, large, small)
+
+
+def sqrt(z: Array) -> Array:
+    real, imag = _root(z)
+    return lax.complex(real, where(lax.imag(z) < 0, -imag, imag))
+
+
+def sided_sqrt(z: Array) -> Array:
+    """The root on that side of the cut which the sign of a zero part chooses."""
+    real, imag = _root(z)
+    return lax.complex(real, flip_sign(imag, lax.imag(z)))
 
 
 def rsqrt(z: Array) -> Array:
-    return 1 / lax.sqrt(z)
+    # In XLA this one does tell the zeros apart.
+    real, imag = parts(1 / lax.complex(*_root(z)))
+    return lax.complex(real, flip_sign(-lax.abs(imag), lax.imag(z)))
 
 
 def _lexicographic(compare: Callable[[Array, Array], Array]) -> Callable[..., Array]:

@@ -8,7 +8,7 @@ import math
 
 from jax import Array, lax
 
-from .complex_arithmetic import is_infinite, parts
+from .complex_arithmetic import is_infinite, parts, sided_sqrt, unsigned_zero
 from .exponential import exp_of_sum
 from .floats import (
     INF,
@@ -35,26 +35,37 @@ def _keep_zero(factor: Array, y: Array) -> Array:
     return where((factor == 0) & ~lax.is_finite(y), flip_sign(factor, y), factor * y)
 
 
-def exp(z: Array) -> Array:
+def _has_no_angle(z: Array) -> Array:
+    """Whether exp(z) is zero or infinite, in no direction that can be named."""
+    return is_infinite(lax.real(z)) & ~lax.is_finite(lax.imag(z))
+
+
+def _exp(z: Array) -> Array:
     a, b = parts(z)
     sine, cosine = sin_and_cos(b)
     # The magnitude may overflow when a part does not.
     large = a > 80
     size = lax.exp(where(large, 0.5 * a, a))
     again = where(large, size, 1)
-    return lax.complex(size * cosine * again, where(b == 0, b, size * sine * again))
+    real, imag = size * cosine * again, where(b == 0, b, size * sine * again)
+    endless = _has_no_angle(z)
+    return lax.complex(where(endless, size, real), where(endless, size * 0, imag))
+
+
+def exp(z: Array) -> Array:
+    return _exp(lax.complex(lax.real(z), unsigned_zero(lax.imag(z))))
 
 
 def exp2(z: Array) -> Array:
-    return lax.exp(times_real(z, LN2))
+    return _exp(times_real(z, LN2))
 
 
 def expm1(z: Array) -> Array:
     a, b = parts(z)
     sine, cosine = sin_and_cos(b)
     versine = where(cosine > 0, sine * sine / (1 + cosine), 1 - cosine)
-    imag = where(b == 0, b, lax.exp(a) * sine)
-    return lax.complex(fma(lax.expm1(a), cosine, -versine), imag)
+    imag = where(b == 0, 0, lax.exp(a) * sine)
+    return lax.complex(unsigned_zero(fma(lax.expm1(a), cosine, -versine)), imag)
 
 
 def logistic(z: Array) -> Array:
@@ -93,9 +104,13 @@ def pow(z: Array, w: Array) -> Array:
     w = w.astype(z.dtype)
     (a, b), (c, d) = parts(z), parts(w)
     size, angle = lax.abs(z), lax.atan2(b, a)
-    sine, cosine = sin_and_cos(fma(c, angle, _keep_zero(d, lax.log(size))))
+    sine, cosine = sin_and_cos(fma(c, angle, d * lax.log(size)))
     scale = lax.pow(size, c) * lax.exp(-d * angle)
-    result = lax.complex(_keep_zero(cosine, scale), _keep_zero(sine, scale))
+    result = lax.complex(cosine * scale, sine * scale)
+    # The limits that XLA takes, for a real exponent.
+    at_end = (size == 0) & (c > 0) | (a == INF) & (b == 0) & (c == c)
+    limit = lax.complex(lax.pow(size, c), constant(a, 0))
+    result = where(at_end & (d == 0), limit, result)
     return where((w == 0) | (z == 1), 1, result)
 
 
@@ -111,11 +126,13 @@ def _hyperbolic(z: Array) -> tuple[Array, Array]:
 
 
 def sinh(z: Array) -> Array:
-    return _hyperbolic(z)[0]
+    real, imag = map(unsigned_zero, parts(_hyperbolic(z)[0]))
+    return lax.complex(where(_has_no_angle(z), lax.real(z), real), imag)
 
 
 def cosh(z: Array) -> Array:
-    return _hyperbolic(z)[1]
+    real, imag = map(unsigned_zero, parts(_hyperbolic(z)[1]))
+    return lax.complex(where(_has_no_angle(z), INF, real), imag)
 
 
 def tanh(z: Array) -> Array:
@@ -126,22 +143,27 @@ def tanh(z: Array) -> Array:
     divisor = fma(odd, odd, cosine * cosine)
     real = odd * lax.sqrt(fma(odd, odd, 1)) / divisor
     decay = where(size > 22, exp_of_sum(-2 * size, doublings=2), 1 / divisor)
-    imag = where(
-        b == 0, b, where(size == INF, flip_sign(decay, b), sine * cosine * decay)
-    )
+    vanishes = (b == 0) | (size == INF) & ~lax.is_finite(b)
+    imag = where(vanishes, 0, sine * cosine * decay)
     return lax.complex(flip_sign(where(size > 22, 1, real), a), imag)
 
 
 def sin(z: Array) -> Array:
-    return over_i(sinh(times_i(z)))
+    real, imag = parts(over_i(_hyperbolic(times_i(z))[0]))
+    return lax.complex(where(lax.real(z) == 0, 0, real), imag)
 
 
 def cos(z: Array) -> Array:
-    return cosh(times_i(z))
+    real, imag = parts(_hyperbolic(times_i(z))[1])
+    return lax.complex(real, where(lax.real(z) == 0, 0, imag))
 
 
 def tan(z: Array) -> Array:
     return over_i(tanh(times_i(z)))
+
+
+def _by_side(y: Array, x: Array) -> Array:
+    return flip_sign(y, unsigned_zero(x))
 
 
 def _arc(z: Array) -> tuple[Array, Array]:
@@ -158,12 +180,12 @@ def _arc(z: Array) -> tuple[Array, Array]:
 
 def asin(z: Array) -> Array:
     run, height = _arc(z)
-    return lax.complex(lax.atan2(lax.real(z), run), flip_sign(height, lax.imag(z)))
+    return lax.complex(lax.atan2(lax.real(z), run), _by_side(height, lax.imag(z)))
 
 
 def acos(z: Array) -> Array:
     run, height = _arc(z)
-    return lax.complex(lax.atan2(run, lax.real(z)), flip_sign(-height, lax.imag(z)))
+    return lax.complex(lax.atan2(run, lax.real(z)), _by_side(-height, lax.imag(z)))
 
 
 def asinh(z: Array) -> Array:
@@ -172,7 +194,7 @@ def asinh(z: Array) -> Array:
 
 def acosh(z: Array) -> Array:
     run, height = _arc(z)
-    return lax.complex(height, flip_sign(lax.atan2(run, lax.real(z)), lax.imag(z)))
+    return lax.complex(height, _by_side(lax.atan2(run, lax.real(z)), lax.imag(z)))
 
 
 def atanh(z: Array) -> Array:
@@ -188,7 +210,9 @@ def atanh(z: Array) -> Array:
     huge = (x > 1 / epsilon(x) ** 2) | (y > 1 / epsilon(x) ** 2)
     real = where(is_infinite(a) | is_infinite(b) | (gap == INF), 0, real)
     imag = where(huge & (y == y), math.pi / 2, imag)
-    return lax.complex(flip_sign(real, a), flip_sign(imag, b))
+    real = where((a == 0) & (b != b), 0, real)
+    side = where(huge, unsigned_zero(b), b)
+    return lax.complex(_by_side(real, a), flip_sign(imag, side))
 
 
 def atan(z: Array) -> Array:
@@ -196,4 +220,5 @@ def atan(z: Array) -> Array:
 
 
 def atan2(y: Array, x: Array) -> Array:
-    return over_i(lax.log((x + times_i(y)) / lax.sqrt(x * x + y * y)))
+    # Whole products by i, as in XLA: `times_i` would give zeros other signs.
+    return complex(0, -1) * lax.log((x + 1j * y) / sided_sqrt(x * x + y * y))

@@ -63,7 +63,6 @@ COMPLEX = (
         "add_any": complex_arithmetic.add,
         "max": complex_arithmetic.maximum,
         "min": complex_arithmetic.minimum,
-        "one_minus_square": power.one_minus_square,
         "polynomial": power.power_series,
     }
 )
