@@ -53,7 +53,9 @@ writes this page. `python tools/derive_coefficients.py` derives the polynomials.
 
 - NaN, infinities and signed zeros give what they give in JAX.
 - Subnormal arguments count as zero and subnormal results become zero, as in XLA on a
-  CPU. `sort` of a single array also turns subnormals into zeros.
+  CPU. What only moves data, such as `sort`, `top_k` or `where`, keeps every bit.
+- A constant gives the bits that the same number gives as an argument, with XLA's own
+  shortcuts: a division by a constant is a product, and `x + 0` and `x * 1` are `x`.
 - `exp2`, `log2`, and `pow` of two are exact at powers of two.
 - `jax.random.normal` gives JAX's draws to rounding. JAX 0.10 has a less accurate
   `erf_inv`, so there a draw far out in a tail can differ by about 1e-5 of its size in
@@ -62,9 +64,15 @@ writes this page. `python tools/derive_coefficients.py` derives the polynomials.
 ## Complex functions
 
 The error is a few ULP of the result's magnitude, so a part much smaller than the other
-can have a larger relative error. On a branch cut, the sign of a zero part chooses the
-side, as in NumPy. Where one part of the argument is NaN, the other part of the result
-can differ from XLA's.
+can have a larger relative error. An infinite or NaN part gives what it gives in JAX or,
+where JAX departs from the C standard, the standard's result.
+
+On a branch cut, a function takes the side that it takes in JAX on a CPU:
+
+- In `log`, `log2`, `log1p`, `pow`, `rsqrt`, `atan` and `atanh`, the sign of the zero
+  part chooses the side, as in NumPy.
+- In `sqrt`, `asin`, `acos`, `asinh` and `acosh`, -0 counts as 0. So the root of
+  `-(4 + 0j)` is `2j`, where NumPy gives `-2j`.
 
 ## Linear algebra
 

@@ -100,3 +100,14 @@ def test_bits_do_not_depend_on_which_elements_turn_out_to_be_constants():
     assert_same_bits(
         *on_lanes(Case(member, (x, -np.zeros_like(x)), layouts=layouts))[0]
     )
+
+
+def test_zeros_and_subnormals_do_not_depend_on_which_elements_are_constants():
+    def member(zero, tiny):
+        first = lax.broadcasted_iota(np.int32, (2, 7), 1) == 0
+        one = first.sum(1)[0].astype(np.float32)
+        return zero + (one - 1), tiny * one, tiny / -one, jnp.maximum(tiny, one / -0.0)
+
+    arguments = np.full(5, -0.0, np.float32), np.full(5, 1e-40, np.float32)
+    layouts = [{"width": 4}, {"width": 1}]
+    assert_same_bits(*on_lanes(Case(member, arguments, layouts=layouts))[0])

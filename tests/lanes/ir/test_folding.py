@@ -9,6 +9,7 @@ from support import rule_cases
 from support.lanes import Case, assert_same_bits, on_lanes
 
 from shardwise._lanes.ir import Builder, Value, bounds, folding
+from shardwise._lanes.math import fma
 
 
 @pytest.mark.parametrize("dtype", ["bool", "int8", "uint32", "int64", "float32"])
@@ -37,6 +38,40 @@ def test_constants_fold_to_the_results_of_run_time(dtype):
         running = Case(operations, (left[chosen], right[chosen]))
         (found,), (expected,) = on_lanes(Case(folded, (), members=1), running)
     assert_same_bits([x[0] for x in found], expected)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_edge_values_fold_to_the_very_bits_of_run_time(dtype):
+    info = np.finfo(dtype)
+    rows = [
+        (info.tiny / 4, 2, 0),
+        (-info.tiny / 4, -1, -0.0),
+        (info.tiny, 1 - info.epsneg, 0),
+        (info.tiny, 0.5, -0.0),
+        (np.inf, -np.inf, 1),
+        (-0.0, 0.0, -0.0),
+        (-2.5, info.max, info.max),
+        (1 + info.eps, 1 - info.eps, -1),
+        # Rounded to a double first, this float32 sum would tie and go the wrong way.
+        (1 + info.eps, info.eps / 2 * (1 - info.eps), 1 + info.eps),
+    ]
+    rows = np.array(rows, dtype)
+
+    def operations(x, y, z):
+        results = rule_cases.applying("add sub mul div rem max min lt eq", x, y)
+        results |= rule_cases.applying(rule_cases.UNARY["f"], x)
+        results |= {"fma": fma(x, y, z), "whole": x.astype(np.int32)}
+        return jax.tree.leaves([results, x.astype(np.float32), x.astype(np.float64)])
+
+    def folded():
+        # The barrier keeps JAX from folding them first.
+        return [operations(*jax.lax.optimization_barrier(list(row))) for row in rows]
+
+    with jax.enable_x64(True):
+        running = Case(operations, tuple(rows.T))
+        (found,), (expected,) = on_lanes(Case(folded, (), members=1), running)
+    expected = [x[k] for k in range(len(rows)) for x in expected]
+    assert [x.tobytes() for x in found] == [x.tobytes() for x in expected]
 
 
 RANGES = [(-128, -127), (-3, -1), (-2, 2), (0, 0), (0, 7), (1, 3), (5, 6), (125, 127)]

@@ -75,13 +75,13 @@ def remove_dead_code(graph: Graph) -> None:
             _trim(node, live)
 
 
-def dependents(graph: Graph, roots: list[Var]) -> set[Var]:
-    """`roots`, and every variable whose value may depend on one of them."""
+def dependents(graph: Graph, roots: list[Var], stops: set[Var]) -> set[Var]:
+    """`roots` and all that may depend on them, except by way of `stops`."""
     users: dict[Var, list[Var]] = defaultdict(list)
     for var, sources in _dependencies(graph).items():
-        for source in sources:
+        for source in () if var in stops else sources:
             users[source].append(var)
-    return _reachable(roots, users)
+    return _reachable([var for var in roots if var not in stops], users)
 
 
 def fuse_multiply_adds(graph: Graph) -> None:

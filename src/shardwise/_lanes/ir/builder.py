@@ -86,17 +86,25 @@ class Builder:
             dtype = BOOL if name in _COMPARISONS else like
         if self._facts and like.kind == "b":
             args = [self.known(a) for a in args]
+        floating = like.kind == "f"
         if all(a.const is not None for a in args):
             number = folding.evaluate(name, args, dtype)
             if number is not None:
                 return self.const(number, dtype)
+            # LLVM would fold it after all, and not as the CPU computes it.
+            args = list(map(self.opaque, args))
+        elif floating and name not in folding.SIGN_OPERATIONS:
+            args = [self.opaque(a) if folding.is_subnormal(a) else a for a in args]
         if name in _COMMUTATIVE and args[0].const is not None:
             args.reverse()
-        floating = like.kind == "f"
         table = folding.FLOAT_IDENTITIES if floating else folding.INTEGER_IDENTITIES
         if name in table and (simple := table[name](*args)) is not None:
             return simple if type(simple) is Value else self.const(simple, dtype)
         return self.pure(name, args, dtype)
+
+    def opaque(self, value: Value) -> Value:
+        """A float of which neither this builder nor LLVM knows anything."""
+        return self.pure("opaque", [value], value.dtype)
 
     def invert(self, value: Value) -> Value:
         return self.op("xor", value, -1)

@@ -2,7 +2,9 @@
 
 import math
 import operator
+import sys
 from collections.abc import Callable, Sequence
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -30,7 +32,55 @@ _INTEGER = _COMMON | {
     "shl": operator.lshift,
     "convert": lambda a: a,
 }
-_FLOAT = _COMMON | {"div": operator.truediv, "sqrt": np.sqrt, "floor": np.floor}
+# These take the width in bits first.
+_BITWISE: dict[str, Callable[..., int]] = {
+    "lshr": lambda bits, a, b: a % (1 << bits) >> b,
+    "ashr": lambda bits, a, b: wrap(a, np.dtype(f"int{bits}")) >> b,
+    "mulhi": lambda bits, a, b: a * b >> bits,
+    "clz": lambda bits, a: bits - (a % (1 << bits)).bit_length(),
+    "population_count": lambda bits, a: (a % (1 << bits)).bit_count(),
+}
+
+
+def _fused(a: np.floating, b: np.floating, c: np.floating) -> np.floating:
+    """`a * b + c`, rounded once."""
+    if not np.isfinite([a, b, c]).all():
+        return a * b + c
+    exact = Fraction(float(a)) * Fraction(float(b)) + Fraction(float(c))
+    if exact == 0:
+        return a * b + c  # This has the zero's sign.
+    if abs(exact) > sys.float_info.max:
+        return type(a)(np.nan)  # Run time decides whether it overflows.
+    double = np.float64(float(exact))
+    # Rounded to odd, a double can be rounded again without error (Boldo and Melquiond).
+    if a.itemsize == 4 and float(double) != exact and not double.view(np.int64) & 1:
+        double = np.nextafter(double, np.inf if exact > float(double) else -np.inf)
+    return type(a)(double)
+
+
+def _extreme(choose: Callable[..., np.floating]) -> Callable[..., np.floating]:
+    """`min` or `max`, with -0 below 0."""
+    return lambda a, b: choose(a, b, key=lambda x: (x, math.copysign(1, x)))
+
+
+# These change a sign bit and nothing else, whatever the operand.
+SIGN_OPERATIONS: dict[str, Callable[..., float]] = {
+    "neg": operator.neg,
+    "abs": abs,
+    "copysign": math.copysign,
+}
+_FLOAT = _COMMON | {
+    "div": operator.truediv,
+    "rem": np.fmod,
+    "fma": _fused,
+    "sqrt": np.sqrt,
+    "floor": np.floor,
+    "ceil": np.ceil,
+    "round_even": np.rint,
+    "round": lambda a: np.trunc(a) + np.copysign(abs(a - np.trunc(a)) >= 0.5, a),
+    "min": _extreme(min),
+    "max": _extreme(max),
+}
 
 
 def wrap(number: int, dtype: np.dtype) -> int:
@@ -41,32 +91,40 @@ def wrap(number: int, dtype: np.dtype) -> int:
     return (number - low) % (high - low + 1) + low
 
 
-def _ordinary(x: Any) -> bool:
-    # Kernels flush subnormals and NumPy does not, so those are left to run time.
-    return math.isfinite(x) and (x == 0 or abs(x) >= np.finfo(x.dtype).tiny)
+def is_subnormal(value: Value) -> bool:
+    return bool(value.const) and abs(value.const) < float(np.finfo(value.dtype).tiny)
+
+
+def _on_floats(name: str, args: Sequence[Value], dtype: np.dtype) -> Any:
+    if name in SIGN_OPERATIONS:
+        return SIGN_OPERATIONS[name](*(a.const for a in args))
+    # Kernels flush subnormals and NumPy does not. A NaN's bits are the CPU's choice.
+    numbers = [a.dtype.type(a.const) for a in args]
+    if any(map(is_subnormal, args)):
+        return None
+    if dtype.kind == "b":
+        return _FLOAT[name](*numbers)
+    if any(map(math.isnan, numbers)):
+        return None
+    if dtype.kind != "f":
+        low, high = limits(dtype)
+        return min(max(args[0].const, low), high)
+    with np.errstate(all="ignore"):
+        result = dtype.type(numbers[0] if name == "convert" else _FLOAT[name](*numbers))
+    # Even the least normal number may be what a flushed one would have rounded to.
+    return result if result == 0 or abs(result) > np.finfo(dtype).tiny else None
 
 
 def evaluate(name: str, args: Sequence[Value], dtype: np.dtype) -> Any:
     """The result of an operation on constants, or None to leave it to run time."""
     source = args[0].dtype
-    if source.kind != "f":
-        if name == "lshr":
-            return (args[0].const % (1 << 8 * source.itemsize)) >> args[1].const
-        if name == "convert" and dtype.kind == "f":
-            return source.type(args[0].const).astype(dtype)
-        rule = _INTEGER.get(name)
-        return rule(*(a.const for a in args)) if rule else None
-    numbers = [source.type(a.const) for a in args]
-    if not all(map(_ordinary, numbers)):
-        return None
-    with np.errstate(all="ignore"):
-        if name == "convert" and dtype.kind == "f":
-            result = numbers[0].astype(dtype)
-        elif name in _FLOAT:
-            result = _FLOAT[name](*numbers)
-        else:
-            return None
-    return result if dtype.kind == "b" or _ordinary(result) else None
+    if source.kind == "f":
+        return _on_floats(name, args, dtype)
+    if name in _BITWISE:
+        return _BITWISE[name](8 * source.itemsize, *(a.const for a in args))
+    if name == "convert" and dtype.kind == "f":
+        return source.type(args[0].const).astype(dtype)
+    return _INTEGER[name](*(a.const for a in args))
 
 
 # An identity returns an operand, a number, or None when it does not apply. The builder

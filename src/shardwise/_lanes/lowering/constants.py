@@ -1,8 +1,9 @@
 """Decides which operands may count as constants, where that changes a result's bits.
 
-Dividing by a constant becomes a product, and adding a constant zero is dropped. But an
-element of a large array is a constant only where its loop is unrolled and the array is
-lazy, and both depend on the mode.
+Dividing by a constant becomes a product. Adding 0, multiplying by 1 and a maximum with
+-inf are dropped, which spares -0 and subnormals. But an element of a large array is a
+constant only where its loop is unrolled and the array is lazy, and both depend on the
+mode. Whether an input is compiled in depends on the caller.
 """
 
 from ..graph.nodes import Graph, Node, Var, graphs_in
@@ -10,7 +11,18 @@ from ..graph.simplify import dependents
 from .arrays import SMALL
 from .context import RULES
 
-_SUMS = ("add", "add_any", "sub", "multiply_add")
+_ARITHMETIC = {
+    *("add", "add_any", "sub", "mul", "div", "multiply_add", "fma", "fmuladd"),
+    *("max", "min", "clamp", "reduce_sum", "reduce_prod", "reduce_max", "reduce_min"),
+    *("cumsum", "cumprod", "cummax", "cummin"),
+}
+_SCATTERS = {"scatter-add", "scatter-sub", "scatter-mul", "scatter-min", "scatter-max"}
+# On floats, these give no constant unless all their operands are constants.
+_STRICT = _ARITHMETIC | {"dot_general", "neg", "abs", "sqrt", "square"}
+
+
+def _kind(var: Var) -> str:
+    return getattr(var.dtype, "kind", "key")
 
 
 def _repeats(nodes: list[Node]) -> set[Var]:
@@ -22,18 +34,41 @@ def _repeats(nodes: list[Node]) -> set[Var]:
     return found
 
 
+def _find_variables(graph: Graph, found: set[Var]) -> None:
+    """Adds arrays of which no element is a constant in any mode."""
+    for node in graph.nodes:
+        if node.name == "while" or (node.name == "scan" and node.params["length"] > 1):
+            step = node.bodies[-1]
+            count = node.params.get("carries", len(node.ins))
+            carried = zip(step.ins[:count], step.outs)
+            found.update(x for x, out in carried if x is not out and _kind(x) == "f")
+        for body in node.bodies:
+            _find_variables(body, found)
+        varies = [var.size > 0 and var in found for var in node.ins]
+        floats = all(_kind(var) == "f" for var in (*node.ins, *node.outs))
+        strict = node.name in _STRICT or (node.name == "scalar" and len(varies) == 1)
+        is_view = RULES[node.name].access == "view"
+        if (is_view and varies[0]) or (floats and strict and any(varies)):
+            found.update(node.outs)
+
+
 def hide_chance_constants(graph: Graph) -> None:
     nodes = [node for inner in graphs_in(graph) for node in inner.nodes]
-    repeats = _repeats(nodes)
-    large = [v for node in nodes for v in node.ins if v.size > SMALL]
-    # With the inputs among them, it never matters whether an input is compiled in.
-    unsure = dependents(graph, [*graph.ins, *(v for v in large if v not in repeats)])
+    repeats, variables = _repeats(nodes), {v for v in graph.ins if v.const is None}
+    _find_variables(graph, variables)
+    roots = [
+        v for node in nodes for v in node.ins if v.size > SMALL and v not in repeats
+    ]
+    roots += [v for v in graph.ins if v.const is not None]
+    unsure = dependents(graph, roots, stops=variables)
     for node in nodes:
-        if node.name == "div" or node.name in _SUMS:
+        if node.name in _ARITHMETIC or node.name in _SCATTERS or node.name == "scalar":
             looped = node.outs[0].size > SMALL
+            # A scatter's large target is updated in place, and has no constants there.
+            first = int(looped and node.name in _SCATTERS)
             node.hidden = tuple(
                 position
-                for position, var in enumerate(node.ins)
-                if (looped and var not in repeats)
-                or (node.name == "div" and var in unsure)
+                for position, var in enumerate(node.ins[first:], first)
+                if _kind(var) in ("f", "c") and var not in variables
+                if var in unsure or (looped and var not in repeats)
             )

@@ -18,6 +18,7 @@ from .loops import in_memory, in_registers
 
 # A lazy chain is evaluated by recursion, so its length is bounded.
 _MAX_DEPTH = 48
+_NEUTRAL = (0, 1, np.inf)
 
 
 @dataclass(frozen=True)
@@ -80,7 +81,7 @@ class Context:
             else:
                 rule = RULES[node.name]
                 params = read_by(rule.function, node.params)
-                results = rule.lower(self, node, *map(self._read, node.ins), **params)
+                results = rule.lower(self, node, *self._operands(node), **params)
             if isinstance(results, Array):
                 results = [results]
             for var, array in zip(node.outs, results, strict=True):
@@ -123,6 +124,24 @@ class Context:
         if _compat.is_key_dtype(dtype):
             return self.constant(_compat.key_words(value), (), dtype).get(())
         return self.constant(np.asarray(value).astype(dtype), (), dtype).get(())
+
+    def _operands(self, node: Node) -> list[Array]:
+        arrays = list(map(self._read, node.ins))
+        for position in node.hidden:
+            arrays[position] = self._veiled(arrays[position], node.name == "div")
+        return arrays
+
+    def _veiled(self, x: Array, wholly: bool) -> Array:
+        """`x`, with its constants hidden: all, or those that shorten arithmetic."""
+
+        def veil(part: Value) -> Value:
+            shows = part.const is not None and (wholly or abs(part.const) in _NEUTRAL)
+            return self.b.opaque(part) if shows else part
+
+        def get(index: Index) -> Element:
+            return element_of(list(map(veil, parts_of(x.get(index)))))
+
+        return Lazy(self.b, x.shape, x.dtype, get, x.costly, x.depth)
 
     def _read(self, var: Var) -> Array:
         if var not in self._arrays:

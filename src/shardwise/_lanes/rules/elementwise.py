@@ -100,10 +100,7 @@ def _mul(b: Builder, node: Node, x: Value, y: Value) -> Value:
 
 def _constants(node: Node, *operands: Value) -> list[Any]:
     """Each operand's number if a rule may round differently for it, or else None."""
-    return [
-        None if node.exact or position in node.hidden else x.const
-        for position, x in enumerate(operands)
-    ]
+    return [None if node.exact else x.const for x in operands]
 
 
 @elementwise("add", "add_any")
@@ -299,7 +296,7 @@ def _unlike_a_maximum(b: Builder, which: Value, x: Element) -> Element:
     if test and test.name in ("lt", "le") and isinstance(x, Value):
         compared = [_beneath(arg, "neg") for arg in test.args]
         if x.dtype.kind == "f" and x.const is None and _beneath(x, "neg") in compared:
-            return b.op("opaque", x)
+            return b.opaque(x)
     return x
 
 

@@ -67,7 +67,7 @@ def _reduce(cx: Context, node: Node, x: Array, *, axes: Sequence[int]) -> Array:
             (total,) = fold(b, shape, [identity], step, combine, long=long)
         # Within one member `x` is in memory, where no constant shows. Modes must agree.
         by_chance = isinstance(total.const, float) and x.size > SMALL
-        return b.op("opaque", total) if by_chance else total
+        return b.opaque(total) if by_chance else total
 
     return cx.computed(node.outs[0], compute, x)
 
