@@ -1,9 +1,12 @@
 """Compares random members on lanes with `jax.vmap`, for the seeds FIRST to LAST.
 
     python tools/fuzz.py 0 19999
-    python tools/fuzz.py 1234 1234 --show
+    python tools/fuzz.py 1234 1234 --kind moves --show
 
-A kernel is never unloaded and a bad one may crash, so child processes do the work.
+Each seed makes a program of each kind: `whole` numbers in any operation, edge values
+that a member only `moves`, edge values as `constants`, `counters` that wrap round, and
+`complex` functions on their cuts. A bad kernel may crash, so child processes do the
+work.
 """
 
 import argparse
@@ -12,6 +15,7 @@ import gc
 import multiprocessing
 import os
 import sys
+from itertools import product
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
@@ -20,11 +24,11 @@ os.environ.update(SHARDWISE_CACHE_DIR="", JAX_PLATFORMS="cpu")
 import jax
 from support import fuzz
 
-SEEDS_PER_PROCESS = 500
+SEEDS_PER_PROCESS = 100
 SECONDS_PER_BATCH = 600
 
 
-def work(seeds, following, failures):
+def work(seeds, kinds, following, failures):
     faulthandler.enable()
     # Collecting garbage and noting source lines would take a tenth of the time.
     gc.set_threshold(200_000)
@@ -33,9 +37,10 @@ def work(seeds, following, failures):
         # Checks change the machine code, so the code that users get has its turn too.
         os.environ["SHARDWISE_CHECKS"] = str(1 - number % 2)
         faulthandler.dump_traceback_later(SECONDS_PER_BATCH, exit=True)
-        for seed, report in fuzz.disagreements(batch).items():
-            print(f"Seed {seed} failed:\n{report}", flush=True)
-            failures.value += 1
+        for kind in kinds:
+            for seed, report in fuzz.disagreements(batch, kind=kind).items():
+                print(f"Seed {seed} of {kind} failed:\n{report}", flush=True)
+                failures.value += 1
         following.value = batch.stop
 
 
@@ -44,17 +49,19 @@ def main():
     parser.add_argument("first", type=int)
     parser.add_argument("last", type=int)
     parser.add_argument("--show", action="store_true", help="print each program too")
+    parser.add_argument("--kind", choices=fuzz.KINDS, action="append")
     options = parser.parse_args()
     seeds = range(options.first, options.last + 1)
-    for seed in seeds if options.show else ():
-        print(fuzz.describe(seed))
+    kinds = options.kind or fuzz.KINDS
+    for seed, kind in product(seeds, kinds) if options.show else ():
+        print(fuzz.describe(seed, kind))
 
     context = multiprocessing.get_context("spawn")
     following, failures = context.Value("q", seeds.start), context.Value("q", 0)
     lost = 0
     while following.value < seeds.stop:
         share = range(following.value, seeds.stop)[:SEEDS_PER_PROCESS]
-        child = context.Process(target=work, args=(share, following, failures))
+        child = context.Process(target=work, args=(share, kinds, following, failures))
         child.start()
         child.join()
         if child.exitcode:
@@ -63,7 +70,7 @@ def main():
             lost += len(batch)
             following.value, failures.value = batch.stop, failures.value + 1
         done = following.value - seeds.start - lost
-        print(f"{done:,} programs, {failures.value} failures", flush=True)
+        print(f"{done:,} seeds, {failures.value} failures", flush=True)
     return bool(failures.value)
 
 

@@ -8,3 +8,9 @@ from support import fuzz
 def test_random_members_agree_with_vmap(seeds):
     failures = fuzz.disagreements(seeds, layouts=[{}])
     assert not failures, "\n".join(f"Seed {k}: {v}" for k, v in failures.items())
+
+
+@pytest.mark.parametrize("kind", [kind for kind in fuzz.KINDS if kind != "whole"])
+def test_random_members_are_right_at_edge_values(kind):
+    failures = fuzz.disagreements(range(4), kind=kind)
+    assert not failures, "\n".join(f"Seed {k}: {v}" for k, v in failures.items())

@@ -86,11 +86,12 @@ class Case:
         return plain(jax.vmap(member, axes, axis_size=self.members)(*args))
 
 
-def _evaluate(cases, method):
+def _evaluate(cases, method, quickly=True):
     def everything(arguments):
         return [method(case, *args) for case, args in zip(cases, arguments)]
 
-    results = jax.jit(everything, compiler_options=QUICKLY)([c.args for c in cases])
+    options = QUICKLY if quickly else None
+    results = jax.jit(everything, compiler_options=options)([c.args for c in cases])
     return jax.tree.map(np.asarray, results)
 
 
@@ -99,9 +100,9 @@ def on_lanes(*cases):
     return _evaluate(cases, Case.on_lanes)
 
 
-def under_vmap(*cases):
+def under_vmap(*cases, quickly=True):
     """For each case, the list of results."""
-    return _evaluate(cases, Case.under_vmap)
+    return _evaluate(cases, Case.under_vmap, quickly)
 
 
 def bits(x):

@@ -23,17 +23,28 @@ def _precision(seed):
     return jax.enable_x64(seed // _BATCH % 3 == 2)
 
 
-def describe(seed):
+def describe(seed, kind):
     with _precision(seed):
-        case, _ = random_case(seed)
+        case, _ = random_case(seed, kind)
     return f"{case.members} members, mapped {case.mapped}, {case.layouts}\n{case.jaxpr}"
 
 
-def _compare(layouts, expected, inexact):
-    for other in layouts[1:]:
-        assert_same_bits(other, layouts[0], "between layouts:")
+def _compare_complex(found, expected, label):
+    x, y = (np.ascontiguousarray(z).view(z.real.dtype) for z in (found, expected))
+    np.testing.assert_allclose(x, y, rtol=1e-4, atol=1e-6, err_msg=label, strict=True)
+    zeros = (x == 0) & (y == 0)
+    np.testing.assert_array_equal(np.signbit(x[zeros]), np.signbit(y[zeros]), label)
+
+
+def _compare(layouts, expected, inexact, kind):
     for k, (x, y) in enumerate(zip(layouts[0], expected, strict=True)):
-        if inexact and k == len(expected) - 1:
+        if kind == "moves":  # Even a NaN keeps its bits.
+            for found in layouts:
+                raw = (z.view(f"u{z.itemsize}") for z in (found[k], y))
+                np.testing.assert_array_equal(*raw, f"result {k}", strict=True)
+        elif kind == "complex":
+            _compare_complex(x, y, f"result {k}")
+        elif inexact and k == len(expected) - 1:
             np.testing.assert_allclose(x, y, rtol=1e-4, strict=True)
         else:
             np.testing.assert_array_equal(x, y, f"result {k}", strict=True)
@@ -47,27 +58,35 @@ def _one_at_a_time(case):
     return [np.stack(column) for column in zip(*results)]
 
 
-def _check(seeds, layouts):
-    cases, inexact = zip(*map(random_case, seeds))
+def _check(seeds, layouts, kind):
+    cases, inexact = zip(*(random_case(seed, kind) for seed in seeds))
     for case in cases:
         case.layouts += layouts
-    rows = zip(seeds, cases, on_lanes(*cases), under_vmap(*cases), inexact)
+    results = on_lanes(*cases)
+    for first, *others in results:
+        for other in others:
+            assert_same_bits(other, first, "between layouts:")
+    if kind == "constants":  # XLA rounds these in another order.
+        return
+    # XLA's quick settings also choose other complex functions.
+    references = under_vmap(*cases, quickly=kind != "complex")
+    rows = zip(seeds, cases, results, references, inexact)
     for seed, case, found, expected, rounded in rows:
         try:
-            _compare(found, expected, rounded)
+            _compare(found, expected, rounded, kind)
         except AssertionError:
             # XLA miscompiles a few programs in ten thousand, so it has a second try.
-            _compare(found, _one_at_a_time(case), rounded)
+            _compare(found, _one_at_a_time(case), rounded, kind)
             print(
                 f"Seed {seed}: vmap differs from both lanes and eager JAX.", flush=True
             )
 
 
-def disagreements(seeds, layouts=()):
+def disagreements(seeds, layouts=(), kind="whole"):
     """A report for each seed of a batch that fails. `layouts` add to their own."""
     with _precision(seeds[0]):
         try:
-            _check(seeds, layouts)
+            _check(seeds, layouts, kind)
         except Exception:
             if len(seeds) == 1:
                 return {seeds[0]: traceback.format_exc(limit=-3)}
@@ -75,5 +94,5 @@ def disagreements(seeds, layouts=()):
             return {}
     found = {}
     for seed in seeds:
-        found |= disagreements([seed], layouts)
+        found |= disagreements([seed], layouts, kind)
     return found or {seeds[0]: "Its batch failed, but no seed of it fails alone."}

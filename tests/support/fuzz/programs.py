@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 from support.lanes import Case, avx2, is_key
 
-from . import steps
+from . import edges, steps
 from .scope import BOOL, INT, MAX_SIZE, Scope, convert
 
 _MAX_DEPTH = 3
@@ -26,7 +26,7 @@ def _advance(s, count):
         if s.depth < _MAX_DEPTH and s.chance(0.3 / (1 + s.depth / 2)):
             step = s.rng.choice(_CONTROL)
         else:
-            (step,) = s.rng.choices(list(steps.STEPS), steps.STEPS.values())
+            (step,) = s.rng.choices(list(s.STEPS), s.STEPS.values())
         s.add(*step(s))
 
 
@@ -43,15 +43,15 @@ def _next_state(s, state):
     following = []
     for x in state:
         if x.ndim and x.size and not is_key(x) and s.chance(0.6):
-            s.add(*s.rng.choice(steps.UPDATES)(s, x))
+            s.add(*s.rng.choice(s.UPDATES)(s, x))
         elif not is_key(x) and s.chance(0.5):
-            s.add(*steps.binary(s, x))
+            s.add(*s.mix(s, x))
         following.append(s.like(x))
     # What nothing has used yet is mixed in, so that it is not dead code.
     k = s.rng.randrange(len(state))
     if s.unused and not is_key(state[k]):
         s.values = s.unused[-1:] + [x for x in s.values if is_key(s.unused[-1])]
-        (following[k],) = steps.binary(s, following[k])
+        (following[k],) = s.mix(s, following[k])
     return following
 
 
@@ -169,14 +169,32 @@ def _layout(rng):
     }
 
 
-def random_case(seed):
+class _Whole(Scope):
+    STEPS, UPDATES, mix = steps.STEPS, steps.UPDATES, staticmethod(steps.binary)
+
+
+# For each kind of program: its scope, and its first dtype without and with x64.
+_SCOPES = {
+    "whole": (_Whole, _DTYPES, _WIDE_DTYPES),
+    "moves": (edges.Moves, ["f4"], ["f8"]),
+    "constants": (edges.Constants, ["f4"], ["f8"]),
+    "counters": (edges.Counters, ["i1", "u1", "i2", "u2", "i4", "u4"], ["i8", "u8"]),
+}
+KINDS = [*_SCOPES, "complex"]
+
+
+def random_case(seed, kind="whole"):
     """A case, and whether its last result is inexact. It follows JAX's x64 setting."""
-    rng = random.Random(seed)
-    dtypes = rng.choices(_DTYPES, k=2)
-    if jax.config.jax_enable_x64:
-        dtypes[0] = rng.choice(_WIDE_DTYPES)
+    rng, x64 = random.Random(seed), jax.config.jax_enable_x64
+    if kind == "complex":
+        member, z = edges.complex_member(rng, np.complex128 if x64 else np.complex64)
+        return Case(member, (z,), layouts=[_layout(rng)]), False
+    scope, narrow, wide = _SCOPES[kind]
+    dtypes = rng.choices(narrow, k=2)
+    if x64:
+        dtypes[0] = rng.choice(wide)
     sizes = rng.choices(_SIZES, k=2)
-    s = Scope(rng, sizes, [np.dtype(code) for code in dtypes])
+    s = scope(rng, sizes, [np.dtype(code) for code in dtypes])
     # Lanes are refilled where one loop is most of the work, and members are many.
     one_loop = s.chance(0.2)
     members = rng.choice([*[1, 2, 3, 4, 5, 8, 11] * (not one_loop), 19, 33, 70])
@@ -185,7 +203,7 @@ def random_case(seed):
     types += [(s.shape(), s.dtype()) for _ in range(rng.randint(1, 3))]
     mapped = [False, True, *(s.chance(0.7) for _ in types[2:])]
     args = [s.numbers((members,) * m + t[0], t[1]) for t, m in zip(types, mapped)]
-    inexact = s.chance(0.15) and prod(sizes) > 0
+    inexact = s.chance(0.15) and prod(sizes) > 0 and kind == "whole"
 
     def member(*values):
         s.values += values
@@ -199,6 +217,8 @@ def random_case(seed):
     layouts = [_layout(rng) for _ in range(1 + inexact)]
     if one_loop:
         layouts[0] |= {"width": rng.choice([2, 4]), "threads": rng.choice([1, 2])}
+    if kind == "constants":  # Its only reference is itself, in another mode.
+        layouts += [{"width": 1}, {"width": 4}]
     case = Case(member, tuple(args), tuple(mapped), members, layouts)
     assert (
         case.jaxpr.out_avals

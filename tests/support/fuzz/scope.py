@@ -1,6 +1,6 @@
 """The values that a random program has so far, and ways to draw operands from them.
 
-Every float is a small whole number, so arithmetic is exact in any order.
+Here every float is a small whole number, so arithmetic is exact in any order.
 """
 
 from math import prod
@@ -12,14 +12,6 @@ from support.lanes import is_key
 
 BOOL, INT = np.dtype(bool), np.dtype(np.int32)
 MAX_SIZE = 2000
-
-
-def exact(x):
-    """Wraps a float that may have grown back into [0, 64)."""
-    if x.dtype.kind != "f":
-        return x
-    number = x.dtype.type
-    return lax.sub(x, lax.mul(lax.floor(lax.mul(x, number(1 / 64))), number(64)))
 
 
 def convert(x, dtype):
@@ -43,12 +35,19 @@ class Scope:
     def inner(self, *values):
         """The scope of a loop's or a branch's body, which sees this one's values."""
         visible = [*self.values, *values]
-        return Scope(self.rng, self.sizes, self.dtypes, visible, self.depth + 1)
+        return type(self)(self.rng, self.sizes, self.dtypes, visible, self.depth + 1)
 
     def add(self, *values):
         fitting = [x for x in values if x.size <= MAX_SIZE and x.ndim <= 4]
         self.values += fitting
         self.unused += fitting
+
+    def exact(self, x):
+        """Wraps a float that may have grown back into [0, 64)."""
+        if x.dtype.kind != "f":
+            return x
+        number = x.dtype.type
+        return lax.sub(x, lax.mul(lax.floor(lax.mul(x, number(1 / 64))), number(64)))
 
     def chance(self, probability):
         return self.rng.random() < probability

@@ -6,7 +6,7 @@ import numpy as np
 from jax import lax
 from support.lanes import is_key
 
-from .scope import BOOL, INT, convert, exact
+from .scope import BOOL, INT, convert
 
 _Mode = lax.GatherScatterMode
 _MODES = [_Mode.CLIP, _Mode.FILL_OR_DROP, _Mode.PROMISE_IN_BOUNDS]
@@ -45,7 +45,7 @@ def binary(s, x=None):
     # crash. The table of rules covers that case.
     if how is lax.div:
         operands[1] = lax.bitwise_or(operands[1], x.dtype.type(1))
-    return [exact(how(*operands))]
+    return [s.exact(how(*operands))]
 
 
 def unary(s):
@@ -193,7 +193,7 @@ def scatter(s, x=None):
         kinds += [lax.scatter] * 4
     numbers, updates = lax.ScatterDimensionNumbers(*numbers), s.get(shape, x.dtype)
     mode = s.rng.choice(_MODES)
-    return [exact(s.rng.choice(kinds)(x, starts, updates, numbers, mode=mode))]
+    return [s.exact(s.rng.choice(kinds)(x, starts, updates, numbers, mode=mode))]
 
 
 def update_if(s, x=None):
@@ -207,7 +207,7 @@ def reduce(s):
     x = s.pick(lambda x: x.ndim and (x.size or x.dtype.kind != "f"))
     x = s.array() if x is None else x
     kinds = _REDUCTIONS.get(x.dtype.kind, [*_SUMS, lax.reduce_prod, lax.reduce_xor])
-    return [exact(s.rng.choice(kinds)(x, s.axes(x)))]
+    return [s.exact(s.rng.choice(kinds)(x, s.axes(x)))]
 
 
 def extreme_position(s):
@@ -218,7 +218,7 @@ def extreme_position(s):
 def cumulative(s):
     x = s.array(_numeric)
     how = s.rng.choice([lax.cumsum, lax.cumsum, lax.cummax, lax.cummin])
-    return [exact(how(x, s.rng.randrange(x.ndim), reverse=s.chance(0.3)))]
+    return [s.exact(how(x, s.rng.randrange(x.ndim), reverse=s.chance(0.3)))]
 
 
 def dot(s):
@@ -230,7 +230,7 @@ def dot(s):
     y = s.get([x.shape[a] for a in batch + inner] + free, x.dtype)
     theirs = list(range(y.ndim))
     numbers = (inner, theirs[len(batch) :][: len(inner)]), (batch, theirs[: len(batch)])
-    return [exact(lax.dot_general(x, y, numbers))]
+    return [s.exact(lax.dot_general(x, y, numbers))]
 
 
 def draw(s):
