@@ -10,7 +10,7 @@ pool still covers all members where:
   at each trip, but finished members make false steps, so nothing may notice those.
 """
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Set
 
 import jax.numpy as jnp
 from jax import Array
@@ -62,14 +62,26 @@ def _notices_false_steps(jaxpr: Jaxpr) -> bool:
     )
 
 
+def _decided_by(jaxpr: Jaxpr, names: Set[str]) -> set[Var]:
+    """The flags and counts that are computed from results of the primitives `names`."""
+    found: set[Var] = set()
+    for eqn in jaxpr.eqns:
+        name = eqn.primitive.name
+        reads = name not in CONTROL_FLOW and found.intersection(variables(eqn.invars))
+        if reads or name in names:
+            found.update(filter(_is_counter, eqn.outvars))
+    return found
+
+
 @weakref_lru_cache
 def may_keep_step(jaxpr: Jaxpr) -> bool:
     """Whether finished members can go along unnoticed in all of Equinox's loops."""
-    # The "bounded" kind is a scan of branches on a `nonbatchable` predicate.
-    bounded = any(eqn.primitive.name == "nonbatchable" for eqn in jaxpr.eqns)
+    # The "bounded" kind is a scan of branches on such a predicate.
+    declared = _decided_by(jaxpr, POOLS) & _decided_by(jaxpr, {"nonbatchable"})
     for eqn in jaxpr.eqns:
         inner = list(jaxprs_in_params(eqn.params))
-        pooled = is_pooled_loop(eqn) or (bounded and eqn.primitive.name == "cond")
+        index = variables(eqn.invars[:1]) if eqn.primitive.name == "cond" else ()
+        pooled = is_pooled_loop(eqn) or declared.intersection(index)
         if pooled and any(map(_notices_false_steps, inner)):
             return False
         if not all(map(may_keep_step, inner)):
@@ -115,19 +127,13 @@ def flattened(
 ) -> ClosedJaxpr:
     """Inline the `wanted` calls, and those in which a pool may only steer."""
     flat = inline(closed, wanted, body_of)
-    pooled: set[Var] = set()
-    steered: set[int] = set()
-    for eqn in flat.eqns:
-        reads = not pooled.isdisjoint(variables(eqn.invars))
-        name = eqn.primitive.name
-        if name in POOLS or (reads and name not in CONTROL_FLOW):
-            pooled.update(filter(_is_counter, eqn.outvars))
-        if (
-            reads
-            and callee(eqn) is not None
-            and not primitives_in(eqn).isdisjoint(CONTROL_FLOW)
-        ):
-            steered.add(id(eqn))
+    pooled = _decided_by(flat.jaxpr, POOLS)
+    steered = {
+        id(eqn)
+        for eqn in flat.eqns
+        if callee(eqn) is not None and pooled.intersection(variables(eqn.invars))
+        if not primitives_in(eqn).isdisjoint(CONTROL_FLOW)
+    }
     return flattened(flat, lambda eqn: id(eqn) in steered) if steered else flat
 
 
