@@ -146,6 +146,28 @@ def test_an_effect_happens_once_under_a_transformation(transform):
     host.take()
 
 
+def test_forward_mode_does_not_repeat_the_effects_of_a_loop():
+    host = Host()
+    step = jax.jit(lambda y: (host.log(y), 2 * y)[1])
+    member = lambda x: lax.while_loop(lambda y: y < 4, step, x + 1)
+    tangents = jax.jvp(sw.ensemble(member), (X,), (X,))[1]
+    assert_close(tangents, X * np.float32([1, 4, 2, 1, 2]))
+    assert host.take() == [1, 2, 2, 3]
+
+
+def test_the_gradient_of_large_weights_has_no_effect_in_an_untaken_branch():
+    host = Host()
+
+    def member(x, w):
+        lax.cond(x > 1, host.log, lambda _: None, x)
+        return x * (w @ w).sum()
+
+    mapped = sw.ensemble(member, (0, None), backend="xla")
+    gradient = jax.grad(lambda w: mapped(X, w).sum())(np.ones((40, 40), np.float32))
+    assert_close(gradient, np.full((40, 40), 80 * X.sum()))
+    assert host.take() == [2, 3, 4]
+
+
 @LAYOUTS
 def test_a_loop_does_not_run_for_members_that_skip_it(layout):
     slow = lambda x: doubled(x.astype(jnp.bfloat16).astype(float))

@@ -18,6 +18,7 @@ from .jaxprs import Mask, has_effects, invert, merge, prune
 from .keys import unused
 from .layout import Layout
 from .primitive import bind, bind_pruned, ensemble_p
+from .repeats import without_repeats
 from .transposition import split_linear, transposed
 from .variation import Variation
 from .weights import better_left_to_jax, through_vmap
@@ -98,6 +99,7 @@ def _with_residuals(
     """For a member that prints or calls the host, which must not happen twice."""
     count = len(layout.out_mapped)
     known, rest = _split(both, layout, moved)
+    rest = without_repeats(rest, known, layout.axis, layout.size)
     saved = Variation(layout.axis, pooled=False)(known, layout.mapped)[count:]
     first = layout.replace(out_mapped=layout.out_mapped + saved, record=False)
     outs = bind(known, first, primals)

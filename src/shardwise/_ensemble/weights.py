@@ -20,6 +20,7 @@ from .hoisting import split_shared
 from .jaxprs import Mask, has_effects, invert, merge, primitives_in, walk
 from .layout import Layout
 from .placement import without_sharded_types
+from .pools import disturbed_by_vmap
 from .regions import as_vmap
 from .steps import Gathered, Region
 from .variation import collectives_of
@@ -43,6 +44,8 @@ def better_left_to_jax(jaxpr: ClosedJaxpr, layout: Layout, moving: Mask) -> bool
     if not layout.size:  # No member is there to take a shared result's cotangent.
         return True
     if layout.record or _parameters(jaxpr, layout, moving) <= _MANY:
+        return False
+    if disturbed_by_vmap(jaxpr.jaxpr):
         return False
     plan = plan_for(jaxpr, layout, layout.platform)
     return not plan.lanes or any(
