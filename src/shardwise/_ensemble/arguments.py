@@ -12,11 +12,14 @@ import jax.core
 import numpy as np
 from jax.tree_util import keystr
 
+from .._compat import ARRAY_TYPES
 from .states import ATOMS, State
 from .vmappables import Spec, holds_vmappable, is_spec, is_vmappable, rebatched
 
 _ARRAYS = (jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct, jax.core.Tracer)
 _TRACED = (*_ARRAYS, float, complex, jax.Ref)
+PLAIN = ARRAY_TYPES | {np.ndarray, float}
+_flatten = jax.tree_util.default_registry.flatten
 _INTS = (int, np.integer)
 _NAMES = frozenset({str})
 
@@ -66,28 +69,28 @@ def split(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Call, list[Any
 
 
 def _split(tree: Any, kinds: tuple[type, ...]) -> tuple[Call, list[Any]]:
-    leaves, treedef = jax.tree.flatten(tree)
-    traced, static, objects = [], [], static_data(treedef, leaves)
-    for leaf in leaves:
-        if isinstance(leaf, kinds) and not isinstance(leaf, str):  # NumPy has strings.
-            traced.append(leaf)
-            static.append(None)
-        else:
-            static.append(_static(leaf))
-            objects += () if type(leaf) in ATOMS else (leaf,)
+    leaves, treedef = _flatten(tree)
+    objects: list[object] = []
+
+    def note(_: object, data: Any) -> None:
+        # For a node's class and names, `==` will do.
+        if data is None or isinstance(data, type):
+            return
+        if type(data) is not list or not _NAMES.issuperset(map(type, data)):
+            objects.append(data)
+
+    treedef.walk(note, type, leaves)
+    if PLAIN.issuperset(map(type, leaves)):
+        traced, static = leaves, [None] * len(leaves)
+    else:
+        # NumPy's scalars include strings.
+        is_traced = lambda x: isinstance(x, kinds) and not isinstance(x, str)
+        static = [
+            None if type(x) in PLAIN or is_traced(x) else _static(x) for x in leaves
+        ]
+        traced = [x for x, s in zip(leaves, static) if s is None]
+        objects += (x for x, s in zip(leaves, static) if s and s[0] not in ATOMS)
     return Call(treedef, tuple(static), State(objects) if objects else None), traced
-
-
-def static_data(treedef: Any, leaves: Sequence[object]) -> list[object]:
-    """What a structure holds, other than names and classes, for which `==` will do."""
-    found: list[Any] = []
-    treedef.walk(lambda _, data: data is None or found.append(data), type, leaves)
-    return [
-        data
-        for data in found
-        if not isinstance(data, type)
-        and not (type(data) in (list, tuple) and _NAMES.issuperset(map(type, data)))
-    ]
 
 
 @jax.tree_util.register_dataclass

@@ -9,24 +9,22 @@ from collections.abc import Sequence
 from typing import Any, Generic, ParamSpec, TypeVar
 
 import jax
-import numpy as np
-from jax.sharding import NamedSharding
+from jax.sharding import Mesh, NamedSharding
 
 from .. import _lanes
-from .._compat import ARRAY_TYPES, api_boundary, trace_state_clean
+from .._compat import api_boundary, trace_state_clean
 from . import arguments, hosts, placement
-from .arguments import Call, Mixed
+from .arguments import PLAIN, Call, Mixed
 from .faults import Verdict
 from .jaxprs import invert, merge
+from .layout import Placement
 from .report import Report, describe, describe_plain_vmap
 from .staging import Options, compiled_before, members_of, stage
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
-_PLAIN = ARRAY_TYPES | {np.ndarray, float}
 _DEFAULTS = _lanes.DEFAULT_SETTINGS
-_flatten = jax.tree_util.default_registry.flatten
 _config: Any = jax.config
 
 
@@ -51,21 +49,24 @@ class Ensemble(Generic[_P, _R]):
     def __call__(self, /, *args: _P.args, **kwargs: _P.kwargs) -> _R:
         """Run every member, and return what `jax.vmap` would."""
         options, settings = self._current(), _lanes.current_settings()
-        # Flattening would be a tenth of a small call's time.
-        flat = not kwargs and _PLAIN.issuperset(map(type, args))
-        leaves, plain = (args, True) if flat else _leaves((args, kwargs))
         eager = trace_state_clean()
-        local = eager and options.mesh is None and not _on_a_mesh(leaves)
-        if local and plain and settings is _DEFAULTS and options.first is None:
+        # Flattening would be a tenth of a small call's time.
+        flat = not kwargs and PLAIN.issuperset(map(type, args))
+        call, traced = (None, args) if flat else arguments.split(args, kwargs)
+        if call is not None and call.state is not None and self._was_changed(call):
+            options = self._options = options.renewed()
+        # jit's caches cannot be renewed without compiling again.
+        local = eager and options.first is None and options.mesh is None
+        local = local and not _on_a_mesh(traced)
+        plain = call is None or not (call.state or any(call.static))
+        if local and plain and settings is _DEFAULTS:
             results, verdict = self._without_statics(*args, **kwargs)
+        elif local:
+            call = call or arguments.split(args, kwargs)[0]
+            results, verdict = self._with_statics(call, settings, *traced)
         else:
-            call, traced = arguments.split(args, kwargs)
-            if call.state is not None and self._was_changed(call):
-                options = self._options = options.renewed()
-            if local and options.first is None:
-                results, verdict = self._with_statics(call, settings, *traced)
-            else:
-                results, verdict = _run(options, call, traced, settings, eager)
+            call = call or arguments.split(args, kwargs)[0]
+            results, verdict = _run(options, call, traced, settings, eager)
         if verdict is not None:
             verdict.enforce()
         return results.rebuild() if type(results) is Mixed else results
@@ -110,13 +111,6 @@ class Ensemble(Generic[_P, _R]):
         return f"ensemble({self._options.member!r})"
 
 
-def _leaves(tree: Any) -> tuple[list[Any], bool]:
-    """The leaves, and whether jit's own key tells this tree from all that differ."""
-    leaves, treedef = _flatten(tree)
-    are_plain = _PLAIN.issuperset(map(type, leaves))
-    return leaves, are_plain and not arguments.static_data(treedef, leaves)
-
-
 @functools.cache
 def _has_several_devices() -> bool:
     return jax.device_count() > 1
@@ -132,6 +126,16 @@ def _types(traced: Sequence[Any]) -> tuple[tuple[Any, Any], ...]:
     return tuple((jax.typeof(x), placement.sharding_of(x)) for x in traced)
 
 
+def _put(x: Any, where: Placement | None) -> Any:
+    """Copy a closed-over NumPy array explicitly, as no transfer guard forbids."""
+    if isinstance(x, jax.Array | jax.Ref):
+        return x
+    if where is None:
+        return jax.device_put(x)
+    is_here = isinstance(where.mesh, Mesh) and not where.mesh.is_multi_process
+    return jax.device_put(x, NamedSharding(where.mesh, jax.P())) if is_here else x
+
+
 @api_boundary
 def _run(
     options: Options, call: Call, traced: Sequence[Any], settings: Any, eager: bool
@@ -144,6 +148,8 @@ def _run(
     staged, consts = found
     if eager and options.first is not None:
         staged = compiled_before(options.first, staged)
+    if trace_state_clean():
+        consts = [_put(x, staged.layout.placement) for x in consts]
     operands = [*consts, *traced]
     if staged.layout.placement is not None:
         hosts.check_agreement(staged.layout)

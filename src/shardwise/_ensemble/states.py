@@ -19,6 +19,7 @@ import zlib
 from collections.abc import Hashable, Iterable, Iterator
 from itertools import chain
 from operator import is_
+from typing import Any
 
 import jax
 import jax.core
@@ -31,16 +32,6 @@ _LIBRARIES = (
     str(pathlib.Path(__file__).parents[1]),
 )
 ATOMS = frozenset({type(None), bool, int, str, bytes})
-_NUMBERS = (float, complex, np.generic)
-_BUFFERS = (np.ndarray, bytearray)
-_ARRAYS = (jax.Array, jax.core.Tracer, jax.Ref)
-_CODE = (types.FunctionType, type)
-# What these hold changes for reasons of their own, and leads far afield.
-_CLOSED = (
-    *(types.ModuleType, types.CodeType, types.FrameType, types.GeneratorType),
-    *(enum.Enum, pathlib.PurePath, logging.Logger, np.dtype, np.ufunc, *_ARRAYS),
-)
-_CACHED = type(functools.cache(abs))
 # An array of more bytes than this is remembered by a checksum, rather than a copy.
 _MOST_COPIED = 1 << 26
 # The most functions and classes that later calls' arguments may add to a watch.
@@ -64,23 +55,48 @@ def _is_frozen(value: object) -> bool:
     return not isinstance(value, bytearray)
 
 
-@functools.lru_cache(maxsize=4096)
-def _is_wrapper(kind: type) -> bool:
-    """Whether its instances hold caches, beside the functions and arrays that count."""
-    package = str(kind.__module__).partition(".")[0]
-    is_ours = package in ("jax", "jaxlib", "shardwise") or kind is _CACHED
-    return is_ours and not issubclass(kind, tuple | dict | functools.partial)
+class _Sort(enum.IntEnum):
+    """How to look at the instances of a type."""
+
+    NUMBER = enum.auto()
+    CODE = enum.auto()
+    BUFFER = enum.auto()
+    ARRAY = enum.auto()
+    # What it holds changes for reasons of its own, and leads far afield.
+    CLOSED = enum.auto()
+    # It holds caches, beside the functions and arrays that count.
+    WRAPPER = enum.auto()
+    OPEN = enum.auto()
+
+
+_SORTS = {
+    _Sort.CLOSED: (
+        *(types.ModuleType, types.CodeType, types.FrameType, types.GeneratorType),
+        *(enum.Enum, pathlib.PurePath, logging.Logger, np.dtype, np.ufunc),
+    ),
+    _Sort.NUMBER: (float, complex, np.generic),
+    _Sort.CODE: (types.FunctionType, type),
+    _Sort.BUFFER: (np.ndarray, bytearray),
+    _Sort.ARRAY: (jax.Array, jax.core.Tracer, jax.Ref),
+    _Sort.WRAPPER: type(functools.cache(abs)),
+    _Sort.OPEN: (tuple, dict, functools.partial),
+}
+
+
+@functools.lru_cache(maxsize=1024)
+def _sort(kind: type) -> _Sort:
+    is_ours = str(kind.__module__).partition(".")[0] in ("jax", "jaxlib", "shardwise")
+    found = (sort for sort, bases in _SORTS.items() if issubclass(kind, bases))
+    return next(found, _Sort.WRAPPER if is_ours else _Sort.OPEN)
 
 
 def _parts(value: object) -> list[object]:
     """What an object refers to, be it in a `__dict__`, in slots or in C."""
     if isinstance(value, np.ndarray):
         return list(value.flat) if value.dtype == object else []
-    attributes = (
-        getattr(value, "__dict__", None) if type(value).__dictoffset__ else None
-    )
-    keys = list(value) if isinstance(value, dict) else []
-    return [attributes, type(value), *keys, *gc.get_referents(value)]
+    own = [getattr(value, "__dict__", None)] if type(value).__dictoffset__ else []
+    keys = value if isinstance(value, dict) else ()
+    return [*own, *keys, *gc.get_referents(value)]
 
 
 class State:
@@ -94,48 +110,55 @@ class State:
         self.code: list[object] = []
         # Holding an object keeps its id from going to another.
         self._held: dict[int, tuple[int, object]] = {}
-        pending, marks = list(objects), []
-        while pending:
-            marks.append(self._mark(pending.pop(), pending))
-        self._marks = tuple(marks)
+        pending: list[Any] = list(objects)
+        self._marks = marks = []
+        for value in pending:  # The list grows on the way.
+            kind = type(value)
+            if kind is tuple:
+                pending += value
+                marks.append(len(value))
+            elif kind in ATOMS:
+                marks.append(value)
+            elif id(value) in self._held:
+                marks.append(self._held[id(value)][0])
+            else:
+                marks.append((self._mark(value, pending),))
+        self._kinds = tuple(map(type, pending))
+        self._hash = hash((self._kinds, *marks))
 
-    def _mark(self, value: object, pending: list[object]) -> Hashable:
-        kind = type(value)
-        if kind in ATOMS:
-            return kind, value
-        if isinstance(value, tuple) and kind is tuple:
-            if ATOMS.issuperset(kinds := tuple(map(type, value))):
-                return kinds, value
-            pending += value
-            return kind, len(value)
-        if isinstance(value, _NUMBERS):
-            return kind, np.asarray(value).tobytes()
-        if id(value) in self._held:
-            return self._held[id(value)][0]
+    def _mark(self, value: Any, pending: list[object]) -> Hashable:
+        kind, sort = type(value), _sort(type(value))
+        if sort is _Sort.NUMBER:
+            return np.asarray(value).tobytes()
         self._held[id(value)] = len(self._held), value
-        if isinstance(value, _CODE):
-            self.code.append(value)
-            return kind, id(value)
-        if isinstance(value, _BUFFERS):
+        if sort is _Sort.OPEN:
+            parts = _parts(value)
+            pending += parts
+            if kind.__eq__ is object.__eq__:
+                return len(parts), id(value)
+            # Its own value is the best mark of what shows little of itself, as a date.
+            is_sealed = len(parts) < 2 or isinstance(value, int | str)
+            return len(parts), value if is_sealed and _can_hash(value) else None
+        if sort is _Sort.BUFFER:
             pending += _parts(value)
-            return (kind, id(value)) if _is_frozen(value) else _contents(value)
-        if isinstance(value, _CLOSED) or _is_wrapper(kind):
-            self.code += [value] if callable(value) else []
-            by_value = kind.__hash__ is not None and not isinstance(value, _ARRAYS)
-            return kind, value if by_value else id(value)
-        parts = _parts(value)
-        pending += parts
-        if kind.__eq__ is object.__eq__:
-            return kind, len(parts), id(value)
-        # An object that shows nothing of itself, as a date, is its own best mark.
-        is_sealed = kind.__hash__ and parts[0] is None and len(parts) == 2
-        return kind, value if is_sealed or isinstance(value, int | str) else len(parts)
+            return id(value) if _is_frozen(value) else _contents(value)
+        self.code += [value] if callable(value) else []
+        return value if sort is not _Sort.ARRAY and _can_hash(value) else id(value)
 
     def __hash__(self) -> int:
-        return hash(self._marks)
+        return self._hash
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, State) and self._marks == other._marks
+        is_state = isinstance(other, State)
+        return is_state and self._kinds == other._kinds and self._marks == other._marks
+
+
+def _can_hash(value: object) -> bool:
+    try:
+        hash(value)
+    except TypeError:
+        return False
+    return True
 
 
 @weakref_lru_cache
@@ -189,11 +212,11 @@ class _Reading:
         pending, seen = list(roots), dict.fromkeys(ignored, object())
         while pending:
             value = pending.pop()
-            is_plain = type(value) in ATOMS or isinstance(value, _NUMBERS)
+            is_plain = type(value) in ATOMS or _sort(type(value)) is _Sort.NUMBER
             if not is_plain and id(value) not in seen:
                 seen[id(value)] = value
                 pending += self._visit(value)
-        self._objects, self._values = list(self._read_objects()), self._read_values()
+        self._objects, self._values = self._read()
 
     def _named(self, places: Iterable[tuple[Scope, str]]) -> list[object]:
         found = [(scope, name) for scope, name in places if name in scope]
@@ -206,16 +229,17 @@ class _Reading:
             return self._function(value)
         if isinstance(value, type):
             return self._class(value)
-        if isinstance(value, _CLOSED):
+        sort = _sort(type(value))
+        if sort in (_Sort.CLOSED, _Sort.ARRAY):
             return []
-        if _is_wrapper(type(value)):
+        if sort is _Sort.WRAPPER:
             scope = getattr(value, "__dict__", {})
-            counts = lambda x: callable(x) or isinstance(x, _ARRAYS)
+            counts = lambda x: callable(x) or _sort(type(x)) is _Sort.ARRAY
             is_jaxs = str(scope.get("__module__")).startswith("jax.")
             names = [] if is_jaxs else [k for k, x in scope.items() if counts(x)]
             return self._named((scope, name) for name in names)
         parts = _parts(value)
-        if isinstance(value, _BUFFERS):
+        if isinstance(value, np.ndarray | bytearray):
             self._buffers += [] if _is_frozen(value) else [value]
         elif not isinstance(value, tuple | frozenset):
             self.holders.append(value)
@@ -250,25 +274,21 @@ class _Reading:
         ]
         return [*kind.__bases__, *self._named((scope, name) for name in names)]
 
-    def _read_objects(self) -> Iterator[object]:
-        named = map(dict.get, self._scopes, self._names)
-        return chain(gc.get_referents(*self.holders), named, *self._dicts)
-
-    def _read_values(self) -> list[Hashable]:
-        return [
-            # JAX leaves this one out of the keys of its caches.
-            jax.default_prng_impl.value,
-            *map(len, self._lists),
-            *map(_contents, self._buffers),
-        ]
+    def _read(self) -> tuple[list[object], list[Hashable]]:
+        """What counts by its identity, and what by its value."""
+        objects = gc.get_referents(*self.holders)
+        objects += map(dict.get, self._scopes, self._names)
+        # JAX leaves these two settings out of the keys of its caches.
+        values = [len(objects), jax.default_prng_impl.value, jax.legacy_prng_key.value]
+        if self._dicts or self._lists or self._buffers:
+            objects += chain.from_iterable(self._dicts)
+            values += chain(map(len, self._lists), map(_contents, self._buffers))
+            values.append(len(objects))
+        return objects, values
 
     def holds(self) -> bool:
-        now = list(self._read_objects())
-        return (
-            len(now) == len(self._objects)
-            and all(map(is_, now, self._objects))
-            and self._read_values() == self._values
-        )
+        objects, values = self._read()
+        return values == self._values and all(map(is_, objects, self._objects))
 
 
 class Watch:
