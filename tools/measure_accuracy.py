@@ -88,9 +88,12 @@ Factorisations take the same steps as the LAPACK routines that XLA calls.
 
 The sign of an eigenvector or a singular vector is arbitrary. It can differ from XLA's
 when rounding changes the number of iterations, or when the matrix splits into
-independent blocks. Vectors of equal values can be any basis of their space. `eigh` and
-`svd` give NaN throughout if any entry is not finite. In `lu` and `qr`, a NaN or an
-infinity can spread to more entries than it does in XLA.
+independent blocks. Vectors of equal values can be any basis of their space.
+
+A matrix with an entry that is not finite has no factorisation, and builds of LAPACK
+differ in how far they let NaN spread. On lanes, `eigh` and `svd` then give NaN
+throughout, as `cholesky` does for a NaN. `lu` and `qr` give NaN wherever their steps
+make one.
 """
 
 

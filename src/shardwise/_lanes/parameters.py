@@ -85,7 +85,7 @@ def among(*values: object) -> Test:
 ANY_ACCURACY_MODE = among(None, "DEFAULT", "HIGHEST")
 ANY_ORDER = among(None, "unordered")
 
-_PLAIN_ALGORITHMS = {
+_PLAIN_ALGORITHMS: dict[object, np.dtype] = {
     lax.DotAlgorithmPreset.F32_F32_F32: np.dtype(np.float32),
     lax.DotAlgorithmPreset.F64_F64_F64: np.dtype(np.float64),
 }

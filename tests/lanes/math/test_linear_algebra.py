@@ -236,3 +236,15 @@ def test_a_large_matrix_is_left_to_xla_unless_lanes_are_asked_for():
     a = definite(70)[:2]
     assert "70 x 70" in str(sw.ensemble(jnp.linalg.cholesky).explain(a))
     assert_agrees(jnp.linalg.cholesky, a)
+
+
+def test_qr_leaves_a_triangular_matrix_as_it_is_even_with_an_infinity():
+    a = np.float32([[[2, np.inf, 1], [0, np.inf, 5], [0, 0, 4]]] * 3)
+    q, r = on_lanes(jnp.linalg.qr, a)
+    np.testing.assert_array_equal(q, np.broadcast_to(np.eye(3), a.shape))
+    np.testing.assert_array_equal(r, a)
+
+
+def test_cholesky_gives_no_partial_factor_of_a_matrix_with_a_nan():
+    a = np.float32([np.diag([2, np.nan, 4])] * 3)
+    assert np.isnan(on_lanes(jnp.linalg.cholesky, a)[:, *np.tril_indices(3)]).all()

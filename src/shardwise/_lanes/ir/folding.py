@@ -64,7 +64,7 @@ def _extreme(choose: Callable[..., np.floating]) -> Callable[..., np.floating]:
 
 
 # These change a sign bit and nothing else, whatever the operand.
-SIGN_OPERATIONS: dict[str, Callable[..., float]] = {
+SIGN_OPERATIONS: dict[str, Callable[..., object]] = {
     "neg": operator.neg,
     "abs": abs,
     "copysign": math.copysign,

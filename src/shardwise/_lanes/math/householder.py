@@ -72,6 +72,7 @@ def reflect(
     def _(j: Index) -> None:
         factors = lambda i: (conjugate(entry(i)), target[i, j])
         step = -tau * work.sum(k + 1, stop, factors, target[k, j])
+        step = where(tau == 0, 0, step)  # No reflection, so an infinity stays as it is.
         target[k, j] += step
 
         @work.loop(k + 1, stop, target)

@@ -73,7 +73,7 @@ def _cholesky(matrix: Array) -> Array:
             return work.sum(0, j, lambda k: (-a[i, k], conjugate(a[j, k])), a[i, j])
 
         square = real_part(remainder(j))
-        definite.value &= ~(square <= 0)
+        definite.value &= square > 0
         root = lax.sqrt(square)
         a[j, j] = root.astype(a.dtype)
         reciprocal = 1 / root
