@@ -1,3 +1,4 @@
+import dataclasses
 import errno
 import os
 from typing import NamedTuple
@@ -8,7 +9,9 @@ import jax.numpy as jnp
 import jax.random as jr
 import numpy as np
 import optax
+import pandas
 import pytest
+from jax.experimental import sparse
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 from support.runs import bits, snapshot
@@ -118,6 +121,73 @@ def test_what_would_need_pickle_is_refused(path, leaf):
     with pytest.raises(TypeError, match=r"tree\['f'\]"):
         sw.save(path, {"f": leaf})
     assert not path.parent.exists()
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class Stepper:
+    x: jax.Array
+    dt: object = dataclasses.field(metadata={"static": True})
+
+
+class Layer(eqx.Module):
+    x: jax.Array
+    size: int = eqx.field(static=True)
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Config:
+    rate: float
+
+
+def scaling(c):
+    return lambda x: c * x
+
+
+X = jnp.ones(2)
+STATICS = {
+    "dataclass": lambda c: Stepper(X, 0.1 * c),
+    "long value": lambda c: Stepper(X, (0,) * 500 + (c,)),
+    "function": lambda c: Stepper(X, (jnp.sin, jnp.cos)[c - 1]),
+    "closure": lambda c: Stepper(X, scaling(c)),
+    "module": lambda c: {"deep": [Layer(X, c)]},
+    "node without leaves": lambda c: (X, Config(c)),
+    "sparse": lambda c: sparse.BCOO((X, jnp.zeros((2, 1), int)), shape=(c,)),
+}
+
+
+@pytest.mark.parametrize("make", STATICS.values(), ids=STATICS)
+def test_like_must_have_the_saved_static_fields(path, make):
+    sw.save(path, make(1))
+    assert bits(sw.load(path, like=make(1))) == bits(make(1))
+    with pytest.raises(ValueError, match="static field"):
+        sw.load(path, like=make(2))
+
+
+def test_labels_are_not_dropped(path):
+    with pytest.raises(TypeError, match="labels"):
+        sw.save(path, pandas.Series([1, 2], index=["a", "b"]))
+
+
+@pytest.mark.parametrize("mode", [0o600, 0o664, 0o444])
+def test_saving_through_links_keeps_them_and_the_permissions(tmp_path, mode):
+    durable, link = tmp_path / "durable" / "state", tmp_path / "here" / "state"
+    (tmp_path / "real").mkdir()
+    link.parent.symlink_to("real")
+    link.symlink_to(durable)
+    sw.save(link, 1)
+    durable.chmod(mode)
+    sw.save(link, 2)
+    assert link.is_symlink() and link.parent.is_symlink() and sw.load(durable) == 2
+    assert durable.stat().st_mode & 0o777 == mode
+
+
+def test_only_a_regular_file_is_replaced(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(OSError, match="not a regular file"):
+        sw.save(tmp_path / "pipe", 1)
+    assert (tmp_path / "pipe").is_fifo()
 
 
 def test_a_mask_is_not_dropped(path):

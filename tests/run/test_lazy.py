@@ -33,7 +33,37 @@ def test_indexing_means_what_it_does_in_numpy(index):
     assert_array_equal(lazy(ROWS)[index], ROWS[index], strict=True)
 
 
-@pytest.mark.parametrize("index", [3, s_[2:9], s_[..., 1], s_[5, 2], ...])
+def random_part(rng):
+    shape = [(), (), (1,), (2,), (2, 1), (0,)][rng.integers(6)]
+    mask = [(), (), (10,), (3,), (2,), (10, 3), (3, 2), (10, 3, 2)][rng.integers(8)]
+    ends = [None, *range(-11, 12)]
+    steps = [None, 1, 2, 5, -1, -3]
+    numbers, flags = rng.integers(-2, 2, shape), np.asarray(rng.random(mask) < 0.6)
+    parts = [None, ..., int(rng.integers(-11, 11)), s_[:], s_[:]]
+    parts += [slice(rng.choice(ends), rng.choice(ends), rng.choice(steps))]
+    parts += [numbers, numbers.tolist(), flags, flags.tolist()]
+    return parts[rng.integers(len(parts))]
+
+
+def test_random_indices_give_what_numpy_gives_or_raise_as_it_does():
+    rng, rows, valid = np.random.default_rng(0), lazy(ROWS), 0
+    for _ in range(6000):
+        index = tuple(random_part(rng) for _ in range(rng.integers(5)))
+        try:
+            expected = ROWS[index]
+        except IndexError:
+            with pytest.raises(IndexError):
+                rows[index]
+        else:
+            found, valid = rows[index], valid + 1
+            assert (type(found), found.shape) == (type(expected), expected.shape), index
+            assert (found == expected).all(), index
+    assert valid > 2000
+
+
+@pytest.mark.parametrize(
+    "index", [3, s_[..., True], s_[2:9], s_[..., 1], s_[5, 2], ...]
+)
 def test_indexing_keys_never_reaches_their_words(index):
     keys = jr.split(jr.key(0), (10, 3))
     assert lazy(keys).dtype == keys.dtype

@@ -94,6 +94,13 @@ def test_ctrl_c_in_a_host_callback_is_not_recorded_as_a_failure():
         sw.run(member, 1, inputs=np.ones(1), on_error="record")
 
 
+def test_ctrl_c_in_the_last_chunk_is_raised():
+    inputs = Interrupting(1)
+    inputs.shape = (30,)
+    with pytest.raises(KeyboardInterrupt):
+        sw.run(scaled, 30, key=jr.key(0), inputs=inputs, chunk=10)
+
+
 def test_a_run_works_off_the_main_thread():
     with ThreadPoolExecutor(1) as pool:
         result = pool.submit(sw.run, walk, 100, key=jr.key(0), chunk=64).result()

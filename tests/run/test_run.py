@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import scipy.sparse
 import zarr
+from jax.experimental import sparse
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from numpy.testing import assert_allclose, assert_array_equal
@@ -21,7 +22,7 @@ from support.runs import (
 )
 
 import shardwise as sw
-from shardwise._run import chunks, engine
+from shardwise._run import chunks, engine, memory
 
 
 def test_outputs_and_statistics_are_those_of_vmap():
@@ -183,6 +184,15 @@ def test_jaxs_debugging_switches_are_safe():
         sw.run(jnp.sqrt, 2, inputs=np.array([1.0, -1.0]))
 
 
+def test_the_check_for_reused_keys_sees_a_member_that_has_run_before():
+    member = lambda key: jr.uniform(key) + jr.normal(key)
+    sw.run(member, 4, key=jr.key(0))
+    with jax.debug_key_reuse(True):
+        assert sw.run(jr.uniform, 4, key=jr.key(0), chunk=2).count == 4
+        with pytest.raises(jax.errors.KeyReuseError):
+            sw.run(member, 4, key=jr.key(0))
+
+
 def test_a_region_left_to_xla_is_reported_once():
     with pytest.warns(RuntimeWarning, match="through XLA") as caught:
         result = sw.run(identity, 20, inputs=np.ones(20), chunk=5, backend="xla")
@@ -201,6 +211,15 @@ def test_chunks_shrink_to_fit_the_members_working_memory(monkeypatch):
     assert min(engine._CODE[member][1].by_size) * 4000 <= 200_000
 
 
+def rbg_in_a_loop(_):
+    draw = jax.jit(lambda i, x: x + jr.uniform(jr.key(i, impl="rbg")))
+    return jax.lax.fori_loop(0, 2, draw, 0.0)
+
+
+def raw_rbg(key):
+    return jax.lax.rng_bit_generator(jnp.tile(jr.key_data(key), 2), (2,))[1]
+
+
 BAD_CALLS = [
     ({"n": -1}, ValueError, r"between 0 and 2\*\*32"),
     ({"n": 2**32 + 1}, ValueError, r"between 0 and 2\*\*32"),
@@ -214,6 +233,10 @@ BAD_CALLS = [
     ({"key": jr.split(jr.key(0), 4)}, ValueError, "single key"),
     ({"key": jr.key(0, impl="rbg")}, ValueError, "'rbg'"),
     ({"inputs": jr.split(jr.key(0, impl="unsafe_rbg"), 4)}, ValueError, "unsafe_rbg"),
+    ({"member": rbg_in_a_loop}, ValueError, "`member` uses the generator 'rbg'"),
+    ({"valid": lambda _: rbg_in_a_loop(0) < 2}, ValueError, "`valid` uses.*'rbg'"),
+    ({"member": raw_rbg}, ValueError, "rng_bit_generator"),
+    ({"member": lambda _: sparse.eye(2)}, TypeError, "todense"),
     ({"inputs": {"a": np.ones(5)}}, ValueError, r"inputs\['a'\].*n=4 rows.*has 5"),
     ({"inputs": np.float32(1)}, ValueError, "is a scalar"),
     ({"inputs": [1, 2, 3, 4]}, TypeError, "numpy.asarray"),
@@ -255,6 +278,81 @@ def test_rows_that_jax_would_get_wrong_are_refused(inputs, error, message):
 def test_outputs_too_big_for_memory_are_refused_before_starting():
     with pytest.raises(MemoryError, match=r"keep=False.*store="):
         sw.run(lambda key: jr.uniform(key, (10_000,)), 2**32, key=jr.key(0))
+
+
+@pytest.mark.parametrize("where", ["inputs", "outputs"])
+def test_a_row_too_big_for_memory_is_refused_from_its_shape(monkeypatch, where):
+    monkeypatch.setattr(memory, "available_memory", lambda: 2**32)
+    monkeypatch.setattr(engine.Engine, "__init__", None)
+    row = (2**30,) if where == "inputs" else ()
+    inputs = np.broadcast_to(np.float32(0), (2, *row))
+    member = jnp.sum if row else lambda x: jnp.full(2**30, x)
+    with pytest.raises(MemoryError, match="One member's"):
+        sw.run(member, 2, inputs=inputs, keep=False)
+
+
+def reader(read):
+    members = {"shape": (6, 2), "dtype": np.dtype(np.int32)}
+    return type("Reader", (), members | {"__getitem__": lambda _, at: read(at)})()
+
+
+ROWS = np.arange(12, dtype=np.int32).reshape(6, 2)
+
+
+@pytest.mark.parametrize("rows", [ROWS[:5], ROWS[:, :1], ROWS[:, 0], ROWS / 2])
+def test_a_reader_must_give_the_rows_that_it_promised(rows):
+    with pytest.raises(ValueError, match=r"`inputs\[0:6\]` must be int32\[6,2\]"):
+        sw.run(identity, 6, inputs=reader(rows.__getitem__), chunk=6)
+
+
+def test_a_reader_may_reuse_its_buffer():
+    def read(at):
+        buffer[: at.stop - at.start] = ROWS[at]
+        return buffer[: at.stop - at.start]
+
+    buffer = np.empty_like(ROWS)
+    result = sw.run(identity, 6, inputs=reader(read), chunk=2)
+    assert_array_equal([result.replay(i) for i in range(6)], ROWS)
+
+
+@pytest.mark.parametrize("stored", [False, True])
+def test_replay_refuses_inputs_that_have_changed(tmp_path, monkeypatch, stored):
+    monkeypatch.setattr("shardwise._run.inputs._CHECKED_BYTES", 16)
+    rows, store = ROWS.copy(), tmp_path if stored else None
+    for n in 3, 6:
+        result = sw.run(identity, n, inputs=rows[:n], store=store, chunk=3)
+    rows[2:4] = rows[[3, 2]]
+    assert_array_equal([result.replay(1), result.replay(5)], ROWS[[1, 5]])
+    with pytest.raises(ValueError, match="`inputs` has changed"):
+        result.replay(2)
+
+
+@pytest.mark.parametrize("wrap", [identity, jax.jit])
+def test_replay_keeps_the_arrays_that_the_member_closed_over(wrap):
+    weights = np.ones(2, np.int32)
+    result = sw.run(wrap(lambda x: weights * x), 6, inputs=ROWS)
+    weights[:] = 7
+    assert_array_equal(result.replay(3), ROWS[3])
+
+
+@pytest.mark.filterwarnings("ignore:`member` runs partly")
+@pytest.mark.parametrize("kind", [sparse.BCOO, sparse.BCSR])
+def test_each_member_gets_one_matrix_of_a_sparse_batch(kind):
+    dense = np.stack([np.eye(5, k=k, dtype=np.float32) for k in range(3)])
+    member = lambda a: (a.data.sum() / a.shape[0], a.todense())
+    result = sw.run(member, 3, inputs=kind.fromdense(dense, n_batch=1), chunk=2)
+    assert_allclose(result.outputs[0], dense.sum(2).mean(1), rtol=1e-6)
+    assert_array_equal(result.outputs[1], dense)
+    with pytest.raises(ValueError):
+        sw.run(member, 5, inputs=kind.fromdense(dense[0]))
+
+
+@pytest.mark.filterwarnings("ignore:`member` runs partly")
+def test_a_second_call_uses_its_own_rule_for_vmap():
+    member = jax.custom_batching.custom_vmap(lambda x: x)
+    for c in 2, 3:
+        member.def_vmap(lambda size, batched, x, c=c: (c * x, True))
+        assert_array_equal(sw.run(member, 6, inputs=ROWS).outputs, c * ROWS)
 
 
 def test_running_under_a_transformation_is_refused():

@@ -14,10 +14,11 @@ from shardwise._run.chunks import Chunker
 from shardwise._run.engine import Engine
 from shardwise._run.files import as_path
 from shardwise._run.inputs import Inputs
-from shardwise._run.memory import MemoryRecord
+from shardwise._run.memory import MemoryRecord, require_room
 from shardwise._run.program import Key, Program, neutral_context
 from shardwise._run.result import Record, Result
 from shardwise._run.sweep import Sweep
+from shardwise._run.team import Team
 
 _FAILURES_NAMED = 5
 
@@ -41,8 +42,8 @@ def run(
     """Run `n` members in chunks, with streaming statistics and a resumable store.
 
     On lanes, no bit of the result depends on `chunk`, `mesh` or interruptions. Ctrl-C
-    stops after the chunk in flight. With a store, `KeyboardInterrupt` is then raised;
-    without one, the unfinished result is returned with a warning.
+    stops after the chunk in flight, and raises `KeyboardInterrupt`. Only a run that is
+    unfinished and has no store instead returns what it has, with a warning.
 
     Args:
         member: Called as `member(key_i)`, `member(input_i)` or
@@ -62,7 +63,8 @@ def run(
             are listed in `failed`. By default those with a NaN are invalid.
         on_error: With `"record"`, a member that raises, as at `equinox.error_if`, is
             listed in `failed`, and the run goes on.
-        force: Continue a store although the digest of `member` or `valid` differs.
+        force: Continue a store although `member` or `valid` has changed, or has a
+            host callback or another part that cannot be proved unchanged.
         progress: Whether to show a progress bar in a terminal or a notebook.
     """
     n, chunk = arguments.member_count(n), arguments.chunk_size(chunk)
@@ -71,6 +73,11 @@ def run(
     with neutral_context():
         seed = None if key is None else Key.of(key)
         program = Program(member, seed, Inputs(inputs, n), valid)
+        devices = [] if mesh is None else mesh.devices.ravel()
+        with Team(devices).together():
+            here = 1 if mesh is None else len(mesh.local_devices)
+            in_memory = bool(keep) and path is None
+            require_room(program.inputs.leaves, program.leaves, n, here, in_memory)
         engine = Engine(member, program, mesh, backend)
         if not engine.team.alone:
             options = {"n": n, "chunk": chunk, "store": path is None}
@@ -81,7 +88,9 @@ def run(
             with engine.team.together():
                 record = MemoryRecord(program.leaves, n, keep)
             _warn_unless_reproducible(engine)
-            sweep.into(record)
+            # An unfinished result shows an interruption. A whole one would hide it.
+            if sweep.into(record) and record.statistics.done == n:
+                raise KeyboardInterrupt
             reproducible = engine.reproducible
         else:
             _warn_unless_reproducible(engine)

@@ -1,8 +1,12 @@
 """A JSON header and named arrays in one checksummed file that `numpy.load` can read."""
 
+import errno
+import io
 import json
+import lzma
 import zipfile
-from collections.abc import Mapping
+import zlib
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from tokenize import TokenError
 from typing import IO, Any
@@ -13,6 +17,8 @@ _HEADER = "header.json"
 # What zipfile, json and NumPy's header parser raise on bytes that are not theirs.
 _UNREADABLE = (
     zipfile.BadZipFile,
+    lzma.LZMAError,
+    zlib.error,
     EOFError,
     KeyError,
     OSError,
@@ -39,15 +45,44 @@ def write(file: IO[bytes], header: Any, arrays: Mapping[str, np.ndarray]) -> Non
 
 
 def read(path: Path) -> tuple[Any, dict[str, np.ndarray]]:
-    """The header and the arrays of an archive."""
+    """The header and the arrays of an archive. A failed read is no `DamagedError`."""
     with path.open("rb") as file:
+        source = _Source(file)
         try:
-            with zipfile.ZipFile(file) as archive:
+            with zipfile.ZipFile(source) as archive:
                 header = json.loads(archive.read(_HEADER))
                 names = header.pop("arrays")
                 return header, {name: _read_array(archive, name) for name in names}
         except _UNREADABLE as error:
+            if source.failure:
+                raise source.failure from None
             raise DamagedError(f"{path} cannot be read: {error}") from error
+
+
+class _Source(io.RawIOBase):
+    """A file that keeps the system's errors, which zipfile takes for bad contents."""
+
+    def __init__(self, file: IO[bytes]):
+        self._file = file
+        self.failure: OSError | None = None
+
+    def seekable(self) -> bool:
+        return True
+
+    def read(self, size: int = -1) -> bytes:
+        return self._watch(self._file.read, size)
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        # A damaged offset can lie before the start.
+        return self._watch(self._file.seek, offset, whence, damage=errno.EINVAL)
+
+    def _watch(self, step: Callable[..., Any], *args: int, damage: int = 0) -> Any:
+        try:
+            return step(*args)
+        except OSError as error:
+            if error.errno != damage:
+                self.failure = error
+            raise
 
 
 def _read_array(archive: zipfile.ZipFile, name: str) -> np.ndarray:

@@ -1,6 +1,7 @@
 """`save` and `load`: one pytree in one file."""
 
 import os
+import stat
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,8 @@ import numpy as np
 from jax.core import Tracer
 from jax.sharding import NamedSharding
 
-from shardwise._run import archive, files, structure
+from shardwise._run import archive, files, statics, structure
+from shardwise._run.lazy import LazyRows
 from shardwise._run.leaves import (
     Leaf,
     is_key,
@@ -22,6 +24,8 @@ from shardwise._run.team import Team, place
 
 FORMAT = 1
 _PYTHON_TYPES = (bool, int, float, complex, str)
+# These hold nothing but their values. Other arrays may have units or labels.
+_PLAIN_ARRAYS = (np.ndarray, np.memmap, np.ma.MaskedArray, LazyRows)
 
 
 def save(path: str | os.PathLike[str], tree: Any) -> None:
@@ -31,7 +35,7 @@ def save(path: str | os.PathLike[str], tree: Any) -> None:
     array spans several processes, all of them must call `save`, and the first writes.
 
     Args:
-        path: The file to write. Missing folders are made.
+        path: The file to write, or a link to it. Missing folders are made.
         tree: The pytree. It is stored without pickle.
     """
     target = files.as_path(path, "path")
@@ -44,12 +48,15 @@ def save(path: str | os.PathLike[str], tree: Any) -> None:
         if entries[i]["kind"] != "python"
     }
     header = {"shardwise_checkpoint": FORMAT, "tree": layout, "leaves": entries}
+    header["static"] = dict(statics.describe(tree))
     team = Team(
         d for x in leaves if isinstance(x, jax.Array) for d in x.sharding.device_set
     )
     remedy = "Whatever was there is unchanged."
     with team.together(), files.explaining_failure(target, remedy):
         if team.leads:
+            if (old := files.status(target)) and not stat.S_ISREG(old.st_mode):
+                raise OSError("it is not a regular file")
             target.parent.mkdir(parents=True, exist_ok=True)
             with (
                 files.transaction(target.parent) as staged,
@@ -64,9 +71,10 @@ def load(path: str | os.PathLike[str], *, like: Any = None) -> Any:
     Args:
         path: The file to read.
         like: A pytree of arrays or `jax.ShapeDtypeStruct`s with the same paths, shapes
-            and types. The result takes its node types and its shardings, which may be
-            on another mesh. Without it, custom nodes come back as dictionaries, and
-            JAX's arrays on the default device.
+            and types, and the same static fields. The result takes its node types and
+            its shardings, which may be on another mesh. Without it, custom nodes come
+            back as dictionaries of their children, and JAX's arrays on the default
+            device.
     """
     source = files.as_path(path, "path")
     header, arrays = _read(source)
@@ -84,10 +92,24 @@ def load(path: str | os.PathLike[str], *, like: Any = None) -> Any:
             "Load without `like` to see what was saved."
         )
     models, treedef = jax.tree.flatten(like)
-    return treedef.unflatten(
+    tree = treedef.unflatten(
         _restore_like(*by_path[at], model, structure.show("like", at))
         for at, model in zip(wanted, models)
     )
+    _require_same_statics(header.get("static", {}), tree)
+    return tree
+
+
+def _require_same_statics(saved: dict[str, dict[str, str]], tree: object) -> None:
+    """A static field is not restored but taken from `like`, so it must be the same."""
+    for at, fields in statics.describe(tree):
+        for name, value in saved.get(at, {}).items():
+            if fields.get(name) != value:
+                raise ValueError(
+                    f"`like{at}` has the static field {name}={fields.get(name)}, but "
+                    f"the saved node has {name}={value}. Give `like` the saved value, "
+                    "or load without `like` to get the arrays alone."
+                )
 
 
 def _entry(x: Any, path: structure.Path) -> dict[str, Any]:
@@ -103,6 +125,15 @@ def _entry(x: Any, path: structure.Path) -> dict[str, Any]:
         raise TypeError(
             f"`{where}` must be a numeric array, a key or a Python scalar, but got "
             f"{found}. Leave it out, for example with equinox.filter."
+        )
+    is_jaxs = type(x).__module__.partition(".")[0] == "jax"
+    if not (
+        is_jaxs or isinstance(x, jax.Array | np.generic) or type(x) in _PLAIN_ARRAYS
+    ):
+        raise TypeError(
+            f"`{where}` must be an array of NumPy or JAX, but got {type(x).__name__}, "
+            "whose labels, units or layout would be lost. To save its values alone, "
+            "convert it with numpy.asarray."
         )
     refuse_masked(where, x)
     if isinstance(x, jax.Array):

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from shardwise._ensemble.faults import MemberError
 from shardwise._machine import available_cores, available_memory
-from shardwise._run.engine import Batch, Engine, is_members_error
+from shardwise._run.engine import Batch, CallbackError, Engine
 from shardwise._run.leaves import as_bytes, blank
 from shardwise._run.program import Program
 from shardwise._run.sizing import QUICK_SECONDS, Sizer
@@ -72,7 +73,8 @@ class Chunker:
         held: list[Chunk] = []
         held_seconds = 0.0
         while members:
-            too_big = engine.working_memory(sizer.size) > budget
+            size = engine.size_for(len(members[: sizer.size]), sizer.size)
+            too_big = engine.working_memory(size) > budget
             if self._agreed(too_big) and sizer.shrink():
                 continue
             start = time.perf_counter()
@@ -99,7 +101,10 @@ class Chunker:
             inputs = self._program.inputs.read(members.start, members.stop)
         if inputs:
             self._engine.team.require_same({"inputs": map(as_bytes, inputs)})
-        outputs, valid, raised = self._attempt(members, inputs, size)
+        try:
+            outputs, valid, raised = self._attempt(members, inputs, size)
+        finally:
+            self._program.journal.clear()
         if raised.any():
             outputs = [_blanked(rows, raised) for rows in outputs]
         return Chunk(members.start, inputs, outputs, raised | ~valid)
@@ -108,15 +113,16 @@ class Chunker:
         engine = self._engine
         try:
             batch = engine.compute(members, inputs, size)
-        except (RuntimeError, ValueError) as error:
+        except (MemberError, CallbackError):
             # Other processes cannot be told to retry from the middle of a computation.
-            if not (is_members_error(error) and engine.team.alone):
+            if not engine.team.alone:
                 raise
             batch = self._isolate(members, inputs)
             if not batch.raised.any():
                 raise
         if batch.raised.any() and not self._record:
-            self._raise(members[int(batch.raised.argmax())])
+            at = int(batch.raised.argmax())
+            self._raise(members[at], [x[at : at + 1] for x in inputs])
         return batch
 
     def _isolate(self, members: range, inputs: list[np.ndarray]) -> Batch:
@@ -125,6 +131,7 @@ class Chunker:
             leaves = self._program.leaves
             outputs = [np.zeros((1, *x.data_shape), x.dtype) for x in leaves]
             return Batch(outputs, valid=np.zeros(1, bool), raised=np.ones(1, bool))
+        self._program.journal.rewind()
         step = 1
         while step * _RETRY_PARTS < len(members):
             step *= _RETRY_PARTS
@@ -138,12 +145,13 @@ class Chunker:
     def _padded(self, members: int) -> int:
         return -(-members // self._engine.devices) * self._engine.devices
 
-    def _raise(self, index: int) -> None:
+    def _raise(self, index: int, row: list[np.ndarray]) -> None:
         remedy = 'To list such members in `failed` and go on, pass on_error="record".'
+        self._program.journal.rewind()
         try:
-            self._engine.replay(index)
+            self._engine.alone(index, row)
         except RuntimeError as error:
-            raise RuntimeError(f"{error}\n{remedy}") from None
+            raise RuntimeError(f"{error}\n{remedy}") from error.__cause__
         # Off the lanes, a member alone may round differently, and succeed.
         raise RuntimeError(f"In this run, member {index} raised an error. {remedy}")
 

@@ -1,192 +1,238 @@
 """A digest of what a traced function computes, the same in every process.
 
 It covers primitives, their wiring and parameters, types and constants. It leaves out
-what cannot change a result: names, source lines, addresses and placement.
+what cannot change a result: names, source lines, addresses and placement. Python that
+was not traced cannot be covered, so it is reported instead.
 """
 
 import dataclasses
 import enum
+import functools
 import hashlib
-import random
 import re
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+import sys
+import types
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax.core import ShapedArray, Tracer
-from jax.extend import core
-from jax.extend.core import ClosedJaxpr  # pyright: ignore[reportPrivateImportUsage]
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Primitive
 
-from shardwise._compat import was_partitionable
-from shardwise._run import references
+from shardwise import _compat, _generators, _lanes
+from shardwise._compat import ClosedJaxpr
+from shardwise._lanes.graph.origins import is_known
+from shardwise._run.callbacks import CALLBACKS, EFFECTS, is_a_librarys
 from shardwise._run.leaves import as_bytes, to_host
 
 # Parameters of equations that name, place or differentiate, but do not compute.
-_IGNORED_PARAMS = frozenset(
+IGNORED_PARAMS = frozenset(
     {
-        "bwd",
-        "ctx_mesh",
-        "fwd_jaxpr_thunk",
-        "in_layouts",
-        "in_shardings",
-        "jvp_jaxpr_fun",
-        "name",
-        "out_layouts",
-        "out_sharding",
-        "out_shardings",
-        "out_trees",
-        "policy",
-        "rule",
-        "sharding",
+        *("name", "policy", "ctx_mesh", "sharding", "out_sharding"),
+        *("in_layouts", "in_shardings", "out_layouts", "out_shardings"),
+        *("bwd", "fwd_jaxpr_thunk", "jvp_jaxpr_fun", "out_trees"),
     }
 )
+# `computation` repeats a reduction's jaxpr, and `impl` the type of the key it makes.
+_REDUNDANT_PARAMS = frozenset({"computation", "impl", "transpose_thunk"})
+# Primitives of JAX whose work is done by code that no jaxpr shows.
+_UNTRACED = {
+    **dict.fromkeys(CALLBACKS, "a host callback"),
+    "custom_vmap_call": "a custom_vmap rule",
+    "ffi_call": "an FFI target",
+}
 # Settings that change draws without showing in a jaxpr.
 _SETTINGS = ("jax_threefry_partitionable", "jax_random_seed_offset")
+_LIBRARIES = ("equinox", "jax", "jaxlib", "shardwise")
 _ADDRESS = re.compile(r"0x[0-9a-fA-F]+")
+_PLACEMENT = (
+    *(jax.sharding.Sharding, jax.sharding.Mesh, jax.sharding.AbstractMesh),
+    jax.Device,
+)
+
+# A tag, and what identifies a value of that kind. A memoryview is hashed as it is.
+Parts = tuple[str, Iterable[object]]
 
 
-def function_digest(jaxpr: ClosedJaxpr) -> str:
-    """SHA-256 of a jaxpr and the values that it closes over, in hexadecimal."""
-    settings = [getattr(jax.config, name, None) for name in _SETTINGS]
-    return _Hasher().digest([settings, jaxpr]).hex()
+class Identity(NamedTuple):
+    """What is known of a traced function.
+
+    Attributes:
+        digest: SHA-256 of the jaxpr and the values it closes over, in hexadecimal.
+        unproven: What can change its results without changing the digest.
+        generators: The generators that it uses, at any depth.
+    """
+
+    digest: str
+    unproven: tuple[str, ...]
+    generators: frozenset[str]
 
 
-class _Hasher:
+def identify(jaxpr: ClosedJaxpr) -> Identity:
+    """Digest a traced function."""
+    hasher = Hasher()
+    digest = hasher.of_function(jaxpr)
+    return Identity(digest, tuple(hasher.unproven), frozenset(hasher.generators))
+
+
+class Hasher:
+    """Digests one function. Stores hold its results, so no tag may ever change."""
+
     def __init__(self) -> None:
+        self.unproven: dict[str, None] = {}
+        self.generators: set[str] = set()
         # Holding each value keeps its id from being reused by a temporary.
-        self._seen: dict[int, tuple[Any, bytes]] = {}
+        self._seen: dict[int, tuple[object, bytes]] = {}
 
-    def digest(self, value: Any) -> bytes:
+    def of_function(self, jaxpr: ClosedJaxpr) -> str:
+        settings = [getattr(jax.config, name, None) for name in _SETTINGS]
+        if not getattr(jax.config, "jax_cpu_flush_subnormals", True):
+            settings.append("with subnormals")
+        return self._digest([settings, jaxpr]).hex()
+
+    def _digest(self, value: object) -> bytes:
         if value is None or type(value) in (bool, int, float, complex, str, bytes):
             return hashlib.sha256(repr(value).encode()).digest()
         if id(value) not in self._seen:
             self._seen[id(value)] = value, b"cycle"
-            rule = next(rule for kinds, rule in _RULES if isinstance(value, kinds))
-            state = hashlib.sha256(rule.__name__.encode())
-            for part in rule(value):
-                state.update(part if type(part) is memoryview else self.digest(part))
+            tag, parts = self._parts(value)
+            state = hashlib.sha256(tag.encode())
+            for part in parts:
+                state.update(part if type(part) is memoryview else self._digest(part))
             self._seen[id(value)] = value, state.digest()
         return self._seen[id(value)][1]
 
+    def _parts(self, value: Any) -> Parts:
+        match value:
+            case Jaxpr() | ClosedJaxpr():
+                return "_jaxpr", self._jaxpr(value)
+            case Tracer() | ShapedArray() | jax.ShapeDtypeStruct():
+                return "_abstract", [self._type(getattr(value, "aval", value))]
+            case np.ndarray() | np.generic() | jax.Array():
+                return "_array", (self._type(value), as_bytes(to_host(value)).data)
+            case enum.Enum() | np.dtype():
+                return "_printed", [text(value)]
+            case tuple() | list():
+                return "_sequence", value
+            case Mapping():
+                return "_mapping", [(k, value[k]) for k in sorted(value, key=text)]
+            case set() | frozenset():
+                return "_set", sorted(value, key=text)
+            case jax.tree_util.PyTreeDef():
+                kind, data = value.node_data() or (None, None)
+                name = getattr(kind, "__name__", None)
+                return "_treedef", (name, data, value.children())
+        return ("_nothing", ()) if isinstance(value, _PLACEMENT) else self._other(value)
 
-# Each rule lists the parts that identify a value. A memoryview is hashed as it is.
+    def _other(self, value: Any) -> Parts:
+        """No class's name or module counts here, so that sources can be rearranged."""
+        if isinstance(value, _lanes.Settings) or type(value) is object:
+            return "_nothing", ()
+        if isinstance(value, Primitive) and is_known(value):
+            return "primitive", [value.name]
+        if isinstance(value, type) and _home(value) in ("builtins", "numpy", "jax"):
+            return "type", [value.__name__]
+        if isinstance(value, slice | range | types.EllipsisType):
+            return "_printed", [text(value)]
+        if _home(type(value)) not in _LIBRARIES or callable(value):
+            name = getattr(value, "__name__", type(value).__name__)
+            return "unproven", self._doubt(f"the Python object `{name}`")
+        if dataclasses.is_dataclass(value):
+            names = (field.name for field in dataclasses.fields(value))
+            return "fields", [{name: getattr(value, name) for name in names}]
+        slots = (getattr(kind, "__slots__", ()) for kind in type(value).__mro__)
+        names = {*getattr(value, "__dict__", ())}.union(*slots) - {"__weakref__"}
+        fields = {x: getattr(value, x, None) for x in names if "hash" not in x}
+        # A subclass of float, or an extension's type, shows its value only in print.
+        return "fields", [fields, _home(type(value)) == "shardwise" or text(value)]
+
+    def _jaxpr(self, closed: Jaxpr | ClosedJaxpr) -> Iterator[object]:
+        jaxpr, consts = _compat.open_jaxpr(closed)
+        yield from consts
+        numbers: dict[object, int] = {}
+
+        def define(variables: Iterable[Any]) -> str:
+            numbers.update((v, len(numbers)) for v in variables)
+            return " ".join(self._type(v.aval) for v in variables)
+
+        def use(atoms: Iterable[Any]) -> list[object]:
+            return [
+                (self._type(a.aval), a.val) if isinstance(a, Literal) else numbers[a]
+                for a in atoms
+            ]
+
+        yield define([*jaxpr.constvars, *jaxpr.invars])
+        for eqn in _needed(jaxpr):
+            params = self._params(eqn, jaxpr)
+            yield eqn.primitive.name, use(eqn.invars), params, define(eqn.outvars)
+            if _compat.was_partitionable(eqn) != getattr(jax.config, _SETTINGS[0]):
+                yield "the other Threefry"
+        yield use(jaxpr.outvars)
+
+    def _params(self, eqn: JaxprEqn, within: Jaxpr) -> object:
+        name = eqn.primitive.name
+        if _is_its_lowering(eqn) and (f := _compat.lowering_function(eqn.primitive)):
+            avals = [x.aval for x in eqn.invars]
+            with eqn.ctx.manager:
+                lowering = functools.partial(f, **eqn.params)
+                return _compat.stage(lowering, avals, within.debug_info)
+        if is_a_librarys(eqn):
+            return getattr(_compat.callback_function(eqn), "__name__", None)
+        if not is_known(eqn.primitive):
+            self._doubt(f"the primitive `{name}`")
+        elif name in _UNTRACED:
+            self._doubt(_UNTRACED[name])
+        elif name in ("rng_bit_generator", "rng_uniform"):
+            self.generators.add(name)
+        skipped = IGNORED_PARAMS | _REDUNDANT_PARAMS
+        skipped |= {"callback", "rule"} if name in _UNTRACED else set()
+        return {k: v for k, v in eqn.params.items() if k not in skipped}
+
+    def _type(self, aval: object) -> str:
+        dtype = getattr(aval, "dtype", "")
+        if not isinstance(dtype, np.dtype | str) and _compat.is_key_dtype(dtype):
+            name = _generators.name_of(dtype)
+            self.generators.add(name)
+            if not _is_jaxs_generator(dtype):
+                self._doubt(f"the generator {name!r}")
+        return f"{dtype}{getattr(aval, 'shape', '')}"
+
+    def _doubt(self, what: str) -> list[str]:
+        self.unproven[what] = None
+        return [what]
 
 
-def _jaxpr(value: Any) -> Iterable[Any]:
-    yield from getattr(value, "consts", ())
-    jaxpr = getattr(value, "jaxpr", value)
-    numbers: dict[Any, int] = {}
-
-    def define(variables: Iterable[Any]) -> str:
-        numbers.update((v, len(numbers)) for v in variables)
-        return " ".join(_type_of(v.aval) for v in variables)
-
-    def use(atoms: Iterable[Any]) -> list[Any]:
-        return [
-            (_type_of(a.aval), a.val) if isinstance(a, core.Literal) else numbers[a]
-            for a in atoms
-        ]
-
-    yield define([*jaxpr.constvars, *jaxpr.invars])
-    for eqn in _needed(jaxpr):
-        params = {k: v for k, v in eqn.params.items() if k not in _IGNORED_PARAMS}
-        yield eqn.primitive.name, use(eqn.invars), params, define(eqn.outvars)
-        if was_partitionable(eqn) != getattr(jax.config, _SETTINGS[0]):
-            yield "the other Threefry"
-    yield use(jaxpr.outvars)
+def text(value: object) -> str:
+    """How a value prints, without addresses."""
+    return _ADDRESS.sub("", repr(value))
 
 
-def _needed(jaxpr: Any) -> list[core.JaxprEqn]:
+def _home(definition: object) -> str:
+    return str(getattr(definition, "__module__", "")).partition(".")[0]
+
+
+def _is_jaxs_generator(dtype: object) -> bool:
+    generator = _compat.key_generator(dtype)
+    is_listed = generator.name in _compat.jax_generators()
+    return is_listed and _home(generator.random_bits) == "jax"
+
+
+def _is_its_lowering(eqn: JaxprEqn) -> bool:
+    """Whether it holds Python, but a library's rules make it mean what it lowers to."""
+    if eqn.primitive.name == "call_hi_primitive":
+        return all(_home(type(x)) == "jax" for x in eqn.params.values())
+    # Under vmap, Equinox passes such a primitive to another as `prim`.
+    solve = getattr(sys.modules.get("lineax._solve"), "linear_solve_p", False)
+    return eqn.params.get("prim", eqn.primitive) is solve
+
+
+def _needed(jaxpr: Jaxpr) -> list[JaxprEqn]:
     """The equations, but for prints and what is computed only to be printed."""
     live, kept = set(map(id, jaxpr.outvars)), []
     for eqn in reversed(jaxpr.eqns):
         is_used = not live.isdisjoint(map(id, eqn.outvars))
-        if is_used or (eqn.effects and not _only_reports(eqn)):
+        if is_used or (eqn.effects and eqn.primitive.name not in EFFECTS):
             live.update(map(id, eqn.invars))
             kept.append(eqn)
     return kept[::-1]
-
-
-def _only_reports(eqn: core.JaxprEqn) -> bool:
-    """A print, or a callback with no results, can come and go."""
-    return not eqn.outvars and eqn.primitive.name.endswith(("callback", "print"))
-
-
-def _type_of(aval: Any) -> str:
-    return f"{getattr(aval, 'dtype', '')}{getattr(aval, 'shape', '')}"
-
-
-def _abstract(value: Any) -> Iterable[Any]:
-    return [_type_of(getattr(value, "aval", value))]
-
-
-def _array(value: Any) -> Iterable[Any]:
-    data = to_host(value)
-    if data.dtype.hasobject:
-        return data.ravel().tolist()
-    return _type_of(value), as_bytes(data).data
-
-
-def _sequence(value: Any) -> Iterable[Any]:
-    return value
-
-
-def _mapping(value: Any) -> Iterable[Any]:
-    return sorted(value.items(), key=lambda item: _text(item[0]))
-
-
-def _set(value: Any) -> Iterable[Any]:
-    return sorted(value, key=_text)
-
-
-def _treedef(value: Any) -> Iterable[Any]:
-    kind, data = value.node_data() or (None, None)
-    return getattr(kind, "__name__", None), data, value.children()
-
-
-def _nothing(value: Any) -> Iterable[Any]:
-    return ()
-
-
-def _text(value: Any) -> str:
-    return _ADDRESS.sub("", repr(value))
-
-
-def _printed(value: Any) -> Iterable[Any]:
-    return [_text(value)]
-
-
-def _object(value: Any) -> Iterable[Any]:
-    kind = type(value)
-    if dataclasses.is_dataclass(value):
-        fields = dataclasses.fields(value)
-        return kind, [getattr(value, field.name, None) for field in fields]
-    if hasattr(value, "__wrapped__"):
-        return kind, value.__wrapped__
-    if hasattr(value, "__array__") and hasattr(value, "dtype"):
-        return kind, np.asarray(value)
-    if not references.is_plumbing(kind):
-        return kind, references.of_instance(value)
-    if kind.__repr__ is not object.__repr__:
-        return _printed(value)
-    attributes = getattr(value, "__dict__", {})
-    return kind, references.constants(attributes[k] for k in sorted(attributes))
-
-
-_PLACEMENT = (jax.sharding.Sharding, jax.sharding.Mesh, jax.sharding.AbstractMesh)
-# SciPy's distributions hold NumPy's global generator, which each process seeds anew.
-_STREAMS = (np.random.RandomState, np.random.Generator, random.Random)
-_RULES: list[tuple[Any, Callable[[Any], Iterable[Any]]]] = [
-    ((core.Jaxpr, ClosedJaxpr), _jaxpr),
-    ((Tracer, ShapedArray, jax.ShapeDtypeStruct), _abstract),
-    ((np.ndarray, np.generic, jax.Array), _array),
-    ((enum.Enum, np.dtype), _printed),
-    ((tuple, list), _sequence),
-    (Mapping, _mapping),
-    ((set, frozenset), _set),
-    (jax.tree_util.PyTreeDef, _treedef),
-    ((*_PLACEMENT, jax.Device, *_STREAMS), _nothing),
-    *references.RULES,
-    (object, _object),
-]

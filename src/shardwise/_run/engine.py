@@ -2,14 +2,14 @@
 
 import contextlib
 import dataclasses
-import re
 import time
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.errors import JaxRuntimeError
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from shardwise import _ensemble, _lanes
@@ -19,7 +19,10 @@ from shardwise._run.program import Program
 from shardwise._run.team import Team, place
 
 _IN_AXES = (0, 0, None)
-_BEFORE_MESSAGE = re.compile(r"\A(?s:.*)(member 0 raised: |, line \d+, in .*\n)")
+
+
+class CallbackError(RuntimeError):
+    """Python that a member called has raised, which ends the member's whole batch."""
 
 
 class Batch(NamedTuple):
@@ -62,23 +65,28 @@ class Engine:
     def reproducible(self) -> bool:
         return self.code.report.reproducible
 
+    def size_for(self, members: int, size: int) -> int:
+        """The size to run some members at. Spare slots would repeat their effects."""
+        return members if self._program.has_effects else size
+
     def working_memory(self, size: int) -> int:
         """The bytes that a chunk of `size` members needs, beside its rows."""
         analysis = self._executable(size).memory_analysis()
         return analysis.temp_size_in_bytes if analysis else 0
 
     def compute(self, members: range, rows: Sequence[np.ndarray], size: int) -> Batch:
-        """Run some members in a chunk of `size`, which must divide among devices."""
+        """Run some members in a chunk of at most `size`."""
+        size = self.size_for(len(members), size)
         mapped = _indices(members), list(rows)
         if len(members) < size:
             # Spare slots repeat real members, which are sure to be sound to run.
             mapped = jax.tree.map(lambda x: np.resize(x, (size, *x.shape[1:])), mapped)
         if self._mesh is not None:
-            mapped = jax.tree.map(lambda x: place(x, self._sharding("member")), mapped)
+            mapped = jax.tree.map(lambda x: place(x, self._row_sharding(size)), mapped)
         # Only a call through jit can look for the operation that made a NaN.
         debugging = jax.debug_nans.value or jax.debug_infs.value
         execute = self.code.many if debugging else self._executable(size)
-        results = _finish(execute, *mapped, self._shared)
+        results = self._finish(execute, *mapped, self._shared)
         (outputs, valid), raised = jax.tree.map(
             lambda x: np.asarray(x)[: len(members)], results
         )
@@ -86,30 +94,46 @@ class Engine:
 
     def replay(self, index: int) -> list[Any]:
         """One member's outputs, on this process alone. It raises if the member does."""
-        program = self._program
-        arguments = (
-            _indices(range(index, index + 1)),
-            program.inputs.read(index, index + 1),
-        )
-        with program.settings():
-            shared = jax.tree.map(_local_copy, self._shared)
-            try:
-                outputs, _ = _finish(self.code.one, *arguments, shared)
-            except (RuntimeError, ValueError) as error:
-                if not is_members_error(error):
-                    raise
-                # Drop JAX's frames, and the index that the member has in this call.
-                message = _BEFORE_MESSAGE.sub("", str(error))
-                raise RuntimeError(
-                    f"In this run, member {index} raised: {message}"
-                ) from None
-            return [
-                x.wrap(np.array(rows)[0]) for x, rows in zip(program.leaves, outputs)
-            ]
+        with self._program.settings():
+            self._program.journal.clear()
+            return self.alone(index, self._program.inputs.recall(index))
+
+    def alone(self, index: int, row: list[np.ndarray]) -> list[Any]:
+        """The same, given the member's inputs."""
+        shared = jax.tree.map(_local_copy, self._shared)
+        indices = _indices(range(index, index + 1))
+        try:
+            outputs, _ = self._finish(self.code.one, indices, row, shared)
+        except (MemberError, CallbackError) as error:
+            # Drop the index that the member has in this call.
+            message = str(error).removeprefix("member 0 raised: ")
+            raise RuntimeError(
+                f"In this run, member {index} raised: {message}"
+            ) from error.__cause__
+        leaves = self._program.leaves
+        return [x.wrap(np.array(rows)[0]) for x, rows in zip(leaves, outputs)]
+
+    def _finish(self, execute: Callable[..., Any], *arguments: object) -> Any:
+        journal = self._program.journal
+        journal.begin()
+        try:
+            return jax.block_until_ready(execute(*arguments))
+        # JAX reports a failed computation as a ValueError once its call is cached.
+        except (JaxRuntimeError, ValueError) as error:
+            cause = journal.error or error
+            # Ctrl-C can land in a host callback, and is not the fault of that member.
+            if not isinstance(cause, Exception):
+                raise cause from None
+            # A callback inside a rule or an inner ensemble is not in the journal.
+            code = getattr(error, "error_code_string", None)
+            is_members = self._program.may_raise and code != "RESOURCE_EXHAUSTED"
+            if not (journal.error or is_members):
+                raise
+            raise CallbackError(f"{type(cause).__name__}: {cause}") from cause
 
     def _find_code(self, member: Any, backend: Any) -> Code:
         program = self._program
-        # Compiled code would go on calling the callbacks of the trace that made it.
+        # Compiled code would keep the callbacks and rules of the trace that made it.
         if program.calls_python:
             return self._compile(backend)
         signature = (
@@ -119,7 +143,7 @@ class Engine:
             self._mesh,
             backend,
             _lanes.current_settings(),
-            jax.config.jax_default_device,  # pyright: ignore[reportAttributeAccessIssue]
+            jax.config.values,  # An executable heeds no setting that has changed since.
         )
         # Some callables cannot be hashed or weakly referenced. Those go uncached.
         with contextlib.suppress(KeyError, TypeError):
@@ -153,6 +177,10 @@ class Engine:
     def _sharding(self, *axes: str) -> Any:
         return self._mesh and NamedSharding(self._mesh, PartitionSpec(*axes))
 
+    def _row_sharding(self, size: int) -> Any:
+        """Rows that do not divide among the devices are for `ensemble` to split."""
+        return self._sharding() if size % self.devices else self._sharding("member")
+
     def _replicate(self, x: Any) -> jax.Array:
         if self._mesh is None:
             return _local_copy(x)
@@ -160,26 +188,11 @@ class Engine:
 
     def _arguments(self, size: int) -> tuple[Any, ...]:
         def mapped(shape: tuple[int, ...], dtype: Any) -> jax.ShapeDtypeStruct:
-            sharding = self._sharding("member")
+            sharding = self._row_sharding(size)
             return jax.ShapeDtypeStruct((size, *shape), dtype, sharding=sharding)
 
         rows = [mapped(x.data_shape, x.dtype) for x in self._program.inputs.leaves]
         return mapped((), np.uint32), rows, self._shared
-
-
-def is_members_error(error: Exception) -> bool:
-    """Whether a member reached `error_if`, or JAX reports that a callback raised."""
-    return isinstance(error, MemberError) or "callback" in str(error).lower()
-
-
-def _finish(execute: Any, *arguments: Any) -> Any:
-    try:
-        return jax.block_until_ready(execute(*arguments))
-    except (RuntimeError, ValueError) as error:
-        # Ctrl-C can land in a host callback, and is not the fault of that member.
-        if re.search(r"^KeyboardInterrupt\b|: KeyboardInterrupt\b", str(error), re.M):
-            raise KeyboardInterrupt from None
-        raise
 
 
 def _indices(members: range) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import uuid
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -10,10 +11,13 @@ from typing import IO, Any
 
 STAGED_SUFFIX = ".partial"
 _SYNCS_AT_ONCE = 8
+_CREATE = os.O_WRONLY | os.O_CREAT | os.O_EXCL | getattr(os, "O_BINARY", 0)
+# Windows syncs only a file that is open for writing, which a read-only one cannot be.
+_TO_SYNC = os.O_RDWR if os.name == "nt" else os.O_RDONLY
 
 
 def as_path(value: Any, argument: str) -> Path:
-    """An absolute local path, which a later change of directory does not move."""
+    """A local path with its links followed, which no change of directory moves."""
     if not isinstance(value, str | os.PathLike):
         raise TypeError(
             f"`{argument}` must be a path, as a string or a pathlib.Path, but got "
@@ -23,7 +27,23 @@ def as_path(value: Any, argument: str) -> Path:
         raise ValueError(
             f"`{argument}` must be a path on a mounted file system, but got {value!r}."
         )
-    return Path(value).expanduser().absolute()
+    return Path(os.path.realpath(Path(value).expanduser()))
+
+
+def status(path: Path) -> os.stat_result | None:
+    """None if nothing is there. Unlike `Path.exists`, this raises if it cannot tell."""
+    try:
+        return path.stat()
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+
+
+def contents(path: Path) -> bytes | None:
+    """The same for a file's bytes. `numpy.fromfile` takes an error for the end."""
+    try:
+        return path.read_bytes()
+    except (FileNotFoundError, NotADirectoryError):
+        return None
 
 
 class Transaction:
@@ -34,10 +54,20 @@ class Transaction:
         self._moves: list[tuple[Path, Path]] = []
 
     def open(self, target: Path) -> IO[bytes]:
-        """A new file that will replace `target`."""
+        """A new file that will replace `target`, with its permissions."""
         staged = self._scratch / f".{uuid.uuid4().hex}{STAGED_SUFFIX}"
         self._moves.append((staged, target))
-        return staged.open("xb")
+        old = status(target)
+        mode = old.st_mode & 0o777 if old else 0o666
+        file = os.fdopen(os.open(staged, _CREATE, mode), "wb")
+        if old:
+            # Only root may give a file away, and some file systems have no modes.
+            for owner in (-1, old.st_uid) if hasattr(os, "chown") else ():
+                with contextlib.suppress(OSError):
+                    os.chown(staged, owner, old.st_gid)
+            with contextlib.suppress(OSError):
+                shutil.copystat(target, staged)
+        return file
 
     def write(self, target: Path, *parts: Any) -> None:
         """Stage the concatenation of some buffers."""
@@ -61,6 +91,7 @@ class Transaction:
         for staged, _ in self._moves:
             with contextlib.suppress(OSError):
                 staged.unlink()
+        self._moves.clear()
 
 
 def _sync_folder(path: Path) -> None:
@@ -69,7 +100,7 @@ def _sync_folder(path: Path) -> None:
         _sync(path, os.O_RDONLY)
 
 
-def _sync(path: Path, flags: int = os.O_RDWR) -> None:
+def _sync(path: Path, flags: int = _TO_SYNC) -> None:
     descriptor = os.open(path, flags)
     try:
         os.fsync(descriptor)

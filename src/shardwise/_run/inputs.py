@@ -1,13 +1,41 @@
 """The `inputs` of a run, read a few rows at a time."""
 
+import array
 import dataclasses
+import zlib
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
+from shardwise._compat import batching
 from shardwise._run import structure
-from shardwise._run.leaves import Leaf, is_key, is_numeric, refuse_masked, to_host
+from shardwise._run.leaves import (
+    Leaf,
+    as_bytes,
+    is_key,
+    is_numeric,
+    refuse_masked,
+    to_host,
+)
+
+_SCAN_BYTES = 2**26
+# `replay` reads this much around a member's row, to see that it has not changed.
+_CHECKED_BYTES = 2**20
+
+
+def pieces(start: int, stop: int, block: int) -> Iterator[tuple[int, slice]]:
+    """The blocks that a range of members meets, and the part of the range in each."""
+    for index in range(start // block, -(-stop // block)):
+        first, last = max(index * block, start), min((index + 1) * block, stop)
+        yield index, slice(first - start, last - start)
+
+
+def batches_itself(tree: object) -> bool:
+    """Whether a pytree has a node, such as a BCOO, with its own rule for vmap."""
+    nodes = jax.tree.leaves(tree, is_leaf=batching.is_vmappable)
+    return any(map(batching.is_vmappable, nodes))
 
 
 class Inputs:
@@ -23,15 +51,75 @@ class Inputs:
         for name, source in zip(self.names, sources):
             _check(name, source, n)
         self.leaves = [_row_type(source) for source in sources]
+        if batches_itself(tree):
+            self.treedef = _row_treedef(self.treedef, self.leaves, n)
+        self._row_bytes = max(sum(leaf.nbytes for leaf in self.leaves), 1)
+        self._block = max(_CHECKED_BYTES // self._row_bytes, 1)
+        self._checksums = [array.array("I") for _ in sources]
+        self._remembered = 0
         # These are in memory already, and slicing one on its device would compile.
         self._sources = [to_host(x) if isinstance(x, jax.Array) else x for x in sources]
 
     def read(self, start: int, stop: int) -> list[np.ndarray]:
         """Rows of each leaf, in the type that the member gets."""
         return [
-            _convert(name, source[start:stop], leaf.dtype)
+            _read(name, source, range(start, stop), leaf)
             for name, source, leaf in zip(self.names, self._sources, self.leaves)
         ]
+
+    def remember(self, start: int, rows: Sequence[np.ndarray]) -> None:
+        """Note the rows that members from `start` on were given. Call it in order."""
+        first = self._remembered
+        for checksums, leaf in zip(self._checksums, rows):
+            new = leaf[first - start :]
+            for index, span in pieces(first, first + len(new), self._block):
+                if index == len(checksums):
+                    checksums.append(0)
+                checksums[index] = zlib.crc32(
+                    as_bytes(new[span]).data, checksums[index]
+                )
+            self._remembered = first + len(new)
+
+    def scan(self, stop: int) -> Iterator[list[np.ndarray]]:
+        """Read and remember the rows that an earlier call used."""
+        step = max(_SCAN_BYTES // self._row_bytes, 1)
+        for start in range(0, stop if self.leaves else 0, step):
+            rows = self.read(start, min(start + step, stop))
+            self.remember(start, rows)
+            yield rows
+
+    def recall(self, member: int) -> list[np.ndarray]:
+        """One member's row, as it was when the member ran."""
+        index, offset = divmod(member, self._block)
+        start = member - offset
+        rows = self.read(start, min(start + self._block, self._remembered))
+        for name, checksums, leaf in zip(self.names, self._checksums, rows):
+            if zlib.crc32(as_bytes(leaf).data) != checksums[index]:
+                raise ValueError(
+                    f"`{name}` has changed since the run, in rows {start} to "
+                    f"{start + len(leaf) - 1}, so member {member} cannot be replayed. "
+                    "Restore those inputs, or give `run` a copy of an array that you "
+                    "reuse."
+                )
+        return [leaf[offset : offset + 1] for leaf in rows]
+
+
+def _row_treedef(treedef: Any, leaves: list[Leaf], n: int) -> Any:
+    """The structure that vmap gives one member: a sparse matrix records its shape."""
+    found = []
+
+    def member(row: object) -> None:
+        found.extend(jax.tree.flatten(row))
+
+    wholes = (dataclasses.replace(x, shape=(n, *x.shape)).abstract() for x in leaves)
+    jax.eval_shape(jax.vmap(member), treedef.unflatten(wholes))
+    rows, row_treedef = found
+    if list(map(Leaf.of, rows)) != leaves:
+        raise TypeError(
+            "`inputs` has a node that vmap does not split along the first axis of its "
+            "arrays. Pass those arrays, and build the node inside `member`."
+        )
+    return row_treedef
 
 
 def _check(name: str, source: Any, n: int) -> None:
@@ -58,14 +146,24 @@ def _row_type(source: Any) -> Leaf:
     return dataclasses.replace(leaf, dtype=jax.dtypes.canonicalize_dtype(leaf.dtype))
 
 
-def _convert(name: str, found: Any, dtype: np.dtype) -> np.ndarray:
+def _read(name: str, source: Any, members: range, leaf: Leaf) -> np.ndarray:
+    found, dtype = source[members.start : members.stop], leaf.dtype
     refuse_masked(name, found)
     rows = to_host(found)
     if rows.dtype == object:
         raise TypeError(
             f"`{name}` must be a dense array, but its rows are {type(found).__name__}."
         )
-    narrowed = np.ascontiguousarray(rows, dtype)
+    got = Leaf(rows.shape, jax.dtypes.canonicalize_dtype(rows.dtype.newbyteorder("=")))
+    if got != (promised := Leaf((len(members), *leaf.data_shape), dtype)):
+        raise ValueError(
+            f"`{name}[{members.start}:{members.stop}]` must be {promised}, by the "
+            f"shape and dtype of `{name}`, but it is {got}. If it reads a file, that "
+            "may be truncated."
+        )
+    # A reader may fill the same buffer again while these rows are still in use.
+    convert = np.asarray if isinstance(source, np.ndarray) else np.array
+    narrowed = convert(rows, dtype, order="C")
     if rows.dtype != dtype and dtype.kind in "iu" and (narrowed != rows).any():
         raise ValueError(
             f"`{name}` has values that do not fit in {dtype}. To keep 64-bit "

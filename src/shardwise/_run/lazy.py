@@ -1,6 +1,8 @@
 """An array whose rows are read, and checked, only when they are asked for."""
 
 import math
+import operator
+import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -9,7 +11,30 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from shardwise._run.leaves import Leaf
 
-_SIMPLE = (int, np.integer, slice)
+# One part of an index: a slice, None, an ellipsis, or an array of integers or booleans.
+_Part = slice | types.EllipsisType | np.ndarray | None
+
+
+def _as_part(x: Any) -> _Part:
+    if x is None or x is Ellipsis or isinstance(x, slice):
+        return x
+    if not (isinstance(x, bool) or hasattr(x, "dtype")) and hasattr(x, "__index__"):
+        x = operator.index(x)
+    array = np.asarray(x)
+    if not (array.size or isinstance(x, np.ndarray)):
+        return array.astype(np.intp)
+    if array.dtype.kind not in "biu":
+        raise IndexError(
+            "An index must be made of integers, slices, booleans, None and `...`, but "
+            f"got values of {array.dtype}."
+        )
+    return array
+
+
+def _axes_taken(part: _Part) -> int:
+    if isinstance(part, np.ndarray):
+        return part.ndim if part.dtype == bool else 1
+    return int(isinstance(part, slice))
 
 
 class LazyRows(NDArrayOperatorsMixin):
@@ -54,30 +79,39 @@ class LazyRows(NDArrayOperatorsMixin):
 
     def data(self, index: tuple[Any, ...]) -> np.ndarray:
         """Index the stored data, in which keys have their axes of words."""
-        first, *rest = index or (slice(None),)
-        if first is Ellipsis and all(isinstance(i, _SIMPLE) for i in rest):
-            skipped = 1 + len(self._leaf.data_shape) - len(rest)
-            return self.data((slice(None),) * skipped + tuple(rest))
-        if isinstance(first, slice):
-            members = range(len(self))[first]
-            if self._keeps_members_first(rest):
-                return self._take_range(members, tuple(rest))
-            return self._take_range(members)[:, *rest]
-        chosen = np.asarray(first)
-        if chosen.dtype == bool and chosen.shape == self.shape[:1]:
-            chosen = np.flatnonzero(chosen)
-        if chosen.dtype.kind not in "iu":
-            # None, or a mask of several axes: NumPy knows what it means, if anything.
-            return self._take_range(range(len(self)))[index]
-        members = chosen.astype(np.int64).ravel()
-        if outside := members[(members < -len(self)) | (members >= len(self))].tolist():
+        shape = (len(self), *self._leaf.data_shape)
+        parts = list(map(_as_part, index))
+        spare = len(shape) - sum(map(_axes_taken, parts))
+        if spare < 0:
+            raise IndexError(f"Too many indices for an array of shape {self.shape}.")
+        # Find the part that chooses members, read those, and leave the rest to NumPy.
+        takes = (spare if x is Ellipsis else _axes_taken(x) for x in parts)
+        at = next((i for i, axes in enumerate(takes) if axes), len(parts))
+        if at == len(parts) or parts[at] is Ellipsis:
+            parts.insert(at, slice(None))
+        before, chosen, after = parts[:at], parts[at], parts[at + 1 :]
+        if isinstance(chosen, slice):
+            members = range(len(self))[chosen]
+            if not before and self._keeps_members_first(after):
+                return self._take_range(members, tuple(after))
+            return self._take_range(members)[*before, :, *after]
+        chosen = np.asarray(chosen)
+        if chosen.dtype == bool:
+            if chosen.size and chosen.shape != shape[: chosen.ndim]:
+                raise IndexError(
+                    f"A mask of shape {chosen.shape} does not fit {self.shape}."
+                )
+            chosen, *others = chosen.nonzero()
+            after = [*others, *after]
+        if outside := chosen[(chosen < -len(self)) | (chosen >= len(self))].tolist():
             raise IndexError(
                 f"Member {outside[0]} is out of range: {len(self)} members are done."
             )
-        rows = self._take(members % max(len(self), 1))
-        return rows[np.arange(len(rows)).reshape(chosen.shape), *rest]
+        members = chosen.astype(np.int64).ravel() % max(len(self), 1)
+        members, places = np.unique(members, return_inverse=True)
+        return self._take(members)[*before, places.reshape(chosen.shape), *after]
 
-    def _keeps_members_first(self, part: list[Any]) -> bool:
+    def _keeps_members_first(self, part: list[_Part]) -> bool:
         """NumPy moves the axes of index arrays to the front if a slice parts them."""
         probes = (np.broadcast_to(0, (n, *self._leaf.data_shape)) for n in (0, 1))
         return [len(probe[:, *part]) for probe in probes] == [0, 1]
@@ -97,11 +131,12 @@ class LazyRows(NDArrayOperatorsMixin):
         return rows
 
     def _take(self, members: np.ndarray) -> np.ndarray:
-        """These members' rows, reading each block once."""
+        """The rows of members that are in order, reading each block once."""
         rows = np.empty((len(members), *self._leaf.data_shape), self._leaf.dtype)
         blocks, offsets = np.divmod(members, self._block)
-        order = np.argsort(blocks, kind="stable")
-        for group in np.split(order, np.flatnonzero(np.diff(blocks[order])) + 1):
+        for group in np.split(
+            np.arange(len(rows)), np.flatnonzero(np.diff(blocks)) + 1
+        ):
             if len(group):
                 rows[group] = self._read(int(blocks[group[0]]))[offsets[group]]
         return rows

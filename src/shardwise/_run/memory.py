@@ -1,6 +1,6 @@
-"""A run that is kept in memory."""
+"""The memory that a run needs, and a run that is kept there."""
 
-import contextlib
+import math
 import zlib
 from collections.abc import Iterator, Sequence
 
@@ -10,6 +10,27 @@ from shardwise._machine import available_memory
 from shardwise._run.chunks import Chunk
 from shardwise._run.leaves import Leaf
 from shardwise._run.statistics import Statistics
+
+
+def require_room(
+    inputs: Sequence[Leaf], outputs: Sequence[Leaf], n: int, devices: int, keep: bool
+) -> None:
+    """Refuse a run that cannot fit in memory, from its shapes alone."""
+    row = sum(leaf.nbytes for leaf in outputs)
+    chunk = devices * (row + sum(leaf.nbytes for leaf in inputs)) * min(n, 1)
+    # In float64: a mean, a variance, an error, and two sums at each level of the tree.
+    values = sum(math.prod(leaf.shape) for leaf in outputs if not leaf.is_key)
+    statistics = 8 * values * (3 + 2 * n.bit_length()) + 4 * row
+    limit = available_memory() * 0.9
+    if chunk + statistics > limit:
+        raise MemoryError(
+            "One member's inputs and outputs, with the statistics of those outputs, "
+            f"need {(chunk + statistics) / 2**30:,.1f} GiB, which is more memory than "
+            "this process can have. Make `member` take or return less, or use "
+            "`ensemble`, which keeps no statistics."
+        )
+    if keep and chunk + statistics + n * row > limit:
+        raise _too_many(n, row)
 
 
 class MemoryRecord:
@@ -44,12 +65,15 @@ class MemoryRecord:
 
 
 def _allocate(leaves: Sequence[Leaf], n: int) -> list[np.ndarray]:
-    needed, limit = n * sum(leaf.nbytes for leaf in leaves), available_memory()
-    if needed <= limit * 0.9:
-        with contextlib.suppress(MemoryError):
-            return [np.empty((n, *leaf.data_shape), leaf.dtype) for leaf in leaves]
-    raise MemoryError(
-        f"The outputs of {n:,} members need {needed / 2**30:,.1f} GiB, which is more "
-        "memory than this process can have. Pass keep=False to keep only the "
+    try:
+        return [np.empty((n, *leaf.data_shape), leaf.dtype) for leaf in leaves]
+    except MemoryError:
+        raise _too_many(n, sum(leaf.nbytes for leaf in leaves)) from None
+
+
+def _too_many(n: int, row_bytes: int) -> MemoryError:
+    return MemoryError(
+        f"The outputs of {n:,} members need {n * row_bytes / 2**30:,.1f} GiB, which is "
+        "more memory than this process can have. Pass keep=False to keep only the "
         "statistics, or store=PATH to write the outputs to disk."
     )

@@ -2,25 +2,27 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Set
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.core import eval_jaxpr
-from jax.extend.core import ClosedJaxpr  # pyright: ignore[reportPrivateImportUsage]
+from jax.extend.core import Jaxpr
 from jax.ref import AbstractRef
 
-from shardwise._compat import callback_function
+from shardwise._compat import ClosedJaxpr, callback_function
 from shardwise._run import structure
-from shardwise._run.digest import function_digest
-from shardwise._run.inputs import Inputs
+from shardwise._run.callbacks import CALLBACKS, Journal
+from shardwise._run.digest import Identity, identify
+from shardwise._run.inputs import Inputs, batches_itself
 from shardwise._run.leaves import Leaf, is_key, to_data, to_host
-from shardwise._trace.jaxprs import find
+from shardwise._run.rewriting import map_equations, with_own_constants
+from shardwise._trace.jaxprs import find, primitives
 
 # Under vmap, the draws of these generators depend on the first key of the batch.
-_BATCH_DEPENDENT = ("rbg", "unsafe_rbg")
+_BATCH_DEPENDENT = ("rbg", "unsafe_rbg", "rng_bit_generator", "rng_uniform")
 _SWITCHES = (jax.enable_x64, jax.threefry_partitionable)
 
 
@@ -72,7 +74,7 @@ class Program:
         self.inputs = inputs
         named = [("key", key.leaf)] if key else []
         for name, leaf in [*named, *zip(inputs.names, inputs.leaves)]:
-            _refuse_batch_dependent(name, leaf)
+            _refuse_batch_dependent(name, {leaf.generator})
 
         arguments = []
         if key:
@@ -83,26 +85,69 @@ class Program:
                 inputs.treedef.unflatten(x.abstract() for x in inputs.leaves)
             )
         traced, outputs = _trace(member, arguments)
+        if batches_itself(outputs):
+            raise TypeError(
+                "`member` must not return a sparse matrix, or another node with its "
+                "own rule for vmap: rows and statistics are kept array by array. "
+                "Return `x.todense()`, or `(x.data, x.indices)`."
+            )
         judge = _trace_valid(valid or _has_no_nan, outputs)
 
         types, self.treedef = jax.tree.flatten(outputs)
         self.leaves = [Leaf.of(x) for x in types]
         self.structure = structure.describe(outputs)
         _check_types(self.structure, types, [*traced.consts, *judge.consts])
-        self._traced, self._judge = traced, judge if valid else None
-        self.calls_python = _calls_python(traced) or _calls_python(judge)
+        self.traced, self.judge = traced, judge if valid else None
+        self.has_effects = bool(traced.effects or judge.effects)
+        self.journal = Journal()
         self.shared = (key.data if key else None, traced.consts, judge.consts)
         derive = key and functools.partial(_member_key, key.leaf, key.raw)
-        self.function = _assemble(derive, inputs.leaves, traced, judge)
+        runnable = (
+            map_equations(f, lambda eqn: self.journal.watch(with_own_constants(eqn)))
+            for f in (traced, judge)
+        )
+        self.function = _assemble(derive, inputs.leaves, *runnable)
         self._settings = [(switch, switch.value) for switch in _SWITCHES]
 
     @functools.cached_property
-    def digest(self) -> str:
-        return function_digest(self._traced)
+    def identities(self) -> dict[str, Identity]:
+        """Of `member` and, if it was given, `valid`. All processes must ask."""
+        functions = {"member": self.traced, "valid": self.judge}
+        found = {name: identify(f) for name, f in functions.items() if f is not None}
+        for name, identity in found.items():
+            _refuse_batch_dependent(name, identity.generators)
+        return found
 
-    @functools.cached_property
+    @property
+    def digest(self) -> str:
+        return self.identities["member"].digest
+
+    @property
     def valid_digest(self) -> str | None:
-        return None if self._judge is None else function_digest(self._judge)
+        return None if self.judge is None else self.identities["valid"].digest
+
+    @property
+    def is_proven(self) -> bool:
+        """Whether the digests cover all that can change a row."""
+        return not any(identity.unproven for identity in self.identities.values())
+
+    @property
+    def calls_python(self) -> bool:
+        """Whether it may run Python, besides the callbacks of `error_if`."""
+        found = (eqn for x in self._jaxprs for eqn in find(x, {"pure_callback"}))
+        homes = {getattr(callback_function(eqn), "__module__", None) for eqn in found}
+        others = bool(homes - {"equinox._errors"})
+        return not self.is_proven or self.has_effects or others
+
+    @property
+    def may_raise(self) -> bool:
+        """Whether a member's own code can end a computation."""
+        used = {name for jaxpr in self._jaxprs for name in primitives(jaxpr)}
+        return not (self.is_proven and used.isdisjoint({*CALLBACKS, "linear_solve"}))
+
+    @property
+    def _jaxprs(self) -> list[Jaxpr]:
+        return [f.jaxpr for f in (self.traced, self.judge) if f is not None]
 
     @contextlib.contextmanager
     def settings(self) -> Iterator[None]:
@@ -127,10 +172,10 @@ def neutral_context() -> Iterator[None]:
         yield
 
 
-def _refuse_batch_dependent(name: str, leaf: Leaf) -> None:
-    if leaf.generator in _BATCH_DEPENDENT:
+def _refuse_batch_dependent(name: str, generators: Set[str | None]) -> None:
+    if found := [x for x in _BATCH_DEPENDENT if x in generators]:
         raise ValueError(
-            f"`{name}` uses the generator {leaf.generator!r}, whose draws depend on "
+            f"`{name}` uses the generator {found[0]!r}, whose draws depend on "
             "how members are batched, so a run could be neither resumed nor replayed. "
             "Use a counter-based one, such as threefry2x32 or philox4x32."
         )
@@ -159,13 +204,6 @@ def _check_types(
                 f"`{structure.show('outputs', path)}` must hold numbers or keys, but "
                 "it is the gradient of an integer, which has no values. Leave it out."
             )
-
-
-def _calls_python(closed: ClosedJaxpr) -> bool:
-    """Whether it prints, or has a host callback besides those of `error_if`."""
-    callbacks = map(callback_function, find(closed.jaxpr, {"pure_callback"}))
-    homes = {getattr(f, "__module__", None) for f in callbacks}
-    return bool(closed.effects or homes - {"equinox._errors"})
 
 
 def _has_no_nan(outputs: Any) -> jax.Array:

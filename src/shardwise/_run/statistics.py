@@ -172,7 +172,10 @@ class Statistics:
         self = cls(leaves)
         self.done, self.count = arrays["members"].tolist()
         for i, accumulator in self._accumulators.items():
-            accumulator.extremes = arrays[f"{i}/extremes"]
+            found, empty = arrays[f"{i}/extremes"], accumulator.extremes
+            if (found.dtype, found.shape[1:]) != (empty.dtype, empty.shape[1:]):
+                raise ValueError(f"These are no statistics of {accumulator.leaf}.")
+            accumulator.extremes = found
             accumulator.stack = [
                 _Nodes(*(arrays[f"{i}/{depth}/{f}"][None] for f in _Nodes._fields))
                 for depth in range(self.done.bit_count())

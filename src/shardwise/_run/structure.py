@@ -30,15 +30,21 @@ def _hashable(key: Any) -> Any:
     return tuple(map(_hashable, key)) if isinstance(key, list) else key
 
 
+def children(node: object) -> list[tuple[Any, object]]:
+    """The key and the value of each child of a node."""
+    found, _ = jax.tree.flatten_with_path(node, is_leaf=lambda x: x is not node)
+    return [(_plain(path[0]), child) for path, child in found]
+
+
 def describe(tree: Any) -> Structure:
     """The structure of `tree`, with children in JAX's order of flattening."""
     if tree is None:
         return {"kind": "none"}
     if jax.tree_util.all_leaves([tree]):
         return {"kind": "leaf"}
-    children, _ = jax.tree.flatten_with_path(tree, is_leaf=lambda x: x is not tree)
+    pairs = children(tree)
     kind = {list: "list", tuple: "tuple"}.get(type(tree), "dict")
-    keys = [_plain(path[0]) for path, _ in children]
+    keys = [key for key, _ in pairs]
     if isinstance(tree, tuple) and list(getattr(tree, "_fields", [None])) == keys:
         kind = "namedtuple"
     if len(set(map(_hashable, keys))) < len(keys):
@@ -47,7 +53,7 @@ def describe(tree: Any) -> Structure:
         "kind": kind,
         "type": type(tree).__name__,
         "keys": keys,
-        "children": [describe(child) for _, child in children],
+        "children": [describe(child) for _, child in pairs],
     }
 
 

@@ -1,5 +1,6 @@
 """The loop over chunks, in which recording one overlaps computing the next."""
 
+import collections
 import contextlib
 import warnings
 from collections.abc import Callable, Iterator
@@ -45,6 +46,7 @@ class Sweep:
         with progress_bar(self._program, done, self._n, self._progress) as show:
 
             def record(chunk: Chunk) -> None:
+                self._program.inputs.remember(chunk.start, chunk.inputs)
                 if sink is not None:
                     sink.append(chunk)
                     show(sink.statistics)
@@ -68,8 +70,11 @@ class Sweep:
                 if writer:
                     writer.begin(self._engine.reproducible)
             (done,) = team.broadcast([writer.statistics.done if writer else 0])
+            with team.together():
+                if not writer:  # The leader has read these, to check them.
+                    collections.deque(self._program.inputs.scan(done), maxlen=0)
             interrupted = self.into(writer, done)
-        if writer and (damaged or writer.lost_progress):
+        if writer and (damaged or writer.lost_progress) and not interrupted:
             what = (
                 f"{len(damaged)} of its chunks" if damaged else "its record of progress"
             )
@@ -103,4 +108,4 @@ def _overlap(
                 break
         with team.together():
             pending.result()
-        return stop_requested()
+    return stop_requested()

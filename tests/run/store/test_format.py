@@ -71,7 +71,7 @@ def test_the_manifest_records_where_the_members_came_from(store):
     with pytest.warns(RuntimeWarning, match="through XLA"):
         sw.run(identity, 20, key=jr.key(5), store=store, backend="xla")
     attributes = json.loads((store / "zarr.json").read_text())["attributes"]
-    assert attributes["shardwise_format"] == 1
+    assert attributes["shardwise_format"] == 2
     manifest = attributes["shardwise"]
     assert manifest["key"] == {"generator": "threefry2x32", "data": [0, 5]}
     history = [(entry["from"], entry["reproducible"]) for entry in manifest["history"]]

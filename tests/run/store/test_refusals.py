@@ -92,12 +92,33 @@ def test_a_strangers_folder_is_left_alone(tmp_path, name):
     assert [path.name for path in tmp_path.iterdir()] == [name]
 
 
-def test_a_new_run_takes_nothing_from_a_partly_deleted_store(store):
+def test_a_new_run_does_not_wipe_a_partly_deleted_store(store):
     call(store, keep=False)
     (store / "zarr.json").unlink()
     shutil.rmtree(store / "member_failed")
-    options = {"key": jr.key(1), "keep": False}
-    assert call(store, **options).mean == call(None, **options).mean
+    before = snapshot(store)
+    with pytest.raises(ValueError, match="missing or damaged"):
+        call(store, key=jr.key(1), keep=False, force=True)
+    assert snapshot(store) == before
+
+
+@pytest.mark.filterwarnings("ignore:`member` runs partly")
+@pytest.mark.parametrize("role", ["member", "valid"])
+def test_a_callback_needs_force_at_each_resume(store, role):
+    def on_host(x):
+        return jax.pure_callback(np.abs, x, x, vmap_method="expand_dims")
+
+    functions = {"member": lambda _, x: on_host(x), "valid": lambda y: on_host(y) < 2}
+    change = {role: functions[role]}
+    call(store, **change)
+    for n in 40, 60:
+        before = snapshot(store)
+        with pytest.raises(
+            ValueError, match=f"`{role}` has a host callback.*force=True"
+        ):
+            call(store, n=n, inputs=np.ones(n), **change)
+        assert snapshot(store) == before
+        assert call(store, n=n, inputs=np.ones(n), force=True, **change).count == n
 
 
 def test_opening_nothing_makes_nothing(store):
@@ -109,7 +130,12 @@ def test_opening_nothing_makes_nothing(store):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda a: a.update(shardwise_format=2), "version 2, which is newer"),
+        (lambda a: a.update(shardwise_format=3), "version 3, which is newer"),
+        (lambda a: a.update(shardwise_format=1), "does not match its checksum"),
+        (lambda a: a.update(shardwise_checksum=7), "does not match its checksum"),
+        (lambda a: a.pop("shardwise_checksum"), "missing or damaged"),
+        (lambda a: a["shardwise"].pop("block"), "missing or damaged"),
+        (lambda a: a["shardwise"].update(n=41), "does not match its checksum"),
         (lambda a: a["shardwise"].update(arrays=["../out"]), "inside the store"),
         (lambda a: a.clear(), "missing or damaged"),
     ],

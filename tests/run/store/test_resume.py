@@ -166,6 +166,9 @@ DAMAGE = {
     "flipped in the padding": lambda store: flip(store / "end/c/6", 40),
     "swapped": lambda store: shutil.copy(store / "end/c/0", store / "end/c/1"),
     "progress": lambda store: flip(store / "_shardwise/progress.npz", 60),
+    "progress and a block": lambda store: [
+        DAMAGE[name](store) for name in ("no progress", "swapped")
+    ],
     "no progress": lambda store: (store / "_shardwise/progress.npz").unlink(),
 }
 

@@ -16,9 +16,8 @@ import numpy as np
 import zarr
 from zarr.codecs import BytesCodec, Crc32cCodec
 
-from shardwise._run import names
+from shardwise._run import files, names
 from shardwise._run.archive import DamagedError
-from shardwise._run.files import Transaction
 from shardwise._run.leaves import Leaf, as_bytes, blank, widened
 
 METADATA = "zarr.json"
@@ -44,10 +43,10 @@ class Column:
 
     @functools.cached_property
     def _template(self) -> dict[str, Any]:
-        files: dict[str, Any] = {}
+        written: dict[str, Any] = {}
         shape = self.leaf.data_shape
         zarr.create_array(
-            files,
+            written,
             shape=(0, *shape),
             chunks=(self.block, *(max(size, 1) for size in shape)),
             dtype=self._dtype,
@@ -60,52 +59,64 @@ class Column:
             attributes=self.attributes,
             zarr_format=3,
         )
-        return json.loads(files[METADATA].to_bytes())
+        return json.loads(written[METADATA].to_bytes())
 
     def metadata(self, rows: int) -> dict[str, Any]:
         """The array's `zarr.json` once it has this many rows."""
         return self._template | {"shape": [rows, *self.leaf.data_shape]}
 
+    def matches(self, metadata: dict[str, Any] | None, rows: int) -> bool:
+        """Whether a `zarr.json`, by any version of Zarr, describes this array."""
+        return (
+            metadata is not None
+            and metadata["shape"] == [rows, *self.leaf.data_shape]
+            and metadata["data_type"] == self._dtype.name
+            and metadata["chunk_grid"]["configuration"]["chunk_shape"][0] == self.block
+            and self.attributes.items() <= metadata["attributes"].items()
+        )
+
     def path(self, index: int) -> Path:
         return self.folder.joinpath("c", str(index), *"0" * len(self.leaf.data_shape))
 
-    def stage(self, files: Transaction, index: int, rows: np.ndarray) -> int:
+    def checksum(self, rows: np.ndarray) -> int:
+        return google_crc32c.value(as_bytes(rows.astype(self._dtype, copy=False)))
+
+    def stage(self, staged: files.Transaction, index: int, rows: np.ndarray) -> int:
         """Stage a block that starts with these rows, and return their checksum."""
         data = as_bytes(rows.astype(self._dtype, copy=False))
         checksum = google_crc32c.value(data)
         needed = data.size and (
-            not self.sparse or rows.any() or self.path(index).exists()
+            not self.sparse or rows.any() or files.status(self.path(index))
         )
         if needed:
             missing = (self.block - len(rows), *self.leaf.data_shape)
             padding = as_bytes(np.full(missing, blank(self._dtype), self._dtype))
             trailer = google_crc32c.extend(checksum, padding).to_bytes(4, "little")
-            files.write(self.path(index), data, padding, trailer)
+            staged.write(self.path(index), data, padding, trailer)
         return checksum
+
+    def find(self, index: int, rows: int) -> np.ndarray | None:
+        """The first rows of a block, if its file is sound by its own checksum."""
+        content, size = files.contents(self.path(index)), self.block * self._row_bytes
+        if content is None and (self.sparse or not size):
+            return np.zeros((rows, *self.leaf.data_shape), self._dtype)
+        if content is None or len(content) != size + 4:
+            return None
+        data = np.frombuffer(content, np.uint8, size)
+        if google_crc32c.value(data).to_bytes(4, "little") != content[size:]:
+            return None
+        return data.view(self._dtype).reshape(self.block, *self.leaf.data_shape)[:rows]
 
     def read(self, index: int, rows: int, checksum: int) -> np.ndarray:
         """The first rows of a block, which must have this checksum."""
-        path, size = self.path(index), self.block * self._row_bytes
-        try:
-            content = np.fromfile(path, np.uint8)
-        except (FileNotFoundError, NotADirectoryError):
-            data = np.zeros(rows * self._row_bytes, np.uint8)
-            intact = (self.sparse or not size) and google_crc32c.value(data) == checksum
-            problem = "is missing"
-        else:
-            data, padding = np.split(content[:size], [rows * self._row_bytes])
-            trailer = google_crc32c.extend(checksum, padding).to_bytes(4, "little")
-            intact = (
-                google_crc32c.value(data) == checksum
-                and content[size:].tobytes() == trailer
-            )
-            problem = "does not match its checksum"
-        if not intact:
+        values, path = self.find(index, rows), self.path(index)
+        if values is None or self.checksum(values) != checksum:
+            exists = files.status(path)
+            problem = "does not match its checksum" if exists else "is missing"
             first = index * self.block
             raise DamagedError(
                 f"The store is damaged: {path} (members {first} to {first + rows - 1}) "
                 f"{problem}. Repeat the call to `run` that made it, which recomputes "
                 "damaged chunks."
             )
-        values = data.view(self._dtype).reshape(rows, *self.leaf.data_shape)
         return values.astype(self.leaf.dtype, copy=False)

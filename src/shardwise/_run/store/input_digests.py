@@ -1,20 +1,14 @@
 """Digests of the inputs that a run has used, one for each block of rows."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
+from shardwise._run.inputs import pieces
 from shardwise._run.leaves import as_bytes
 
 SIZE = 16
-
-
-def pieces(start: int, stop: int, block: int) -> Iterator[tuple[int, slice]]:
-    """The blocks that a range of members meets, and the part of the range in each."""
-    for index in range(start // block, -(-stop // block)):
-        first, last = max(index * block, start), min((index + 1) * block, stop)
-        yield index, slice(first - start, last - start)
 
 
 class InputDigests:

@@ -1,7 +1,9 @@
 """What identifies a run, and the checks that a call continues the same one."""
 
 import functools
+import hashlib
 import importlib.metadata
+import json
 import platform
 from pathlib import Path
 from typing import Any
@@ -11,6 +13,7 @@ import jax
 from shardwise._run import names, structure
 from shardwise._run.leaves import Leaf, widened
 from shardwise._run.program import Program
+from shardwise._run.store.first_digest import first_digest
 
 Manifest = dict[str, Any]
 
@@ -20,7 +23,13 @@ BLOCK_BYTES = 2**20
 # Each commit rewrites the last block of every leaf, so those are bounded together too.
 _ALL_BLOCKS_BYTES = 2**24
 _LIBRARIES = ("shardwise", "jax", "jaxlib", "llvmlite", "numpy", "zarr")
-_ELSEWHERE = "To start afresh, choose another `store` or delete this one."
+ELSEWHERE = "To start afresh, choose another `store` or delete this one."
+
+
+def checksum(content: object) -> str:
+    """SHA-256 of some JSON, however it was laid out."""
+    text = json.dumps(content, sort_keys=True, separators=(",", ":"))
+    return hashlib.sha256(text.encode()).hexdigest()
 
 
 def identify(program: Program, keep: bool) -> Manifest:
@@ -78,21 +87,62 @@ def _version(library: str) -> str | None:
         return None
 
 
-def check(path: Path, stored: Manifest, called: Manifest, force: bool) -> None:
+def check(
+    path: Path,
+    stored: Manifest,
+    version: int,
+    program: Program,
+    keep: bool,
+    force: bool,
+) -> None:
     """Raise unless a call continues the run that is stored."""
+    called = identify(program, keep)
     for field, subject, show in _FIXED:
         if (old := show(stored[field])) != (new := show(called[field])):
             raise ValueError(
                 f"The store at {path} was made with {subject}: it has {old}, but this "
-                f"call has {new}. {_ELSEWHERE}"
+                f"call has {new}. {ELSEWHERE}"
             )
-    for field, subject in _FORCIBLE:
-        if stored[field] != called[field] and not force:
+    if force:
+        return
+    for name, identity in program.identities.items():
+        if identity.unproven and stored["done"]:
+            raise ValueError(
+                f"The store at {path} may have been made with another function: "
+                f"`{name}` has {' and '.join(identity.unproven)}, which cannot be "
+                "proved unchanged. If it still computes the same thing, pass "
+                f"force=True. {ELSEWHERE}"
+            )
+    for (field, subject), jaxpr in zip(_FORCIBLE, (program.traced, program.judge)):
+        is_same = stored[field] == called[field]
+        if not is_same and version == 1 and jaxpr is not None and program.is_proven:
+            is_same = stored[field] == first_digest(jaxpr)
+        if not is_same:
             raise ValueError(
                 f"The store at {path} was made with {subject}: its code, a value that "
                 "it closes over, a JAX setting or a library has changed. If it still "
-                f"computes the same thing, pass force=True. {_ELSEWHERE}"
+                f"computes the same thing, pass force=True. {ELSEWHERE}"
             )
+
+
+def is_well_formed(stored: Manifest) -> bool:
+    """Whether each field has its form. One that is missing raises, as in any lookup."""
+    for field, _, show in _FIXED:
+        show(stored[field])
+    counts = [stored["n"], stored["done"], stored["block"]]
+    counts += [entry["from"] for entry in stored["history"]]
+    flags = [stored["keep"], *(entry["reproducible"] for entry in stored["history"])]
+    tree, leaves = stored["outputs"]["tree"], stored["outputs"]["leaves"]
+    structure.rebuild(tree, leaves)
+    return (
+        all(field in stored for field, _ in _FORCIBLE)
+        and all(type(x) is int and x >= 0 for x in counts)
+        and all(type(x) is bool for x in flags)
+        and stored["block"].bit_count() == 1
+        and stored["done"] <= stored["n"]
+        and len(set(structure.paths(tree))) == len(leaves)
+        and len(stored["arrays"]) == len(leaves) * stored["keep"]
+    )
 
 
 def _show_key(key: Any) -> str:
@@ -102,7 +152,7 @@ def _show_key(key: Any) -> str:
 def _show_tree(tree: Any) -> str:
     if tree is None:
         return "none"
-    pairs = zip(structure.paths(tree["tree"]), tree["leaves"])
+    pairs = zip(structure.paths(tree["tree"]), tree["leaves"], strict=True)
     shown = (f"{structure.show('', at)} {Leaf.from_json(x)}".strip() for at, x in pairs)
     return ", ".join(shown) or "no arrays"
 

@@ -2,44 +2,52 @@
 
 import functools
 import json
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from shardwise._run import archive, names, structure
+from shardwise._run import archive, files, names, structure
 from shardwise._run.archive import DamagedError
 from shardwise._run.lazy import LazyRows
 from shardwise._run.leaves import Leaf
 from shardwise._run.statistics import Statistics
 from shardwise._run.store.columns import METADATA, Column
-from shardwise._run.store.manifest import Manifest
+from shardwise._run.store.manifest import Manifest, checksum, is_well_formed
 
-FORMAT = 1
+FORMAT = 2
 PRIVATE = "_shardwise"
 PROGRESS = "progress.npz"
+# What using JSON of the wrong form raises.
+_MALFORMED = (AttributeError, LookupError, StopIteration, TypeError, ValueError)
 
 
-def read_manifest(path: Path) -> Manifest | None:
-    """The manifest of a store, or None where one could be made."""
-    if not path.exists():
-        return None
-    if not path.is_dir():
-        raise ValueError(f"`store` must be a folder, but {path} is a file.")
-    # A run that was killed before its first commit leaves only the private folder.
-    if all(entry.name == PRIVATE for entry in path.iterdir()):
-        return None
+def find(path: Path) -> "Store | None":
+    """A store with its manifest checked, or None where one could be made."""
     try:
-        attributes = json.loads((path / METADATA).read_bytes())["attributes"]
-        version = int(attributes["shardwise_format"])
+        entries = set(os.listdir(path))
+    except FileNotFoundError:
+        return None
+    except NotADirectoryError:
+        raise ValueError(f"`store` must be a folder, but {path} is a file.") from None
+    # A run that was killed before its first commit leaves only the private folder.
+    if entries <= {PRIVATE} and not files.status(path / PRIVATE / PROGRESS):
+        return None
+    content = files.contents(path / METADATA)
+    try:
+        root = json.loads(content or b"{}")
+        version = root["attributes"]["shardwise_format"]
         if version <= FORMAT:
-            return attributes["shardwise"]
-    except (FileNotFoundError, KeyError, TypeError, ValueError) as error:
-        if (path / PRIVATE).is_dir():
+            return _checked(path, root, version)
+    except _MALFORMED as error:
+        if PRIVATE in entries or b"shardwise_format" in (content or b""):
+            detail = f": {error}" if type(error) is ValueError else ""
             raise ValueError(
                 f"The store at {path} cannot be read, because its {METADATA} is "
-                "missing or damaged. Restore that file, or choose another `store`."
+                f"missing or damaged{detail}. Restore that file, or choose another "
+                "`store`."
             ) from error
         raise ValueError(
             f"{path} is not empty, and is not a shardwise store. `store` must be a "
@@ -47,16 +55,38 @@ def read_manifest(path: Path) -> Manifest | None:
         ) from None
     raise ValueError(
         f"The store at {path} has format version {version}, which is newer than this "
-        f"release's ({FORMAT}). Upgrade shardwise to open it."
+        f"release's ({FORMAT}), or its {METADATA} is damaged. Upgrade shardwise to "
+        "open it."
     )
+
+
+def _checked(path: Path, root: dict[str, Any], version: int) -> "Store":
+    attributes = root["attributes"]
+    manifest = attributes["shardwise"]
+    if not is_well_formed(manifest):
+        raise ValueError("the manifest contradicts itself")
+    store = Store(path, manifest, version)
+    if version != 1 or "digests" in manifest:
+        if attributes["shardwise_checksum"] != checksum([version, manifest]):
+            raise ValueError("the manifest does not match its checksum")
+        return store
+    # Format 1 has no checksum, but each array's metadata repeats most of the manifest.
+    copies = (root.get("consolidated_metadata") or {}).get("metadata", {})
+    for column in store.columns:
+        if not column.matches(copies.get(column.folder.name), manifest["done"]):
+            own = json.loads(files.contents(column.folder / METADATA) or b"null")
+            if not column.matches(own, manifest["done"]):
+                raise ValueError(f"the manifest contradicts {column.folder.name!r}")
+    return store
 
 
 class Store:
     """A store's manifest, its columns, and how far it has got."""
 
-    def __init__(self, path: Path, manifest: Manifest):
+    def __init__(self, path: Path, manifest: Manifest, version: int = FORMAT):
         self.path = path
         self.manifest = manifest
+        self.version = version
         self.block: int = manifest["block"]
         self.structure = manifest["outputs"]["tree"]
         self.leaves = [Leaf.from_json(x) for x in manifest["outputs"]["leaves"]]
@@ -65,16 +95,21 @@ class Store:
 
     @classmethod
     def open(cls, path: Path) -> "Store":
-        manifest = read_manifest(path)
-        if manifest is None:
+        store = find(path)
+        if store is None:
             raise FileNotFoundError(
                 f"There is no store at {path}. Pass the `store` of an earlier `run`."
             )
-        store = cls(path, manifest)
         store.load_progress()
         # A writer may have extended the run between the two reads.
-        manifest["n"] = max(manifest["n"], store.done)
+        store.manifest["n"] = max(store.manifest["n"], store.done)
         return store
+
+    @property
+    def name(self) -> str:
+        """What ties a record of progress to this run."""
+        origin = self.manifest.get("origin", self.manifest["function"])
+        return checksum([self.manifest["key"], origin])
 
     @property
     def done(self) -> int:
@@ -92,23 +127,29 @@ class Store:
 
     def load_progress(self) -> None:
         try:
-            _, arrays = archive.read(self.path / PRIVATE / PROGRESS)
-        except (FileNotFoundError, DamagedError) as error:
+            header, arrays = archive.read(self.path / PRIVATE / PROGRESS)
+            statistics = Statistics.from_arrays(self.leaves, arrays)
+            checksums, digests = arrays["checksums"], arrays["inputs"]
+            blocks = -(-statistics.done // self.block)
+            is_ours = "run" not in header or header["run"] == self.name
+            if not (is_ours and checksums.shape == (len(self.columns), blocks)):
+                raise ValueError("It belongs to another run.")
+        except (FileNotFoundError, DamagedError, KeyError, ValueError) as error:
             if self.manifest["done"] == 0:
                 return
             raise DamagedError(
                 f"The store at {self.path} is damaged: its record of progress is "
-                "missing or does not match its checksum. Repeat the call to `run` "
-                "that made it, which recomputes it."
+                "missing, or does not match its checksum or the manifest. Repeat the "
+                "call to `run` that made it, which recomputes it."
             ) from error
-        self.statistics = Statistics.from_arrays(self.leaves, arrays)
-        self.checksums = arrays["checksums"].tolist()
-        self.input_digests = arrays["inputs"]
+        self.statistics, self.input_digests = statistics, digests
+        self.checksums = checksums.tolist()
 
-    def spans(self) -> Iterator[tuple[int, range]]:
-        """Each block's number, and its members that are done."""
-        for index, start in enumerate(range(0, self.done, self.block)):
-            yield index, range(start, min(start + self.block, self.done))
+    def spans(self, length: int | None = None) -> Iterator[tuple[int, range]]:
+        """Each block's number, and its members: by default, those that are done."""
+        length = self.done if length is None else length
+        for index, start in enumerate(range(0, length, self.block)):
+            yield index, range(start, min(start + self.block, length))
 
     def read(self, column: int, index: int) -> np.ndarray:
         """The finished rows of one block, checked against their checksum."""
@@ -134,8 +175,7 @@ class Store:
         for folder, name, leaf in zip(self.manifest["arrays"], variables, self.leaves):
             if Path(folder).name != folder or folder in ("", "..", PRIVATE):
                 raise ValueError(
-                    f"The store at {self.path} is damaged: it lists an array at "
-                    f"{folder!r}, which is not a folder of its own inside the store."
+                    f"{folder!r} is not a folder of its own inside the store"
                 )
             attributes: dict[str, Any] = {
                 "long_name": name,

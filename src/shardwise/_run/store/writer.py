@@ -1,29 +1,27 @@
 """Creating, checking, repairing and extending a store, one transaction at a time."""
 
 import contextlib
+import hashlib
 import json
-import shutil
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import filelock
 import numpy as np
 
 from shardwise._run import archive, files
 from shardwise._run.archive import DamagedError
 from shardwise._run.chunks import Chunk
-from shardwise._run.inputs import Inputs
+from shardwise._run.inputs import pieces
 from shardwise._run.program import Program
 from shardwise._run.statistics import Statistics
-from shardwise._run.store import manifest
-from shardwise._run.store.columns import METADATA
-from shardwise._run.store.input_digests import InputDigests, pieces
-from shardwise._run.store.reader import FORMAT, PRIVATE, PROGRESS, Store, read_manifest
+from shardwise._run.store import lock, manifest
+from shardwise._run.store.columns import METADATA, Column
+from shardwise._run.store.input_digests import InputDigests
+from shardwise._run.store.reader import FORMAT, PRIVATE, PROGRESS, Store, find
 
 _GROUP = {"zarr_format": 3, "node_type": "group", "attributes": {}}
-_LOCK = "lock"
-_READ_BYTES = 2**26
 _REMEDY = (
     "The store still holds every chunk that was finished. Once the disk has room and "
     "can be written, repeat the call to resume."
@@ -35,43 +33,50 @@ def writing(
     path: Path, program: Program, n: int, keep: bool, force: bool
 ) -> Iterator["Writer"]:
     """Hold a store's lock, once sure that this call continues the run in it."""
-    read_manifest(path)  # Refuse a stranger's folder before putting a lock in it.
-    with _locked(path):
-        stored = read_manifest(path)
-        if stored is None:
-            # Left by a store that was partly deleted, this describes another run.
-            (path / PRIVATE / PROGRESS).unlink(missing_ok=True)
-            ignores_case = (path / PRIVATE.upper()).exists()
-            stored = manifest.create(program, keep, [PRIVATE, METADATA], ignores_case)
-        manifest.check(path, stored, manifest.identify(program, keep), force)
-        yield Writer(Store(path, stored), program, n)
+    find(path)  # Refuse a stranger's folder before putting a lock in it.
+    private = path / PRIVATE
+    with contextlib.ExitStack() as stack:
+        with files.explaining_failure(path, _REMEDY):
+            private.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(lock.locked(private))
+        store = find(path)
+        if store is None:
+            stack.callback(_remove_if_unused, private)
+            fold = (path / PRIVATE.upper()).exists()
+            store = Store(
+                path, manifest.create(program, keep, [PRIVATE, METADATA], fold)
+            )
+        manifest.check(path, store.manifest, store.version, program, keep, force)
+        staged = files.Transaction(private)
+        stack.callback(staged.discard)
+        yield Writer(store, staged, program, n, force)
 
 
-@contextlib.contextmanager
-def _locked(path: Path) -> Iterator[None]:
-    # The system releases this lock when its holder dies, so it never goes stale.
-    lock = filelock.FileLock(path / PRIVATE / _LOCK)
-    with files.explaining_failure(path, _REMEDY), contextlib.suppress(filelock.Timeout):
-        (path / PRIVATE).mkdir(parents=True, exist_ok=True)
-        lock.acquire(blocking=False)
-    if not lock.is_locked:
-        raise RuntimeError(
-            f"Another writer holds the lock on the store at {path}. Wait for that run "
-            "to end, or choose another `store`. `open_run` can read it meanwhile."
-        )
-    try:
-        yield
-    finally:
-        if not (path / METADATA).exists():
-            shutil.rmtree(path / PRIVATE, ignore_errors=True)
-        lock.release()
+def _remove_if_unused(private: Path) -> None:
+    """A first call that fails leaves nothing behind."""
+    with contextlib.suppress(OSError):
+        if os.listdir(private) == [lock.NATIVE]:
+            (private / lock.NATIVE).unlink()
+            private.rmdir()
 
 
 class Writer:
-    """The only writer of a store. Call `repair` on what is `damaged`, then `begin`."""
+    """The only writer of a store. Call `repair` on what is `damaged`, then `begin`.
 
-    def __init__(self, store: Store, program: Program, n: int):
+    If the record of progress is lost or behind, members that the store has are run
+    again. Nothing is committed until those have caught up, so the store never shrinks.
+    """
+
+    def __init__(
+        self,
+        store: Store,
+        staged: files.Transaction,
+        program: Program,
+        n: int,
+        force: bool,
+    ):
         self._store = store
+        self._staged = staged
         self._program = program
         self._n = n
         self.lost_progress = False
@@ -79,14 +84,23 @@ class Writer:
             store.load_progress()
         except DamagedError:
             self.lost_progress = True
-        if n < store.done:
+        # How many members the store has, whatever its record of progress says.
+        self._length = max(store.done, store.manifest["done"])
+        if n < self._length:
             raise ValueError(
-                f"The store at {store.path} has {store.done} members already, but "
+                f"The store at {store.path} has {self._length} members already, but "
                 f"n={n}. A run can only grow. To read it, use `open_run`."
             )
-        self._input_digests = self._check_inputs(program.inputs)
         self._tails: list[np.ndarray] = []
         self._rows_changed = False
+        self._is_recorded = store.done == self._length
+        digests = store.manifest.get("digests")
+        # Format 1 has no second record of the inputs, so only the rows can vouch.
+        self._compares_rows = program.inputs.given and not (digests or force)
+        if digests and store.done < self._length:
+            self._recover(digests)
+        else:
+            self._input_digests = self._check_inputs()
 
     @property
     def statistics(self) -> Statistics:
@@ -106,7 +120,7 @@ class Writer:
         """Rewrite one of the blocks that were `damaged`."""
         store, columns = self._store, self._columns_of(block)
         index = block.start // store.block
-        with self._transaction() as staged:
+        with self._writing(commit=True) as staged:
             for column, known, rows in zip(store.columns, store.checksums, columns):
                 checksum = column.stage(staged, index, rows)
                 # Until `begin` commits the new checksum, the block counts as damaged.
@@ -121,38 +135,60 @@ class Writer:
         index, rows = divmod(store.done, store.block)
         self._tails = self._read_block(index) if rows else []
 
-        before = dict(store.manifest)
-        store.manifest |= manifest.identify(self._program, before["keep"])
-        store.manifest |= {"n": self._n, "done": store.done}
+        store.manifest.setdefault("origin", store.manifest["function"])
+        store.manifest |= manifest.identify(self._program, store.manifest["keep"])
+        store.manifest["n"] = self._n
         if store.done < self._n or self._rows_changed:
-            history = before["history"] if store.done else []
+            history = store.manifest["history"] if store.done else []
             entry = manifest.history_entry(self._program, reproducible)
             if not history or history[-1] | entry != history[-1]:
                 history = [*history, {"from": store.done} | entry]
             store.manifest["history"] = history
-        if self._rows_changed or store.manifest != before or not self._is_published():
-            with self._transaction() as staged:
-                staged.write(store.path / PRIVATE / METADATA, _encode(_GROUP))
-                self._stage_state(staged)
         for leftover in (store.path / PRIVATE).glob(f".*{files.STAGED_SUFFIX}"):
             leftover.unlink()
+        is_stale = self._rows_changed or not self._is_recorded
+        if store.done >= self._length and (is_stale or not self._is_published()):
+            with self._writing(commit=True):
+                self._stage_state()
 
     def append(self, chunk: Chunk) -> None:
-        """Add the next members. They count once this returns."""
+        """Add the next members. They count once the store has no others."""
         store, columns = self._store, self._columns_of(chunk)
-        with self._transaction() as staged:
-            stop = chunk.start + len(chunk.failed)
+        stop = chunk.start + len(chunk.failed)
+        caught_up = stop >= self._length
+        with self._writing(commit=caught_up):
             for index, span in pieces(chunk.start, stop, store.block):
                 block = [rows[span] for rows in columns]
                 if self._tails:
                     block = [np.concatenate(pair) for pair in zip(self._tails, block)]
-                for column, known, rows in zip(store.columns, store.checksums, block):
-                    known[index:] = [column.stage(staged, index, rows)]
                 unfinished = len(block[-1]) < store.block
                 self._tails = [rows.copy() for rows in block if unfinished]
+                if caught_up or not unfinished:
+                    for column, known, x in zip(store.columns, store.checksums, block):
+                        known[index:] = [self._stage_block(column, index, x, chunk)]
             self._input_digests.add(chunk.inputs)
             store.statistics.add(chunk.outputs, chunk.failed)
-            self._stage_state(staged)
+            if caught_up:
+                self._stage_state()
+
+    def _stage_block(
+        self, column: Column, index: int, rows: np.ndarray, chunk: Chunk
+    ) -> int:
+        """Stage a block unless the store has it, and return its checksum."""
+        first = index * column.block
+        held = min(self._length - first, len(rows)) if chunk.start < self._length else 0
+        if held > 0 and (found := column.find(index, held)) is not None:
+            if column.checksum(found) == (checksum := column.checksum(rows[:held])):
+                if held == len(rows):
+                    return checksum
+            elif self._compares_rows and not column.sparse:
+                raise ValueError(
+                    f"The store at {self._store.path} has no record of the inputs of "
+                    f"members {first} to {first + held - 1}, and this call gives them "
+                    "other outputs than the stored ones. If its inputs are the same, "
+                    "pass force=True, which replaces those outputs."
+                )
+        return column.stage(self._staged, index, rows)
 
     def _columns_of(self, chunk: Chunk) -> list[np.ndarray]:
         return [*(chunk.outputs if self._store.manifest["keep"] else ()), chunk.failed]
@@ -160,84 +196,120 @@ class Writer:
     def _read_block(self, index: int) -> list[np.ndarray]:
         return [self._store.read(i, index) for i in range(len(self._store.columns))]
 
-    def _check_inputs(self, inputs: Inputs) -> InputDigests:
+    def _recover(self, digests: dict[str, str]) -> None:
+        """Make up for the record of progress, from the manifest and the blocks."""
+        store, inputs = self._store, InputDigests(self._store.block)
+        for rows in self._program.inputs.scan(self._length):
+            inputs.add(rows)
+        if _sha256(inputs.to_array()) != digests["inputs"]:
+            raise ValueError(
+                f"The store at {store.path} was made with other inputs: rows 0 to "
+                f"{self._length - 1} are not all the same. {manifest.ELSEWHERE}"
+            )
+        if store.manifest["keep"] and (checksums := self._survey(digests["rows"])):
+            store.checksums, self._input_digests = checksums, inputs
+            store.statistics = self._count(self._length)
+            self._is_recorded = False
+        else:
+            self._input_digests = self._check_inputs()
+
+    def _survey(self, digest: str) -> list[list[int]] | None:
+        """The checksums of the blocks, if all are those that the manifest describes."""
+        checksums: list[list[int]] = [[] for _ in self._store.columns]
+        for index, members in self._store.spans(self._length):
+            for column, known in zip(self._store.columns, checksums):
+                if (rows := column.find(index, len(members))) is None:
+                    return None
+                known.append(column.checksum(rows))
+        return checksums if _sha256(np.array(checksums, "<u4")) == digest else None
+
+    def _check_inputs(self) -> InputDigests:
         store = self._store
         digests = InputDigests(store.block)
-        if not (inputs.leaves and store.done):
+        if not (self._program.inputs.leaves and store.done):
             return digests
-        step = max(_READ_BYTES // max(sum(x.nbytes for x in inputs.leaves), 1), 1)
-        for start in range(0, store.done, step):
-            digests.add(inputs.read(start, min(start + step, store.done)))
+        for rows in self._program.inputs.scan(store.done):
+            digests.add(rows)
         differs = (digests.to_array() != store.input_digests).any(axis=1)
         if differs.any():
             first = int(differs.argmax()) * store.block
             raise ValueError(
                 f"The store at {store.path} was made with other inputs: rows {first} "
                 f"to {min(first + store.block, store.done) - 1} are not all the same. "
-                "To start afresh, choose another `store` or delete this one."
+                f"{manifest.ELSEWHERE}"
             )
         return digests
 
     def _recount(self) -> None:
         """Off the lanes, a recomputed block may differ from the one that was lost."""
         store = self._store
-        if not store.manifest["keep"]:
+        if store.manifest["keep"]:
+            store.statistics = self._count(store.done)
+        else:
             store.reset()
             self._input_digests = InputDigests(store.block)
-            return
-        statistics = Statistics(store.leaves)
-        for index, _ in store.spans():
-            *outputs, failed = self._read_block(index)
+
+    def _count(self, length: int) -> Statistics:
+        store, statistics = self._store, Statistics(self._store.leaves)
+        for index, members in store.spans(length):
+            *outputs, failed = (
+                column.read(index, len(members), known[index])
+                for column, known in zip(store.columns, store.checksums)
+            )
             statistics.add(outputs, failed)
-        store.statistics = statistics
+        return statistics
 
     @contextlib.contextmanager
-    def _transaction(self) -> Iterator[files.Transaction]:
-        path = self._store.path
-        with (
-            files.explaining_failure(path, _REMEDY),
-            files.transaction(path / PRIVATE) as staged,
-        ):
-            yield staged
+    def _writing(self, *, commit: bool) -> Iterator[files.Transaction]:
+        with files.explaining_failure(self._store.path, _REMEDY):
+            yield self._staged
+            if commit:
+                self._staged.commit()
 
-    def _metadata(self) -> dict[Path, Any]:
+    def _metadata(self) -> dict[Path, bytes]:
         """Zarr's metadata files. The root's is first, as it makes a folder a store."""
         store = self._store
         arrays = {c.folder.name: c.metadata(store.done) for c in store.columns}
-        state = store.manifest | {"done": store.done}
+        digests = {
+            "rows": _sha256(np.array(store.checksums, "<u4")),
+            "inputs": _sha256(self._input_digests.to_array()),
+        }
+        state = store.manifest | {"done": store.done, "digests": digests}
         root = _GROUP | {
-            "attributes": {"shardwise_format": FORMAT, "shardwise": state},
+            "attributes": {
+                "shardwise_format": FORMAT,
+                "shardwise": state,
+                "shardwise_checksum": manifest.checksum([FORMAT, state]),
+            },
             "consolidated_metadata": {
                 "kind": "inline",
                 "must_understand": False,
                 "metadata": arrays,
             },
         }
-        return {store.path / METADATA: root} | {
-            store.path / name / METADATA: array for name, array in arrays.items()
-        }
+        nodes = {"": root, PRIVATE: _GROUP} | arrays
+        return {store.path / name / METADATA: _encode(x) for name, x in nodes.items()}
 
     def _is_published(self) -> bool:
         """Whether other readers of Zarr see the members that are done."""
-        try:
-            return all(
-                json.loads(path.read_bytes()).get("shape") == content.get("shape")
-                for path, content in self._metadata().items()
-            )
-        except (FileNotFoundError, ValueError):
-            return False
+        return all(files.contents(at) == x for at, x in self._metadata().items())
 
-    def _stage_state(self, staged: files.Transaction) -> None:
+    def _stage_state(self) -> None:
         store = self._store
         for path, content in self._metadata().items():
-            staged.write(path, _encode(content))
+            if path.parent.name != PRIVATE or files.contents(path) != content:
+                self._staged.write(path, content)
         arrays = store.statistics.to_arrays() | {
             "checksums": np.array(store.checksums, np.uint32),
             "inputs": self._input_digests.to_array(),
         }
         # Staged last, so moved last: this file is the commit.
-        with staged.open(store.path / PRIVATE / PROGRESS) as file:
-            archive.write(file, {}, arrays)
+        with self._staged.open(store.path / PRIVATE / PROGRESS) as file:
+            archive.write(file, {"run": store.name}, arrays)
+
+
+def _sha256(array: np.ndarray) -> str:
+    return hashlib.sha256(array.tobytes()).hexdigest()
 
 
 def _encode(content: Any) -> bytes:

@@ -1,0 +1,95 @@
+"""The digest that format 1 holds, so that its stores resume without `force`.
+
+It differs from today's in the functions and objects that JAX and Equinox put in a
+jaxpr, such as a generator or the callback of `error_if`. It proves nothing about a
+user's, and is asked only about programs that have none.
+"""
+
+import dataclasses
+import dis
+import functools
+import types
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import Jaxpr, JaxprEqn
+
+from shardwise._compat import ClosedJaxpr
+from shardwise._run.digest import IGNORED_PARAMS, Hasher, Parts, text
+
+_CONSTANTS = (int, float, complex, str, tuple, np.ndarray, np.generic, jax.Array)
+_LIBRARIES = ("equinox", "jax", "jaxlib", "shardwise")
+
+
+def first_digest(jaxpr: ClosedJaxpr) -> str:
+    return _FirstHasher().of_function(jaxpr)
+
+
+class _FirstHasher(Hasher):
+    def _params(self, eqn: JaxprEqn, within: Jaxpr) -> object:
+        return {k: v for k, v in eqn.params.items() if k not in IGNORED_PARAMS}
+
+    def _other(self, value: Any) -> Parts:
+        match value:
+            case type():
+                return "_class", [value.__name__]
+            case types.ModuleType():
+                return "_module", [value.__name__]
+            case functools.partial():
+                held = _constants([*value.args, *value.keywords.values()])
+                return "_partial", (value.func, held)
+            case types.CodeType():
+                return "_code", (value.co_code, value.co_consts, value.co_names)
+            case types.FunctionType():
+                return "_function", _function(value)
+        return "_object", _object(value)
+
+
+def _is_a_librarys(definition: object) -> bool:
+    return str(definition.__module__).partition(".")[0] in _LIBRARIES
+
+
+def _constants(values: Iterable[object]) -> list[object]:
+    def is_frozen(value: object) -> bool:
+        return getattr(getattr(value, "__dataclass_params__", None), "frozen", False)
+
+    return [
+        x for x in values if isinstance(x, _CONSTANTS) or callable(x) or is_frozen(x)
+    ]
+
+
+def _function(f: types.FunctionType) -> Iterable[object]:
+    held = [*(f.__defaults__ or ()), *(f.__kwdefaults__ or {}).values()]
+    held += [x.cell_contents for x in f.__closure__ or () if x != types.CellType()]
+    named = map(f.__globals__.get, dict.fromkeys(_globals_read(f.__code__)))
+    home = f.__module__
+    near = (x for x in named if not callable(x) or getattr(x, "__module__", 0) == home)
+    return f.__code__, _constants(held) if _is_a_librarys(f) else held, _constants(near)
+
+
+def _globals_read(code: types.CodeType) -> Iterator[str]:
+    for instruction in dis.get_instructions(code):
+        if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
+            yield instruction.argval
+    for inner in code.co_consts:
+        if isinstance(inner, types.CodeType):
+            yield from _globals_read(inner)
+
+
+def _object(value: Any) -> Iterable[object]:
+    kind = type(value)
+    if dataclasses.is_dataclass(value):
+        return kind, [getattr(value, x.name, None) for x in dataclasses.fields(value)]
+    if hasattr(value, "__wrapped__"):
+        return kind, value.__wrapped__
+    if hasattr(value, "__array__") and hasattr(value, "dtype"):
+        return kind, np.asarray(value)
+    if kind in (object, slice, types.EllipsisType):
+        reduced = value.__reduce_ex__(4)
+        return kind, reduced if isinstance(reduced, str) else list(reduced[1:5])
+    if kind.__repr__ is not object.__repr__:
+        return [text(value)]
+    attributes = getattr(value, "__dict__", {})
+    return kind, _constants(attributes[name] for name in sorted(attributes))
