@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.experimental import io_callback
 from support.ensembles import assert_close, mesh_of
 
 import shardwise as sw
@@ -51,6 +52,22 @@ def test_a_failure_ends_a_loop_of_interacting_members_on_every_device():
         return lax.while_loop(lambda x: lax.pmin(x, "i") < 0, step, x)
 
     fails(sw.ensemble(member, axis_name="i", mesh=mesh_of(3)), BAD, "member 4 raised")
+
+
+def test_a_shared_effect_outlives_the_members_of_the_first_device():
+    seen = []
+
+    def member(x, start):
+        x = eqx.error_if(x, x < 2, "too small")
+        count = io_callback(lambda: np.float32(3), jax.typeof(start))
+        limit = lax.while_loop(lambda n: n < 10, lambda n: n + count, start)
+        jax.debug.callback(lambda n: seen.append(float(n)), limit)
+        return x
+
+    mapped = recording_ensemble(member, (0, None), mesh=mesh_of(3))
+    np.testing.assert_array_equal(mapped(GOOD[:3], GOOD[0])[1], [True, False, False])
+    jax.effects_barrier()
+    assert seen == [10]
 
 
 def test_a_failure_raises_under_jit_and_grad():

@@ -138,8 +138,11 @@ class _Executor:
 
     def agreed(self, x: jax.Array, faults: Any) -> jax.Array:
         """A shared predicate, even on devices whose members have all failed."""
-        sure = not self.together or (self.steered and faults is None)
-        return x if sure else self.shard.maximum(x)
+        if not self.together or (self.steered and faults is None):
+            return x
+        if (needed := self.needed(faults)) is not None:
+            x = jnp.where(needed, x, jnp.zeros_like(x))
+        return self.shard.maximum(x)
 
     def _once(self, step: Region, args: Sequence[Any], faults: Any) -> list[Any]:
         """Perform an effect on shared values once, rather than on each device."""
@@ -147,10 +150,14 @@ class _Executor:
         perform = lambda: evaluate(step.jaxpr, *args)
         if shard.devices == 1 or not self.together:
             return only_if(needed, perform)
-        first = shard.start() == 0
+        # A device whose members have all failed may have skipped the operands' work.
+        each = dataclasses.replace(shard, size=shard.devices)
+        able = np.ones(shard.devices, bool)
         if needed is not None:
-            first &= shard.maximum(self.healthy(faults).any())
-        return [shard.first_member(x[None]) for x in only_if(first, perform)]
+            able = each.all_members(self.healthy(faults).any()[None])
+        first = jnp.argmax(able)
+        outs = only_if(able.any() & (each.start() == first), perform)
+        return [each.all_members(x[None])[first] for x in outs]
 
     def region(self, step: Region, args: Sequence[Any], faults: Any) -> State:
         needed = self.needed(faults) if _needs_mask(step) else None
