@@ -173,40 +173,42 @@ def jax_generators() -> list[str]:
 
 # Meshes
 
-# `checkpoint_name(x, CAST + axis)` records a `lax.pcast(x, axis, to="varying")`.
+# `checkpoint_name(x, CAST + axis)` records a `lax.pcast` along that axis.
 CAST = "varying along "
 
 
-class _HiddenMesh(mesh_lib.AbstractMesh):
-    """An empty mesh that shows its manual axes to `lax.pcast` alone.
+class _HiddenAxes(tuple):
+    """No axes to whoever lists them, but the hidden ones to whoever asks by name.
 
-    Seeing them, the cast returns its operand unchanged. That operand matters to
-    gradients, so it is read from the cast's frame and marked in the trace. Nothing
-    else tells this cast from those to `reduced` and `unreduced`, which must not pass.
+    `lax.pcast` asks by name, and then returns its operand, as it does in an unchecked
+    `shard_map`. The question leaves a mark in the trace, though not on the operand.
     """
 
-    hidden_axes: tuple
+    names: tuple
+
+    def __contains__(self, axis: object) -> bool:
+        if axis in self.names:
+            checkpoint_name(np.False_, f"{CAST}{axis}")
+        return axis in self.names
+
+
+class _HiddenMesh(mesh_lib.AbstractMesh):
+    """An empty mesh under which `lax.pcast` may still name the manual axes."""
+
+    hidden_axes: _HiddenAxes
 
     @property
     def manual_axes(self) -> tuple:  # pyright: ignore[reportIncompatibleVariableOverride]
-        frame: Any = inspect.currentframe()
-        caller, cast = frame.f_back, core.pvary.__code__
-        while caller.f_code in cast.co_consts:  # A generator expression of the cast.
-            caller = caller.f_back
-        if caller.f_code is not cast:
-            return ()
-        operand, axes = (caller.f_locals[name] for name in cast.co_varnames[:2])
-        for axis in axes if isinstance(axes, tuple) else (axes,):
-            checkpoint_name(operand, f"{CAST}{axis}")
         return self.hidden_axes
 
 
 @functools.cache
 def _hidden_mesh(axes: tuple) -> _HiddenMesh:
-    mesh = object.__new__(_HiddenMesh)
+    mesh, hidden = object.__new__(_HiddenMesh), _HiddenAxes()
+    hidden.names = axes
     for name in ("axis_sizes", "axis_names", "axis_types", "abstract_device", "size"):
         object.__setattr__(mesh, name, getattr(mesh_lib.empty_abstract_mesh, name))
-    object.__setattr__(mesh, "hidden_axes", axes)
+    object.__setattr__(mesh, "hidden_axes", hidden)
     return mesh
 
 
@@ -290,6 +292,65 @@ def stage(
     wrapped = lu.wrap_init(fn, debug_info=named)
     jaxpr, _, consts = pe.trace_to_jaxpr_dynamic(wrapped, list(avals))
     return ClosedJaxpr(jaxpr, consts)
+
+
+@contextlib.contextmanager
+def outside_every_trace() -> Iterator[None]:
+    """Run operations at once, with no mesh or named axis, in the midst of a trace."""
+    axes = core.trace_ctx.axis_env
+    with core.eval_context(), no_mesh(), source_info_util.reset_name_stack():
+        core.trace_ctx.set_axis_env(core.top_axis_env)
+        try:
+            yield
+        finally:
+            core.trace_ctx.set_axis_env(axes)
+
+
+# Or the wrappers of `answer_reads` would pass for the source of every equation.
+source_info_util.register_exclusion(__file__)
+
+
+def answer_reads(inputs: Sequence, read: Callable[[Jaxpr, dict], Any]) -> None:
+    """Let Python ask for the values of the staging trace that is in progress.
+
+    `read` is given a jaxpr of the equations so far, from `inputs` to the value asked
+    for, and its constants by variable. It returns the value, or None to refuse.
+    """
+    trace: Any = core.trace_ctx.trace
+    frame, invars = trace.frame, [tracer.val for tracer in inputs]
+
+    def value(tracer):
+        origin = frame.debug_info.with_unknown_names()
+        so_far = Jaxpr((), invars, [tracer.val], frame.get_eqns(), set(), origin)
+        return read(so_far, frame.constvar_to_val)
+
+    class Readable(pe.DynamicJaxprTracer):
+        __slots__ = ()
+
+        def to_concrete_value(self):
+            # JAX asks this of most floats in passing, and each answer is a compilation.
+            return value(self) if getattr(self.dtype, "kind", "f") in "biu" else None
+
+        def __bool__(self):
+            return super().__bool__() if (x := value(self)) is None else bool(x)
+
+        def __int__(self):
+            return super().__int__() if (x := value(self)) is None else int(x)
+
+    # JAX makes its tracers in many places, so they change class on the way out.
+    def readable(results):
+        for tracer in jax.tree.leaves(results):
+            if type(tracer) is pe.DynamicJaxprTracer and tracer._trace is trace:
+                tracer.__class__ = Readable
+        return results
+
+    def wrapped(method):
+        return lambda *args, **kwargs: readable(method(*args, **kwargs))
+
+    base = type(trace)
+    methods = {n: wrapped(getattr(base, n)) for n in dir(base) if n[:8] == "process_"}
+    trace.__class__ = type(base.__name__, (base,), {"__slots__": (), **methods})
+    readable(inputs)
 
 
 def was_partitionable(eqn: Any) -> bool:
@@ -386,10 +447,14 @@ def residuals_of(eqn: JaxprEqn, operands: Sequence, returned: Sequence) -> list:
     return [next(rest) if source is None else operands[source] for source in sources]
 
 
-def transforms_of(eqn: JaxprEqn) -> list[str]:
-    """The transformations, such as "jvp" and "transpose", that made an equation."""
+def transforms_of(eqn: JaxprEqn) -> list[tuple[str, int]]:
+    """The transformations, such as "jvp", that made an equation, outermost first.
+
+    Each has a number that tells one application of it from another. An equation of a
+    backward pass has its "transpose", and then the "jvp" of its forward pass.
+    """
     stack = eqn.source_info.name_stack.stack
-    return [s.name for s in stack if isinstance(s, source_info_util.Transform)]
+    return [(s.name, id(s)) for s in stack if isinstance(s, source_info_util.Transform)]
 
 
 def without_mesh_axis(axis_data: Any) -> Any:

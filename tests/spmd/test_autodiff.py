@@ -1,4 +1,4 @@
-"""Transformations outside the mapped function, and gradients inside it."""
+"""Transformations outside the mapped function."""
 
 import jax
 import jax.numpy as jnp
@@ -147,78 +147,6 @@ def test_backward_rule_that_would_sum_twice_is_refused():
         jax.grad(lambda w: fn(w, ramp(8)).sum())(ramp(1))
 
 
-def typable(w, x):
-    return jnp.sum(w * x**2)
-
-
-def untypable(w, x):
-    return running_total(w * x**2)
-
-
-def on_shards(body, out_specs, **options):
-    return mapped(body, SHARED_AND_SPLIT, out_specs, **options)(np.float32(3), ramp(8))
-
-
-PER_SHARD = (ramp(4, 2) ** 2).sum(1)
-
-
-def test_inner_gradient_of_a_shared_input_is_summed_where_jax_sums_it():
-    assert_close(on_shards(jax.grad(typable), P()), PER_SHARD.sum())
-
-
-def test_inner_gradient_of_a_constant_is_summed_where_jax_sums_it():
-    body = lambda w, x: jax.grad(lambda c: c + x[0])(1.0)[None]
-    assert_close(on_shards(body, P("i")), on_shards(body, P("i"), using=jax.shard_map))
-
-
-def test_inner_gradient_through_a_mean_is_that_of_jax():
-    body = jax.grad(lambda w, x: lax.pmean(typable(w, x), "i"))
-    assert_close(on_shards(body, P()), PER_SHARD.mean())
-
-
-def test_inner_gradient_is_per_shard_where_jax_has_no_answer():
-    body = lambda w, x: jax.grad(untypable)(w, x)[None]
-    assert_close(on_shards(body, P("i")), PER_SHARD)
-
-
-def test_inner_gradient_through_a_per_shard_branch_is_per_shard():
-    loss = lambda w, x: lax.cond(x[0] > 1, jnp.square, lambda w: w, w)
-    body = lambda w, x: jax.grad(loss)(w, x)[None]
-    assert_close(on_shards(body, P("i")), np.float32([1, 1, 6, 6]))
-
-
-def test_per_shard_gradient_declared_shared_is_refused():
-    with pytest.raises(ValueError, match="out_specs"):
-        on_shards(jax.grad(untypable), P())
-
-
-def mean_gradient(w, x):
-    return lax.pmean(jax.grad(untypable)(w, x), "i")
-
-
-def test_per_shard_gradient_that_feeds_a_collective_warns():
-    with pytest.warns(UserWarning, match=r"pcast.*check_vma=False") as caught:
-        assert_close(on_shards(mean_gradient, P()), PER_SHARD.mean())
-    assert caught[0].filename == __file__
-
-
-def test_each_remedy_silences_the_warning():
-    cast = lambda w, x: mean_gradient(lax.pcast(w, "i", to="varying"), x)
-    assert_close(on_shards(cast, P()), PER_SHARD.mean())
-    assert_close(on_shards(mean_gradient, P(), check_vma=False), PER_SHARD.mean())
-
-
-def test_gradient_of_a_sharded_input_may_feed_a_collective_quietly():
-    body = lambda x: lax.psum(jax.grad(lambda x: running_total(0.5 * x**2))(x), "i")
-    assert_close(mapped(body, out_specs=P())(ramp(8)), ramp(4, 2).sum(0))
-
-
-def test_inner_gradient_through_a_collective_is_refused_where_jax_has_no_answer():
-    body = jax.grad(lambda w, x: lax.psum(untypable(w, x), "i"), 1)
-    with pytest.raises(ValueError, match="passes through the collective"):
-        on_shards(body, P("i"))
-
-
 def test_jacrev_inside():
     w = ramp(2)
     each = jax.jacrev(lambda x: recurrence(w, x))
@@ -262,7 +190,7 @@ def with_two_derivatives(fn):
 
 
 def summed_gradient(w, x):
-    return jax.grad(lambda w: jnp.sum(w**3 * x))(w)
+    return jax.grad(lambda w: lax.psum(jnp.sum(w**3 * x), "i"))(w)
 
 
 @pytest.mark.parametrize(
@@ -280,7 +208,7 @@ def test_outer_gradient_is_right_beside_a_summed_inner_one(mistyped):
 
     def plain(w, x):
         each = jnp.concatenate([mistyped(w, own[None]) for own in x])
-        return summed_gradient(w, x) + each + w * x
+        return 3 * w**2 * x.sum() + each + w * x
 
     sharded = mapped(body, SHARED_AND_SPLIT)
     assert_close(with_two_derivatives(sharded), with_two_derivatives(plain), 1e-4)
@@ -290,12 +218,12 @@ def on_half_the_mesh(body):
     return mapped(body, SHARED_AND_SPLIT, mesh=auto_mesh(i=4, j=2), axis_names={"i"})
 
 
-def test_outer_gradient_warns_where_mistaken_types_must_stay():
+def test_outer_gradient_is_refused_where_mistaken_types_must_stay():
     inner = sw.shard_map(jnp.cos, in_specs=P(), out_specs=P(), axis_names={"j"})
     body = lambda w, x: summed_gradient(w, x) + w * rounded_up(x) + inner(x)
     loss = lambda w: on_half_the_mesh(body)(w, ramp(4)).sum()
     jax.eval_shape(loss, ramp(1))
-    with pytest.warns(UserWarning, match="may be wrong"):
+    with pytest.raises(ValueError, match="Cannot differentiate"):
         jax.eval_shape(jax.grad(loss), ramp(1))
 
 

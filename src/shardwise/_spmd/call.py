@@ -1,6 +1,5 @@
 """One call of a mapped function: its arrays, their specs, and the rest."""
 
-import contextlib
 import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -129,26 +128,31 @@ class Call:
         for port in leaves.ports.values():
             check_port(port, self.layout, self.name)
 
-    def attempt(self, trace: Callable[["Call"], _T]) -> _T:
-        """`trace` of this call or, if that fails, of one that means the same."""
-        try:
-            return trace(self)
-        except Exception as error:
-            failure = error
-        # A closure's sharding may be in the way, or a Python number may be a shape.
-        call = self
-        captured = captured_arrays((self.function, self.inputs.statics))
-        if captured and not self.captured:
+    def attempt(self, trace: Callable[["Call"], _T]) -> _T | Exception:
+        """`trace` of this call, or of one that means the same, or else its error."""
+        call, outcome, statics = self, _outcome(trace, self), self.inputs.statics
+        # A closure's sharding may be in the way.
+        may_help = isinstance(outcome, Exception) and not self.captured
+        if may_help and (captured := captured_arrays((self.function, statics))):
             call = dataclasses.replace(self, captured=captured)
-            try:
-                return trace(call)
-            except Exception as error:
-                failure = error
-        inputs = self.inputs.with_static_numbers()
-        if len(inputs.ports) < len(self.inputs.ports):
-            with contextlib.suppress(Exception):
-                return trace(dataclasses.replace(call, inputs=inputs))
-        raise failure
+            outcome = _outcome(trace, call)
+        # A whole number may be a shape, and a float may be read by Python.
+        kinds = _NUMBERS if isinstance(outcome, TypeError) else (bool, int)
+        has_numbers = any(type(leaf) in kinds for leaf in self.inputs.arrays)
+        if isinstance(outcome, Exception) and has_numbers:
+            inputs = self.inputs.with_static_numbers()
+            static = _outcome(trace, dataclasses.replace(call, inputs=inputs))
+            return outcome if isinstance(static, Exception) else static
+        return outcome
+
+
+def _outcome(trace: Callable[[Call], _T], call: Call) -> _T | Exception:
+    # The user's code may raise anything. Every way to trace it has the same meaning,
+    # so a failure only decides which of them is left.
+    try:
+        return trace(call)
+    except Exception as error:
+        return error
 
 
 def split_arguments(args: tuple, kwargs: dict, in_specs: Any, layout: Layout) -> Leaves:

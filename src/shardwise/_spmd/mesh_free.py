@@ -65,6 +65,14 @@ class MeshFree:
             or not primitives(self.jaxpr).isdisjoint(_NEED_MESH)
         )
 
+    @property
+    def operand_types(self) -> list:
+        return list(map(jax.typeof, self.args))
+
+    def with_body(self, body: Jaxpr) -> "MeshFree":
+        """The same mapping of another jaxpr."""
+        return dataclasses.replace(self, jaxpr=body)
+
     def run(self) -> Any:
         specs = self.in_specs, self.outputs.specs
         program = Program(

@@ -4,8 +4,6 @@ They miss a loop's or a branch's predicate, a callback's operands and what is wr
 to a reference. The values are still right, but JAX sums their cotangents wrongly.
 """
 
-import functools
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,7 +13,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, Var
 from jax.sharding import PartitionSpec
 
 from shardwise._spmd.flow import Tags
-from shardwise._spmd.gradients import differentiated, is_float
+from shardwise._spmd.gradients import is_float, transposed
 from shardwise._spmd.specs import spec_axes
 from shardwise._spmd.variance import Variance
 from shardwise._trace import varying_axes
@@ -60,7 +58,7 @@ def _shared_in_own_branch(eqn: JaxprEqn, atoms: Sequence[Any]) -> bool:
 
 def spoils_inner_gradient(jaxpr: Jaxpr, in_specs: Sequence, axes: frozenset) -> bool:
     """Whether a gradient that this typed jaxpr computes is wrong."""
-    backward = [eqn for eqn, marks in differentiated(jaxpr) if "transpose" in marks]
+    backward = list(transposed(jaxpr))
     found = _mistyped(jaxpr, tuple(in_specs), axes) if backward else set()
     return any(
         _shared_in_own_branch(eqn, eqn.outvars)
@@ -86,33 +84,24 @@ def has_rule_of_mixed_types(jaxpr: Jaxpr) -> bool:
     )
 
 
-TYPES_STAY = (
-    "A gradient of this shard_map may be wrong. Its function needs JAX's varying-axis "
-    "types, which call the result of a per-shard loop, branch or callback shared. "
-    "Apply lax.pcast(x, axis, to='varying') to the loop's initial carry, the branch's "
-    "operands or the callback's result."
-)
-TYPES_UNCHECKED = (
-    "This shard_map's function reads a value in Python, so it cannot be checked. Its "
-    "gradient may be wrong if it has a callback, or a loop or branch whose predicate "
-    "differs between shards. Use lax.cond in place of a Python `if`."
-)
-
-
-def warn_of_gradient(values: Sequence, message: str) -> list:
-    """`values`, made to give a warning if they are differentiated."""
+def refuse_derivatives(values: Sequence) -> list:
+    """`values`, made to raise if they are differentiated."""
     return [
-        _warning(message, x) if isinstance(x, Tracer) and is_float(x.aval) else x
+        _no_derivative(x) if isinstance(x, Tracer) and is_float(x.aval) else x
         for x in values
     ]
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _warning(message: str, value: Any) -> Any:
+@jax.custom_jvp
+def _no_derivative(value: jax.Array) -> jax.Array:
     return value
 
 
-@_warning.defjvp
-def _warn(message: str, primals: tuple, tangents: tuple) -> tuple:
-    warnings.warn(message, stacklevel=2)
-    return primals[0], tangents[0]
+@_no_derivative.defjvp
+def _refuse(primals: tuple, tangents: tuple) -> tuple:
+    raise ValueError(
+        "Cannot differentiate this shard_map. Its function needs JAX's varying-axis "
+        "types, which call the result of a per-shard loop, branch or callback shared."
+        "\nApply lax.pcast(x, axis, to='varying') to the loop's initial carry, the "
+        "branch's operands or the callback's result."
+    )

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import Jaxpr, JaxprEqn
+from jax.extend.core import Jaxpr, JaxprEqn, Var
 from jax.sharding import PartitionSpec
 
 from shardwise import _compat
@@ -14,10 +14,10 @@ from shardwise._compat import ClosedJaxpr
 from shardwise._spmd.backward_rules import adapt_rules
 from shardwise._spmd.call import Call, Leaves
 from shardwise._spmd.gradients import is_float
-from shardwise._spmd.mistyping import TYPES_STAY, TYPES_UNCHECKED, warn_of_gradient
+from shardwise._spmd.mistyping import refuse_derivatives
 from shardwise._spmd.placement import conform
 from shardwise._spmd.program import Program
-from shardwise._spmd.replication import check_replication, check_shards_agree
+from shardwise._spmd.replication import ReplicationError
 from shardwise._spmd.untyping import map_untyped
 from shardwise._trace.jaxprs import bind, interpret, primitives
 
@@ -32,24 +32,21 @@ def _map(call: Call, check: bool, arrays: Sequence) -> tuple[list, Leaves]:
         return outputs.only_arrays()
 
     body.__name__ = call.name
-    results = jax.shard_map(
+    mapped = jax.shard_map(
         body,
         mesh=layout.mesh,
         in_specs=specs,
         out_specs=call.out_specs,
         axis_names=layout.axes,
         check_vma=check,
-    )(*(conform(array, spec, layout, False) for array, spec in zip(arrays, specs)))
+    )
+    try:
+        results = mapped(*(conform(x, s, layout, False) for x, s in zip(arrays, specs)))
+    except ValueError as error:
+        if check and trees:  # The function returned, so JAX refuses its outputs.
+            raise ReplicationError(*error.args) from error
+        raise
     return jax.tree.leaves(results), trees[0]
-
-
-def run_eagerly(call: Call) -> Any:
-    """Run a call one operation at a time, so that Python can read shared values."""
-    results, outputs = _map(call, call.check, call.arrays)
-    if call.check:
-        check_shards_agree(results, list(outputs.ports.values()))
-        results = warn_of_gradient(results, TYPES_UNCHECKED)
-    return outputs.rebuild(results)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,15 +89,31 @@ class Native:
     def in_specs(self) -> tuple[PartitionSpec, ...]:
         return self.equation.params["in_specs"]
 
-    def check(self) -> None:
-        outputs = list(self.outputs.ports.values())
-        check_replication(self.jaxpr, self.in_specs, outputs, self.call.layout)
+    @property
+    def is_input(self) -> list[bool]:
+        """Which operands are arguments or closures, not constants made inside."""
+        count = len(self.args) - len(self.call.arrays)
+        # `jnp.array([...])` leaves a NumPy constant, where a closure leaves an array.
+        consts = zip(self.outer.invars[:count], self.args)
+        made = {var for var, value in consts if not isinstance(value, jax.Array)}
+        return [isinstance(a, Var) and a not in made for a in self.equation.invars]
+
+    @property
+    def operand_types(self) -> list:
+        return [atom.aval for atom in self.equation.invars]
+
+    def with_body(self, body: Jaxpr) -> "Native":
+        """The same mapping of another jaxpr."""
+        last = self.equation
+        changed = last.replace(params=last.params | {"jaxpr": body})
+        eqns = [changed if eqn is last else eqn for eqn in self.outer.eqns]
+        return dataclasses.replace(self, outer=self.outer.replace(eqns=eqns))
 
     @functools.cached_property
-    def backward_error(self) -> str | None:
-        """Why JAX cannot transpose this trace, if it has a `custom_vjp`."""
+    def refuses_a_backward_rule(self) -> bool:
+        """Whether JAX's types reject a `custom_vjp`, as one written for one device."""
         if not self.call.check or "custom_vjp_call" not in primitives(self.jaxpr):
-            return None
+            return False
 
         def floats(*args):
             return [x for x in _compat.inline(self.outer, args) if is_float(x)]
@@ -112,13 +125,9 @@ class Native:
 
         try:
             self._stage(pull_back)
-        except Exception as error:
-            return str(error)
-        return None
-
-    def refuses_a_backward_rule(self) -> bool:
-        """Whether JAX's types would reject a `custom_vjp` written for one device."""
-        return "bwd rule" in (self.backward_error or "")
+        except (TypeError, ValueError):
+            return True
+        return False
 
     def _stage(self, fn: Callable) -> ClosedJaxpr:
         with _compat.without_devices():
@@ -139,13 +148,8 @@ class Native:
 
     def with_adapted_rules(self, had_types: bool) -> "Native":
         """This untyped trace, giving each `custom_vjp` the cotangents it expects."""
-        last, layout = self.equation, self.call.layout
-        body = adapt_rules(self.jaxpr, self.in_specs, layout, had_types)
-        if body is self.jaxpr:
-            return self
-        adapted = last.replace(params=last.params | {"jaxpr": body})
-        eqns = [adapted if eqn is last else eqn for eqn in self.outer.eqns]
-        return dataclasses.replace(self, outer=self.outer.replace(eqns=eqns))
+        layout = self.call.layout
+        return self.with_body(adapt_rules(self.jaxpr, self.in_specs, layout, had_types))
 
     def run(self) -> Any:
         call = self.call
@@ -154,7 +158,7 @@ class Native:
         program = Program(_inline, self.outer, *specs, call.layout, call.check)
         results = program.run(self.args)
         if self.is_mistyped:
-            results = warn_of_gradient(results, TYPES_STAY)
+            results = refuse_derivatives(results)
         return self.outputs.rebuild(results)
 
 

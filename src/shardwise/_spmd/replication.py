@@ -3,11 +3,8 @@
 import sysconfig
 from collections.abc import Hashable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import jax
-import numpy as np
-from jax.core import Tracer
 from jax.extend.core import Jaxpr, JaxprEqn
 
 from shardwise._compat import user_frames
@@ -16,7 +13,6 @@ from shardwise._spmd.flow import Tags
 from shardwise._spmd.specs import Layout, Port, spec_axes
 from shardwise._spmd.variance import Variance
 from shardwise._trace.jaxprs import named_axes
-from shardwise._trace.types import is_key
 
 _LIBRARIES = (sysconfig.get_path("purelib"), str(Path(__file__).parents[1]))
 _LINES_SHOWN = 4
@@ -26,15 +22,10 @@ class ReplicationError(ValueError):
     """The shards disagree where a program needs them to agree."""
 
 
-def user_frame(eqn: JaxprEqn) -> Any:
-    """The user's stack frame behind an equation, looking past libraries, or None."""
-    frames = user_frames(eqn)
-    return next((f for f in frames if not f.file_name.startswith(_LIBRARIES)), None)
-
-
 def source_line(eqn: JaxprEqn) -> str | None:
-    """The user's line behind an equation, for a message."""
-    frame = user_frame(eqn)
+    """The user's line behind an equation, looking past libraries, for a message."""
+    frames = user_frames(eqn)
+    frame = next((f for f in frames if not f.file_name.startswith(_LIBRARIES)), None)
     return frame and f"{frame.file_name}:{frame.start_line} ({frame.function_name})"
 
 
@@ -92,27 +83,6 @@ def check_replication(
             lines = blame.run(jaxpr, [tags & blame.axes for tags in ins])[index]
             trail = [line.where for line in blame.order if line in lines]
             raise ReplicationError(_not_replicated(output, extra, trail))
-
-
-def check_shards_agree(arrays: Sequence, outputs: Sequence[Port]) -> None:
-    """Raise if devices that hold the same part of a computed output disagree."""
-    for array, output in zip(arrays, outputs):
-        if isinstance(array, Tracer) or not isinstance(array, jax.Array):
-            continue
-        words = jax.random.key_data(array) if is_key(output.aval) else array
-        parts = {}
-        for shard in words.addressable_shards if _is_repeated(words) else ():
-            data = np.asarray(shard.data).tobytes()
-            if parts.setdefault(str(shard.index), data) != data:
-                raise ReplicationError(
-                    f"{output.describe()}, but its shards differ along a mesh axis "
-                    "that this spec leaves out.\nName the axis in out_specs, or "
-                    "combine the shards with lax.psum, lax.pmean or lax.all_gather."
-                )
-
-
-def _is_repeated(array: jax.Array) -> bool:
-    return any(shard.replica_id for shard in array.addressable_shards)
 
 
 def _not_replicated(output: Port, axes: frozenset, trail: list[str]) -> str:

@@ -1,47 +1,43 @@
-"""Choose how to trace a call: without the mesh if possible, otherwise as JAX does."""
+"""Choose which trace of a call to run. All that can be chosen mean the same.
+
+The trace without a mesh comes first, and gives each shard its own gradient. JAX's
+trace, with types, replaces it if the function needs the mesh or has a gradient that
+communicates, provided that the types accept the function and sum nothing that they
+should not. Failing that, a function that needs the mesh is traced without types.
+"""
 
 import dataclasses
 import functools
-from typing import Any
+from typing import Any, TypeVar
 
-import jax
-from jax.errors import (
-    ConcretizationTypeError,
-    TracerArrayConversionError,
-    TracerIntegerConversionError,
-)
-from jax.extend.core import Jaxpr
+from jax.errors import ConcretizationTypeError, TracerIntegerConversionError
 
 from shardwise import _compat
 from shardwise._spmd.call import Call
-from shardwise._spmd.gradients import (
-    check_per_shard_gradients,
-    differentiated,
-    has_casts,
-    transposes_across_shards,
-)
+from shardwise._spmd.gradients import has_casts, has_gradient, transposes_across_shards
+from shardwise._spmd.implicit_sums import has_implicit_sums
 from shardwise._spmd.mesh_free import MeshFree
 from shardwise._spmd.mistyping import (
     has_rule_of_mixed_types,
     spoils_inner_gradient,
     spoils_outer_gradient,
 )
-from shardwise._spmd.native import Native, run_eagerly
+from shardwise._spmd.native import Native
 from shardwise._spmd.placement import is_split_elsewhere
+from shardwise._spmd.reading import ReadingCall
 from shardwise._spmd.replay import replayed
 from shardwise._spmd.replication import ReplicationError, check_replication
+from shardwise._spmd.shared_losses import finish_gradients
 from shardwise._spmd.specs import spec_axes
 from shardwise._spmd.untyping import can_untype
+from shardwise._trace import varying_axes
 from shardwise._trace.jaxprs import primitives
 
-_NEEDS_VALUES = (
-    ConcretizationTypeError,
-    TracerArrayConversionError,
-    TracerIntegerConversionError,
-)
+_NEEDS_VALUES = ConcretizationTypeError, TracerIntegerConversionError
+_Untyped = TypeVar("_Untyped", MeshFree, Native)
 
 
-class NestedCall(Exception):
+class NestedCall(RuntimeError):
     """An inner `shard_map` needs the mesh that the outer one has hidden."""
 
 
@@ -49,143 +45,154 @@ def run(call: Call) -> Any:
     """Trace, check and run a call."""
     # This trace comes first even where JAX's will be used, so that what libraries
     # compute once and cache is computed away from the Manual mesh.
-    try:
-        traced = call.attempt(MeshFree.trace)
-    except Exception as error:
-        failure = error
-    else:
-        traced.call.check_ports(traced.outputs)
-        if not traced.needs_mesh:
-            return _settle(traced).run()
-        return _with_mesh(traced).run()
-
-    if isinstance(failure, _NEEDS_VALUES) and _compat.is_eager():
-        return run_eagerly(call)
-    typed = _jax_answer(call) if call.check else None
-    return _with_or_without_types(call, typed, failure).run()
+    free = call.attempt(MeshFree.trace)
+    if isinstance(free, _NEEDS_VALUES) and _compat.is_eager():
+        call = ReadingCall(**vars(call))
+        free = call.attempt(MeshFree.trace)
+    if isinstance(free, Exception):
+        return _under_mesh(call, free).run()
+    free.call.check_ports(free.outputs)
+    if free.needs_mesh:
+        return _under_mesh(free.call, free).run()
+    return _without_mesh(free).run()
 
 
-def _with_mesh(traced: MeshFree) -> Native:
-    """Trace again under the mesh or, if that is refused, put this trace under it."""
-    call = traced.call
-    typed = _jax_answer(call) if call.check else None
-    try:
-        return _with_or_without_types(call, typed, None)
-    except ValueError as error:
-        if "should match the mesh" not in str(error):  # What `pmap` raises there.
-            raise
-        failure = error
-    return _with_or_without_types(replayed(traced), None, failure)
-
-
-def _settle(traced: MeshFree) -> MeshFree | Native:
-    """Check a mesh-free trace, or give way to JAX's if that means something else."""
-    call, layout = traced.call, traced.call.layout
-    has_autodiff = call.check and any(differentiated(traced.jaxpr))
-    keeps_types = (call.check and _casts_meet_rules(traced.jaxpr)) or any(
-        is_split_elsewhere(jax.typeof(arg), layout) for arg in traced.args
+def _without_mesh(free: MeshFree) -> MeshFree | Native:
+    """A mesh-free trace, checked, unless JAX's own has something that it lacks."""
+    call = free.call
+    is_differentiated = call.check and has_gradient(free.jaxpr)
+    wants_types = any(
+        is_split_elsewhere(t, call.layout) for t in free.operand_types
+    ) or (
+        # A `pcast` may decide which cotangent a backward rule is given.
+        call.check
+        and "custom_vjp_call" in primitives(free.jaxpr)
+        and has_casts(free.jaxpr)
     )
-    typed = _jax_answer(call) if has_autodiff or keeps_types else None
-    if typed is not None and any(
-        transposes_across_shards(trace.jaxpr, layout.axes) for trace in (typed, traced)
-    ):
-        return _repaired(typed)
-    if typed is not None and keeps_types and not typed.refuses_a_backward_rule():
-        return _with_or_without_types(call, typed, None)
-    if not call.check:
-        return traced
+    if is_differentiated or wants_types:
+        typed = _if_right(_jax_trace(call), free)
+        if typed is not None and _communicates_backwards(typed):
+            return _repaired(typed)
+        if typed is not None and wants_types and not typed.refuses_a_backward_rule:
+            return _typed_or_untyped(call, typed, free)
     try:
-        _check(traced, has_autodiff and typed is None)
+        return _checked(free)
     except ReplicationError:
         # The function may choose its collectives by looking at the mesh.
-        if typed := typed or _jax_answer(call):
+        if typed := _if_right(_jax_trace(call), free):
             return _repaired(typed)
+        raise
+
+
+def _under_mesh(call: Call, free: MeshFree | Exception) -> Native:
+    """A trace with the mesh in view. `free` is what came of tracing without it."""
+    typed = _jax_trace(call) if call.check else None
+    if isinstance(free, Exception) and type(typed) is type(free):
+        raise free  # The mesh is not what it lacked.
+    return _typed_or_untyped(call, _if_right(typed, free), free)
+
+
+def _jax_trace(call: Call) -> Native | Exception:
+    def checked(call: Call) -> Native:
+        typed = Native.trace(call, typed=call.check)
+        if call.check:
+            _check_replication(typed)
+        return typed
+
+    return call.attempt(checked)
+
+
+def _if_right(
+    typed: Native | Exception | None, free: MeshFree | Exception
+) -> Native | None:
+    """JAX's trace, if there is one and its gradients are those of forward mode."""
+    if not isinstance(typed, Native):
+        return None
+    layout = typed.call.layout
+    if not (typed.call.check and has_gradient(typed.jaxpr)):
+        return typed
+    if spoils_inner_gradient(typed.jaxpr, typed.in_specs, layout.split_axes):
+        return None
+    untyped = free.jaxpr if isinstance(free, MeshFree) else None
+    is_summed = _communicates_backwards(typed) and has_implicit_sums(
+        typed.jaxpr, untyped, typed.is_input, frozenset(layout.gradient_axes)
+    )
+    return None if is_summed else typed
+
+
+def _communicates_backwards(typed: Native) -> bool:
+    axes = frozenset(typed.call.layout.gradient_axes)
+    return typed.call.check and transposes_across_shards(typed.jaxpr, axes)
+
+
+def _typed_or_untyped(
+    call: Call, typed: Native | None, free: MeshFree | Exception
+) -> Native:
+    """JAX's trace with types, if they serve a gradient outside too, or without."""
+    if typed is not None and _should_keep(typed, free):
+        return _repaired(typed)
+    trace = functools.partial(Native.trace, typed=False)
+    untyped = call.attempt(trace)
+    if isinstance(untyped, Exception) and typed is not None:
+        return _repaired(typed)
+    if isinstance(untyped, ValueError) and isinstance(free, MeshFree):
+        # A `pmap` refuses to run under the mesh, but is a `vmap` in the first trace.
+        again = replayed(free).attempt(trace)
+        untyped = untyped if isinstance(again, Exception) else again
+    if isinstance(untyped, Exception):
+        # JAX, too, raises a RuntimeError where it finds no mesh.
+        if isinstance(free, MeshFree | RuntimeError):
+            raise untyped
+        if type(untyped) is not type(free):
+            free.add_note(f"With the mesh in view, the function raises {untyped!r}")
+        raise free
+    return _checked(untyped).with_adapted_rules(False) if call.check else untyped
+
+
+def _should_keep(typed: Native, free: MeshFree | Exception) -> bool:
+    """Whether a trace with types is to be used, rather than another made without."""
+    if _communicates_backwards(typed):
+        return True
+    has_rules = "custom_vjp_call" in primitives(typed.jaxpr)
+    if isinstance(free, NestedCall) and not (has_rules or has_gradient(typed.jaxpr)):
+        return False  # JAX cannot lower the residuals of nested checked shard_maps.
+    if not _types_hinder_gradients(typed):
+        return True
+    # Tracing again would lose the casts that decide what a rule is given.
+    return has_rules and not typed.refuses_a_backward_rule and can_untype(typed.jaxpr)
+
+
+def _checked(traced: _Untyped) -> _Untyped:
+    """A trace without types, with its gradients finished and its outputs checked."""
+    if not traced.call.check:
+        return traced
+    ins = [
+        spec_axes(spec) | varying_axes(aval)
+        for spec, aval in zip(traced.in_specs, traced.operand_types)
+    ]
+    sizes = traced.call.layout.gradient_axes
+    traced = traced.with_body(finish_gradients(traced.jaxpr, ins, sizes))
+    try:
+        _check_replication(traced)
+    except ReplicationError as error:
+        if has_gradient(traced.jaxpr):
+            error.add_note(
+                "A gradient taken inside is each shard's own, even that of a "
+                "replicated value. For the sum over shards, apply lax.psum to it."
+            )
         raise
     return traced
 
 
-def _casts_meet_rules(jaxpr: Jaxpr) -> bool:
-    """Whether a `pcast` may decide which cotangent a backward rule is given."""
-    return "custom_vjp_call" in primitives(jaxpr) and has_casts(jaxpr)
-
-
-def _jax_answer(call: Call) -> Native | None:
-    """JAX's own trace, unless JAX refuses the call or would get it wrong."""
-    try:
-        typed = call.attempt(functools.partial(Native.trace, typed=call.check))
-        if call.check:
-            typed.check()
-    except Exception:
-        return None
-    is_wrong = call.check and spoils_inner_gradient(
-        typed.jaxpr, typed.in_specs, call.layout.split_axes
-    )
-    return None if is_wrong else typed
-
-
-def _check(traced: MeshFree | Native, has_gradients: bool) -> None:
-    layout, outputs = traced.call.layout, list(traced.outputs.ports.values())
-    try:
-        check_replication(traced.jaxpr, traced.in_specs, outputs, layout)
-    except ReplicationError as error:
-        if has_gradients:
-            error.add_note(
-                "jax.shard_map cannot type this function, so each shard has its own "
-                "gradient, even of a replicated input."
-            )
-        raise
-    if has_gradients:
-        ins = [spec_axes(spec) for spec in traced.in_specs]
-        check_per_shard_gradients(traced.jaxpr, ins, layout.split_axes)
-
-
-def _with_or_without_types(
-    call: Call, typed: Native | None, failure: Exception | None
-) -> Native:
-    """Use JAX's types if they work, and otherwise our own check alone."""
-    if typed is not None:
-        if _types_carry_meaning(typed):
-            return _repaired(typed)
-        if not _nests_safely_untyped(typed, failure):
-            if not _types_hinder_gradients(typed):
-                return typed
-            # Tracing again would lose the casts that decide what a rule is given.
-            has_rules = "custom_vjp_call" in primitives(typed.jaxpr)
-            if has_rules and not typed.backward_error and can_untype(typed.jaxpr):
-                return _repaired(typed)
-    try:
-        untyped = call.attempt(functools.partial(Native.trace, typed=False))
-    except Exception:
-        if typed is not None:
-            return _repaired(typed)
-        if failure is None or _is_about_mesh(failure):
-            raise
-    else:
-        if not call.check:
-            return untyped
-        _check(untyped, any(differentiated(untyped.jaxpr)))
-        return untyped.with_adapted_rules(had_types=False)
-    raise failure
-
-
-def _types_carry_meaning(typed: Native) -> bool:
-    """Whether a trace without JAX's types would compute something else."""
-    return transposes_across_shards(typed.jaxpr, typed.call.layout.axes)
-
-
-def _nests_safely_untyped(typed: Native, failure: Exception | None) -> bool:
-    # JAX cannot lower the residuals of one checked shard_map inside another.
-    return (
-        isinstance(failure, NestedCall)
-        and "custom_vjp_call" not in primitives(typed.jaxpr)
-        and not any(differentiated(typed.jaxpr))
-    )
+def _check_replication(traced: MeshFree | Native) -> None:
+    outputs = list(traced.outputs.ports.values())
+    check_replication(traced.jaxpr, traced.in_specs, outputs, traced.call.layout)
 
 
 def _types_hinder_gradients(typed: Native) -> bool:
     """Whether JAX's types would spoil or refuse a gradient taken outside."""
     return _is_mistyped(typed) or (
-        has_rule_of_mixed_types(typed.jaxpr) and typed.refuses_a_backward_rule()
+        has_rule_of_mixed_types(typed.jaxpr) and typed.refuses_a_backward_rule
     )
 
 
@@ -195,13 +202,9 @@ def _is_mistyped(typed: Native) -> bool:
 
 
 def _repaired(typed: Native) -> Native:
-    """JAX's trace without its types or, where they must stay, with a warning."""
+    """JAX's trace without its types or, where they must stay, without a derivative."""
     if not _types_hinder_gradients(typed):
         return typed
     if can_untype(typed.jaxpr):
         return typed.without_types()
     return dataclasses.replace(typed, is_mistyped=_is_mistyped(typed))
-
-
-def _is_about_mesh(error: Exception) -> bool:
-    return isinstance(error, NestedCall) or "mesh" in str(error).lower()

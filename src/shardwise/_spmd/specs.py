@@ -32,6 +32,17 @@ class Layout:
         return frozenset(axis for axis in self.axes if self.mesh.shape[axis] > 1)
 
     @property
+    def gradient_axes(self) -> dict:
+        """The size of each axis along which a gradient inside has to be judged.
+
+        An enclosing call's axes count if it has types. Without them it is unchecked,
+        or is one of ours, which looks inside this call for itself.
+        """
+        is_typed = _compat.types_track_variance()
+        sizes = self.manual_sizes.items()
+        return {a: n for a, n in sizes if n > 1 and (is_typed or a in self.axes)}
+
+    @property
     def is_partial(self) -> bool:
         return len(self.axes) < len(self.mesh.axis_names)
 

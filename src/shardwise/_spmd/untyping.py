@@ -26,6 +26,7 @@ from shardwise._trace.jaxprs import (
     map_children,
     primitives,
     restage,
+    unsharded_params,
 )
 
 # Primitives that mean nothing without types, or that hold types of their own.
@@ -70,6 +71,17 @@ def restaged(jaxpr: Jaxpr | ClosedJaxpr, rule: Rule) -> Any:
 
 def _equation(eqn: JaxprEqn, args: list) -> Sequence:
     return _RULES.get(eqn.primitive.name, _other)(eqn, args)
+
+
+def without_types_or_prints(eqn: JaxprEqn, args: list) -> Sequence:
+    """Apply an equation for its value alone, with or without a mesh in view."""
+    if eqn.primitive.name in ("debug_callback", "debug_print"):
+        return []
+    if eqn.primitive.name in ("all_gather_invariant", "psum_invariant", "pvary"):
+        return _equation(eqn, args)
+    eqn = eqn.replace(params=unsharded_params(eqn))
+    params = map_children(eqn, lambda child: restaged(child, without_types_or_prints))
+    return bind(eqn, args, **params)
 
 
 def _other(eqn: JaxprEqn, args: list) -> list:

@@ -1,0 +1,335 @@
+"""A derivative taken inside the mapped function is the one that forward mode gives.
+
+References run on one device: a loop over the shards, or `vmap` with the axis's name.
+"""
+
+import random
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import optimistix as optx
+import pytest
+from jax import lax
+from jax.sharding import PartitionSpec as P
+from support.shards import assert_close, auto_mesh, mapped, ramp, running_total
+
+import shardwise as sw
+
+W, X = ramp(3) / 2, ramp(8, 3)
+SPECS = P(), P("i")
+BOTH_REMEDIES = r"(?s)pcast.*psum"
+
+
+def loss(w, x):
+    return jnp.sum(jnp.tanh(x @ w) ** 2)
+
+
+def refused_by_jax(x):
+    return 0 * running_total(x.ravel())
+
+
+def needs_the_mesh(x):
+    return jax.new_ref(jnp.zeros(()))[...]
+
+
+BESIDE = {
+    "nothing": lambda x: 0.0,
+    "refused": refused_by_jax,
+    "mesh": needs_the_mesh,
+    "both": lambda x: refused_by_jax(x) + needs_the_mesh(x),
+}
+beside_anything = pytest.mark.parametrize("beside", BESIDE)
+
+
+def on_shards(body, beside="nothing", **options):
+    """Each shard's result, computed next to code that has nothing to do with it."""
+    with_it = lambda w, x: (body(w, x) + BESIDE[beside](x))[None]
+    return jax.jit(mapped(with_it, SPECS, **options))(W, X)
+
+
+def in_a_loop(body):
+    compiled = jax.jit(body)
+    return np.stack([compiled(W, rows) for rows in np.split(X, 4)])
+
+
+def under_vmap(body):
+    each = jax.vmap(body, (None, 0), axis_name="i")
+    return jax.jit(each)(W, X.reshape(4, 2, 3))
+
+
+def by_transposing(fn):
+    return lambda w: jax.linear_transpose(jax.linearize(fn, w)[1], w)(1.0 + 0 * fn(w))[
+        0
+    ]
+
+
+def by_a_rule(fn):
+    wrapped = jax.custom_vjp(lambda w, x: fn(w, x))
+    wrapped.defvjp(lambda *a: (fn(*a), a), lambda a, ct: jax.vjp(fn, *a)[1](ct))
+    return wrapped
+
+
+def in_a_while_loop(step, start):
+    return lax.while_loop(lambda c: c[0] < 1, lambda c: (1, step(c[1])), (0, start))[1]
+
+
+WAYS = {
+    "grad": jax.grad(loss),
+    "value_and_grad": lambda w, x: jax.value_and_grad(loss)(w, x)[1],
+    "jacrev": jax.jacrev(loss),
+    "linear_transpose": lambda w, x: by_transposing(lambda w: loss(w, x))(w),
+    "jit": jax.jit(jax.grad(jax.jit(loss))),
+    "checkpoint": jax.checkpoint(jax.grad(jax.checkpoint(loss))),
+    "vmap": lambda w, x: jax.vmap(jax.grad(loss), (None, 0))(w, x).sum(0),
+    "scan": lambda w, x: lax.map(lambda row: jax.grad(loss)(w, row), x).sum(0),
+    "while": lambda w, x: in_a_while_loop(lambda w: jax.grad(loss)(w, x), w),
+    "cond": lambda w, x: lax.cond(w[0] > 0, jax.grad(loss), lambda w, x: w, w, x),
+    "custom_vjp": jax.grad(by_a_rule(loss)),
+}
+OWN = jax.jacfwd(loss)
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_gradient_at_a_point_made_inside_is_each_shards_own(way):
+    start = lambda w: jnp.ones_like(w) / 3
+    result = on_shards(lambda w, x: WAYS[way](start(w), x * w))
+    assert_close(result, in_a_loop(lambda w, x: OWN(start(w), x * w)))
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_mean_of_gradients_is_the_mean_of_each_shards_own(way):
+    fn = mapped(lambda w, x: lax.pmean(WAYS[way](w, x), "i"), SPECS, P())
+    assert_close(jax.jit(fn)(W, X), in_a_loop(OWN).mean(0))
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_gradient_that_jax_would_sum_may_not_stay_on_its_shard(way):
+    with pytest.raises(ValueError, match=BOTH_REMEDIES):
+        on_shards(WAYS[way])
+
+
+def test_gradient_of_a_closure_that_jax_would_sum_may_not_stay_on_its_shard():
+    closure = jnp.asarray(W)
+    with pytest.raises(ValueError, match=BOTH_REMEDIES):
+        on_shards(lambda w, x: jax.grad(loss)(closure, x))
+
+
+@pytest.mark.parametrize("start", [lambda: 0.5, lambda: jnp.array([0.5, 1.0, 2.0])])
+def test_constant_is_not_taken_for_the_replicated_argument_that_it_meets(start):
+    body = lambda mode: lambda w, x: mode(lambda p: loss(p * w, x))(start())
+    assert_close(on_shards(body(jax.grad)), in_a_loop(body(jax.jacfwd)))
+
+
+@beside_anything
+def test_cast_keeps_each_shards_own_gradient(beside):
+    body = lambda w, x: jax.grad(loss)(lax.pcast(w, "i", to="varying"), x)
+    assert_close(on_shards(body, beside), in_a_loop(OWN))
+
+
+@beside_anything
+def test_sum_of_hessians_does_not_depend_on_other_code(beside):
+    body = lambda w, x: lax.psum(jax.hessian(loss)(w, x), "i")
+    expected = jax.jacfwd(OWN)(W, X)
+    assert_close(on_shards(body, beside), np.stack([expected] * 4))
+
+
+@pytest.mark.parametrize("beside", ["refused", "both"])
+def test_gradient_that_jax_refuses_stays_on_its_shard(beside):
+    assert_close(on_shards(jax.grad(loss), beside), in_a_loop(OWN))
+
+
+def test_unchecked_gradient_stays_on_its_shard():
+    assert_close(on_shards(jax.grad(loss), check_vma=False), in_a_loop(OWN))
+
+
+def test_gradient_through_a_per_shard_branch_stays_on_its_shard():
+    branch = lambda w, x: lax.cond(x[0, 0] > 1, jnp.square, lambda w: w, w).sum()
+    assert_close(on_shards(jax.grad(branch)), in_a_loop(jax.jacfwd(branch)))
+
+
+@beside_anything
+def test_own_gradient_declared_replicated_asks_for_a_sum(beside):
+    body = lambda w, x: jax.grad(loss)(w, x + BESIDE[beside](x))
+    with pytest.raises(ValueError, match=r"lax\.psum"):
+        mapped(body, SPECS, P())(W, X)
+
+
+def mean_loss(w, x):
+    return lax.pmean(loss(w, x), "i") + jnp.sum(w**2)
+
+
+def centred_loss(w, x):
+    """It differs between shards, and each shard's depends on all the data."""
+    y = jnp.tanh(x @ w)
+    return jnp.sum((y - lax.pmean(y.mean(), "i")) ** 2 * x[:, 0])
+
+
+def after_an_own_step(mode):
+    stepped = lambda w, x: lax.pmean(loss(w - mode(loss)(w, x) / 4, x), "i")
+    return mode(stepped)
+
+
+def descent(mode):
+    def body(w, x):
+        step = lambda w, _: (w - mode(mean_loss)(w, x) / 8, None)
+        return lax.scan(step, w, length=3)[0]
+
+    return body
+
+
+THROUGH_COLLECTIVES = {
+    "replicated_loss": lambda mode: mode(mean_loss),
+    "in_a_loop": descent,
+    "beside_an_own_one": lambda mode: (
+        lambda w, x: mode(mean_loss)(w, x) + mode(loss)(jnp.ones(3), x)
+    ),
+    "of_an_own_one": after_an_own_step,
+    "varying_loss": lambda mode: lambda w, x: lax.pmean(mode(centred_loss)(w, x), "i"),
+}
+
+
+@beside_anything
+@pytest.mark.parametrize("name", THROUGH_COLLECTIVES)
+def test_gradient_through_a_collective_is_that_of_forward_mode(name, beside):
+    body = THROUGH_COLLECTIVES[name]
+    assert_close(on_shards(body(jax.grad), beside), under_vmap(body(jax.jacfwd)), 1e-4)
+
+
+@beside_anything
+def test_gradient_of_a_replicated_loss_reaches_each_shards_data(beside):
+    expected = jax.grad(loss, 1)(W, X).reshape(4, 2, 3) / 4
+    assert_close(on_shards(jax.grad(mean_loss, 1), beside), expected)
+
+
+def test_replicated_loss_may_come_with_totals_that_vary():
+    def with_totals(w, x):
+        step = lambda c, row: ((c[0] + (y := row @ w), c[1] + y**2), None)
+        total, squares = lax.scan(step, (lax.pcast(0.0, "i", to="varying"),) * 2, x)[0]
+        return lax.psum(total, "i"), squares
+
+    body = lambda w, x: jax.grad(with_totals, has_aux=True)(w, x)[0]
+    assert_close(on_shards(body), np.stack([X.sum(0)] * 4))
+
+
+def shifted_loss(w, x):
+    ring = [(k, (k + 1) % 4) for k in range(4)]
+    return jnp.sum(lax.ppermute(x @ w, "i", ring) * x[:, 0])
+
+
+BEYOND_ONE_PASS = {
+    "centred": jax.grad(centred_loss),
+    "shifted": jax.grad(shifted_loss),
+    "clipped": lambda w, x: lax.pmean(jnp.clip(jax.grad(centred_loss)(w, x), 0), "i"),
+    "own_and_shared": jax.grad(lambda w, x: mean_loss(w, x) + loss(w, x)),
+    "two_outputs": lambda w, x: sum(
+        jax.jacrev(lambda w: (lambda y: (lax.psum(y, "i"), y))(x @ w))(w)
+    ),
+}
+
+
+@pytest.mark.parametrize("beside", ["nothing", "refused"])
+@pytest.mark.parametrize("name", BEYOND_ONE_PASS)
+def test_own_gradient_that_one_backward_pass_cannot_give_is_refused(name, beside):
+    with pytest.raises(ValueError, match="pcast"):
+        on_shards(BEYOND_ONE_PASS[name], beside)
+
+
+def test_input_that_could_be_either_of_two_is_refused_where_jax_cannot_tell():
+    body = lambda w, x: jax.grad(lambda w, row: lax.psum(w @ row, "i"))(w, x[0])
+    assert_close(on_shards(body), np.stack([X[::2].sum(0)] * 4))
+    with pytest.raises(ValueError, match="passes through the collective"):
+        on_shards(body, "refused")
+
+
+@pytest.mark.parametrize("beside", ["nothing", "refused"])
+@pytest.mark.parametrize("name", ["replicated_loss", "beside_an_own_one"])
+def test_gradient_outside_passes_through_one_inside(name, beside):
+    body = THROUGH_COLLECTIVES[name]
+
+    def outer(fn):
+        return jax.jit(jax.grad(lambda *a: jnp.sum(jnp.sin(fn(*a))), (0, 1)))(W, X)
+
+    inner = lambda w, x: (body(jax.grad)(w, x) + BESIDE[beside](x))[None]
+    each = jax.vmap(body(jax.jacfwd), (None, 0), axis_name="i")
+    expected = outer(lambda w, x: each(w, x.reshape(4, 2, 3)))
+    assert_close(outer(mapped(inner, SPECS)), expected, 1e-4)
+
+
+@pytest.mark.parametrize("beside", ["nothing", "refused"])
+def test_nested_call_has_its_own_gradients_along_both_axes(beside):
+    def inner(w, x):
+        shared = jax.grad(lambda w: lax.psum(loss(w, x), ("i", "j")))(w)
+        return (shared + jax.grad(loss)(jnp.ones(3), x) + BESIDE[beside](x))[None]
+
+    middle = sw.shard_map(
+        inner, in_specs=(P(), P("j")), out_specs=P("j"), axis_names={"j"}
+    )
+    fn = mapped(middle, SPECS, mesh=auto_mesh(i=2, j=2), axis_names={"i"})
+    expected = OWN(W, X) + in_a_loop(lambda w, x: OWN(jnp.ones(3), x))
+    assert_close(jax.jit(fn)(W, X), expected)
+
+
+def test_libraries_differentiate_each_shards_own_problem():
+    def fit(w, x):
+        optimiser, start = optax.sgd(0.1), jnp.zeros(3)
+        error = lambda p, _=None: jnp.sum((p - w * x) ** 2)
+        step, _ = optimiser.update(jax.grad(error)(start), optimiser.init(start))
+        return step + optx.minimise(error, optx.BFGS(1e-5, 1e-5), start).value
+
+    means = W * X.reshape(4, 2, 3).mean(1)
+    assert_close(on_shards(fit), 1.4 * means, 1e-3)
+
+
+def random_function(rng, depth):
+    """A function of a point and of data, both of three numbers."""
+    if depth == 0:
+        return rng.choice(
+            [
+                lambda p, d: jnp.sin(p * d),
+                lambda p, d: p / 2 + jnp.tanh(d @ p),
+                lambda p, d: jnp.cos(p)[::-1],
+                lambda p, d: jax.nn.softplus(p - d),
+                lambda p, d: jnp.where(d > 0, p**2 / 4, p),
+            ]
+        )
+    f, g = random_function(rng, depth - 1), random_function(rng, depth - 1)
+    return rng.choice(
+        [
+            lambda p, d: f(g(p, d), d),
+            lambda p, d: f(p, d) * g(p, d),
+            lambda p, d: jax.jit(f)(p, d) + jax.checkpoint(g)(p, d),
+            lambda p, d: lax.cond(d[0] > 0, f, g, p, d),
+            lambda p, d: lax.fori_loop(0, 2, lambda _, p: f(p, d), g(p, d)),
+            lambda p, d: lax.map(lambda k: f(k * p, d), jnp.arange(2.0)).sum(0),
+        ]
+    )
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_reverse_mode_is_forward_mode_on_random_programs(seed):
+    rng, axes = random.Random(seed), ("i", "j")
+    fn = random_function(rng, depth=2)
+    inside, after = rng.choice([(), ("i",), ("j",), axes]), rng.choice(["i", "j", axes])
+    points = [lambda w, row: w, lambda w, row: jnp.ones(3) / 2]
+    point = rng.choice(points if inside else [*points, lambda w, row: row[0]])
+    if point is not points[1]:
+        after = axes  # Only the gradient at a point made inside may stay on its shard.
+    data = np.random.default_rng(seed).normal(size=(3, 2, 2, 3)).astype("f4")
+    args = data[0, 0, 0], data[1, :, 0], data[2]
+
+    def body(mode, w, row, cell):
+        def total(p):
+            return lax.pmean(jnp.sum(fn(p, (cell + row).reshape(3))), inside)
+
+        return lax.pmean(jnp.sin(mode(total)(point(w, row))), after) + cell
+
+    forward = lambda w, row, cell: body(jax.jacfwd, w, row[None], cell)
+    forward = jax.vmap(forward, (None, None, 0), axis_name="j")
+    expected = jax.jit(jax.vmap(forward, (None, 0, 0), axis_name="i"))(*args)
+    for beside in ("nothing", "refused"):
+        reverse = lambda *a, k=beside: body(jax.grad, *a) + BESIDE[k](a[2])
+        specs = P(), P("i"), P(*axes)
+        sharded = mapped(reverse, specs, P(*axes), mesh=auto_mesh(i=2, j=2))
+        assert_close(jax.jit(sharded)(*args), expected, 1e-4)
