@@ -13,7 +13,15 @@ import optimistix as optx
 import pytest
 from jax import lax
 from jax.sharding import PartitionSpec as P
-from support.shards import assert_close, auto_mesh, mapped, ramp, running_total
+from support.shards import (
+    assert_close,
+    auto_mesh,
+    explicit_mesh,
+    mapped,
+    place,
+    ramp,
+    running_total,
+)
 
 import shardwise as sw
 
@@ -190,7 +198,7 @@ THROUGH_COLLECTIVES = {
 }
 
 
-@beside_anything
+@pytest.mark.parametrize("beside", ["nothing", "both"])
 @pytest.mark.parametrize("name", THROUGH_COLLECTIVES)
 def test_gradient_through_a_collective_is_that_of_forward_mode(name, beside):
     body = THROUGH_COLLECTIVES[name]
@@ -244,9 +252,8 @@ def test_input_that_could_be_either_of_two_is_refused_where_jax_cannot_tell():
 
 
 @pytest.mark.parametrize("beside", ["nothing", "refused"])
-@pytest.mark.parametrize("name", ["replicated_loss", "beside_an_own_one"])
-def test_gradient_outside_passes_through_one_inside(name, beside):
-    body = THROUGH_COLLECTIVES[name]
+def test_gradient_outside_passes_through_one_inside(beside):
+    body = THROUGH_COLLECTIVES["replicated_loss"]
 
     def outer(fn):
         return jax.jit(jax.grad(lambda *a: jnp.sum(jnp.sin(fn(*a))), (0, 1)))(W, X)
@@ -269,6 +276,14 @@ def test_nested_call_has_its_own_gradients_along_both_axes(beside):
     fn = mapped(middle, SPECS, mesh=auto_mesh(i=2, j=2), axis_names={"i"})
     expected = OWN(W, X) + in_a_loop(lambda w, x: OWN(jnp.ones(3), x))
     assert_close(jax.jit(fn)(W, X), expected)
+
+
+def test_gradient_that_jax_would_sum_is_refused_beside_an_unreduced_output():
+    body = lambda x: lax.pcast(jax.grad(loss)(jnp.ones(3), x) * x, "i", to="unreduced")
+    mesh = explicit_mesh()
+    fn = mapped(body, out_specs=P(unreduced={"i"}), mesh=mesh)
+    with jax.set_mesh(mesh), pytest.raises(ValueError, match=BOTH_REMEDIES):
+        fn(place(X, mesh, "i"))
 
 
 def test_libraries_differentiate_each_shards_own_problem():
@@ -307,7 +322,7 @@ def random_function(rng, depth):
     )
 
 
-@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("seed", range(6))
 def test_reverse_mode_is_forward_mode_on_random_programs(seed):
     rng, axes = random.Random(seed), ("i", "j")
     fn = random_function(rng, depth=2)

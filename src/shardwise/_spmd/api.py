@@ -65,7 +65,8 @@ def shard_map(
         layout = _layout(mesh, axis_names, in_specs is _compat.Infer)
         if _is_for_jax_alone((in_specs, out_specs), args):
             bound = functools.partial(f, **kwargs) if kwargs else f
-            return jax.shard_map(bound, mesh=mesh, check_vma=check, **options)(*args)
+            by_jax = jax.shard_map(bound, mesh=mesh, check_vma=check, **options)
+            return routes.run_as_jax_does(functools.partial(by_jax, *args), layout)
         inputs = split_arguments(args, kwargs, in_specs, layout)
         origin = debug_info("shard_map", f, args, kwargs)
         call = Call(f, inputs, out_specs, layout, check, origin)

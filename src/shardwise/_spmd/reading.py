@@ -53,7 +53,7 @@ class _Reader:
     """Computes values of one trace, and keeps them for the reads that follow."""
 
     def __init__(self, call: ReadingCall):
-        self.call, self.known = call, dict[Var, _Known]()
+        self.call, self.known = call, dict[Var | Literal, _Known]()
         has_devices = isinstance(call.layout.mesh, Mesh) or call.devices.empty
         mesh = call.layout.mesh if has_devices else call.devices
         self.layout = Layout(mesh, call.layout.axes)

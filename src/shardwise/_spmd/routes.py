@@ -6,10 +6,13 @@ communicates, provided that the types accept the function and sum nothing that t
 should not. Failing that, a function that needs the mesh is traced without types.
 """
 
+import contextlib
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any, TypeVar
 
+import jax
 from jax.errors import ConcretizationTypeError, TracerIntegerConversionError
 
 from shardwise import _compat
@@ -28,7 +31,7 @@ from shardwise._spmd.reading import ReadingCall
 from shardwise._spmd.replay import replayed
 from shardwise._spmd.replication import ReplicationError, check_replication
 from shardwise._spmd.shared_losses import finish_gradients
-from shardwise._spmd.specs import spec_axes
+from shardwise._spmd.specs import Layout, spec_axes
 from shardwise._spmd.untyping import can_untype
 from shardwise._trace import varying_axes
 from shardwise._trace.jaxprs import primitives
@@ -55,6 +58,29 @@ def run(call: Call) -> Any:
     if free.needs_mesh:
         return _under_mesh(free.call, free).run()
     return _without_mesh(free).run()
+
+
+def run_as_jax_does(mapped: Callable[[], Any], layout: Layout) -> Any:
+    """Run a `jax.shard_map` whose types must stay, unless they sum a gradient."""
+    # Outside `jit`, JAX lets the function read values, and then there is no trace.
+    with contextlib.suppress(*_NEEDS_VALUES):
+        eqns = jax.make_jaxpr(mapped)().eqns
+        last = [eqn for eqn in eqns if eqn.primitive.name == "shard_map"][-1]
+        body = last.params["jaxpr"]
+        is_input = [False] * len(body.invars)
+        if (
+            last.params["check_vma"]
+            and _compat.casts_are_automatic()
+            and transposes_across_shards(body, layout.split_axes)
+            and has_implicit_sums(body, None, is_input, layout.split_axes)
+        ):
+            raise ValueError(
+                "This shard_map's specs or arguments need JAX's types, which sum a "
+                "gradient inside it over the shards' different losses.\nCast the "
+                "gradient's input with lax.pcast(x, axis, to='varying'), and apply "
+                "lax.psum to the gradient if the sum is meant."
+            )
+    return mapped()
 
 
 def _without_mesh(free: MeshFree) -> MeshFree | Native:

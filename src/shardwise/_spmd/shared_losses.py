@@ -170,7 +170,8 @@ class _Finisher(Typing):
 
     def _mean(self, backward: "_Pass", part: Var, result: Var, is_summed: bool) -> list:
         """Equations that divide `part` by the size, after summing it if `is_summed`."""
-        last, aval, eqns = backward.eqns[-1], result.aval, []
+        aval: Any = result.aval
+        last, eqns = backward.eqns[-1], []
 
         def add(primitive, args, out, params, effects):
             place = last.source_info, last.ctx
@@ -206,6 +207,10 @@ class _Finisher(Typing):
 
 def _read(tags: dict, atoms: Sequence) -> list[Tags]:
     return [NONE if isinstance(atom, Literal) else tags[atom] for atom in atoms]
+
+
+def _float_shape(atom: Any) -> tuple[int, ...] | None:
+    return atom.aval.shape if is_float(atom.aval) else None
 
 
 def _operands(eqns: Sequence[JaxprEqn]) -> set[Var]:
@@ -244,7 +249,7 @@ class _Pass:
             atom
             for eqn in self.forward
             for atom in eqn.invars
-            if is_float(atom.aval) and atom.aval.shape == gradient.aval.shape
+            if _float_shape(atom) == _float_shape(gradient)
             if isinstance(atom, Literal) or atom not in self._computed
         ]
 
@@ -253,14 +258,14 @@ class _Pass:
         """The values that could have been differentiated, and their cotangents."""
         known = _operands(self.forward) | self._computed | set(_results(self.eqns))
         seeds = [var for var in _operands(self.eqns) - known if is_float(var.aval)]
-        shapes = {(), *(seed.aval.shape for seed in seeds)}
+        shapes = {(), *map(_float_shape, seeds)}
         ends = []
         for eqn in self.forward:
             # The loss of an inner gradient is dropped, and is not this one's.
             is_inner = [name for name, _ in _compat.transforms_of(eqn)].count("jvp") > 1
             is_last = not is_inner and self._inside.isdisjoint(eqn.outvars)
             ends += [var for var in eqn.outvars if is_last or var in self._outside]
-        return seeds + [v for v in ends if is_float(v.aval) and v.aval.shape in shapes]
+        return seeds + [v for v in ends if _float_shape(v) in shapes]
 
     def has_rule_that_communicates(self, axes: frozenset) -> bool:
         """Whether a collective in the backward pass is not the transpose of one."""
