@@ -1,15 +1,19 @@
 """The audit finds each kind of reuse, and leaves sound programs alone."""
 
+import functools
 import inspect
 
 import blackjax
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpyro
 import pytest
 from jax import lax
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
+from numpyro import distributions, infer
+from support.generators import square
 
 import shardwise as sw
 import shardwise.random as jr
@@ -366,6 +370,78 @@ def test_blackjax_chain_is_sound_only_with_new_keys(build):
     assert jr.audit(chain, jr.key(0), lambda key: jr.split(key, 5)) == []
     stuck = jr.audit(chain, jr.key(0), lambda key: jnp.stack([key] * 5))
     assert {finding.kind for finding in stuck} == {"loop"}
+
+
+def test_numpyros_trial_run_for_shapes_is_no_reuse():
+    def model():
+        numpyro.sample("x", distributions.Normal())
+
+    def start(key):
+        return infer.NUTS(model).init(key, 10, None, (), {})
+
+    assert jr.audit(start, jr.key(0)) == []
+    assert jr.audit(lambda key: start(key) and None, jr.key(0)) == []
+    assert jr.audit(lambda key: (start(key), start(key)), jr.key(0))
+
+
+def test_reuse_inside_a_library_is_reported_if_both_draws_are_kept():
+    def both_initialisations(key):
+        model = lambda: numpyro.sample("x", distributions.Normal())
+        info = infer.util.initialize_model(key, model)
+        return info.param_info.z, info.model_trace["x"]["value"]
+
+    assert jr.audit(both_initialisations, jr.key(0))
+
+
+@functools.cache
+def additive():
+    """A generator whose `fold_in` adds."""
+    count = lambda shape: jnp.arange(np.prod(shape, dtype=int), dtype=jnp.uint32)
+    jr.register(
+        "additive",
+        key_shape=(1,),
+        seed=lambda seed: seed.astype(jnp.uint32)[None],
+        split=lambda k, shape: k + (count(shape) << 16).reshape(*shape, 1),
+        fold_in=lambda k, data: k + data,
+        bits=lambda k, n, shape: (
+            (k[0] + count(shape)).reshape(shape).astype(f"uint{n}")
+        ),
+    )
+    return "additive"
+
+
+def fold(key, *values):
+    return functools.reduce(jr.fold_in, values, key)
+
+
+PAIRS_OF_KEYS = [
+    lambda key, n: (fold(key, 1, 2), fold(key, 2, 1)),
+    lambda key, n: (fold(key, n, 2), fold(key, 2, n)),
+    lambda key, n: (fold(key, 1, 2), fold(key, 3)),
+    lambda key, n: (fold(key, n, n), key),
+    lambda key, n: (fold(key, 1), jr.split(key)[1]),
+    lambda key, n: (fold(key, 1), fold(key, n)),
+]
+
+
+@pytest.mark.parametrize(
+    "impl", ["threefry2x32", "rbg", "unsafe_rbg", additive, square]
+)
+def test_equal_keys_are_reported_whatever_law_makes_them_equal(impl):
+    key, n = jr.key(0, impl=impl() if callable(impl) else impl), np.uint32(77)
+    for pair in PAIRS_OF_KEYS:
+        equal = np.array_equal(*map(jr.key_data, pair(key, n)))
+        draws = lambda *args, pair=pair: [jr.bits(key) for key in pair(*args)]
+        assert bool(jr.audit(draws, key, n)) == equal
+
+
+def test_loop_whose_fold_in_undoes_itself_is_reported():
+    def walk(key):
+        step = lambda key, _: (jr.fold_in(key, 1), jr.normal(key))
+        return lax.scan(step, key, length=9)[1]
+
+    assert jr.audit(walk, jr.key(0, impl="rbg")) == []
+    assert [x.kind for x in jr.audit(walk, jr.key(0, impl="unsafe_rbg"))] == ["loop"]
 
 
 def test_both_calls_of_a_helper_are_shown():

@@ -17,7 +17,7 @@ _ARRAYS = (jax.Array, jax.ShapeDtypeStruct, np.ndarray, np.generic)
 def audit(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Finding]:
     """Trace `f(*args, **kwargs)` and list the places where it reuses a key.
 
-    Nothing is run, and the arguments' values are not read: every key among them is
+    `f` is not run, and the arguments' values are not read: every key among them is
     taken to be distinct and unused. Arrays, `jax.ShapeDtypeStruct`s and Python floats
     are traced, and other leaves are static.
 

@@ -26,8 +26,8 @@ _ADVICE: dict[Kind, str] = {
     "that the split returns.",
     "loop": "A loop draws from the same key on every pass. Carry a new key from "
     "`split`, or `fold_in` the loop's index.",
-    "fold_in": "The same value is folded into a key twice, which gives the same key. "
-    "Fold in different values.",
+    "fold_in": "Two calls of `fold_in` give the same key. Fold in different values. "
+    "With `unsafe_rbg`, their order makes no difference.",
     "shared": "All members or shards draw from one key. Give each a key from `split`, "
     "or `fold_in` its index.",
 }
@@ -102,6 +102,8 @@ class Use(NamedTuple):
     # The keys consumed. For `fold_in`, which consumes nothing, the keys produced.
     ids: Ids
     place: Place
+    # Its bit in a value's `sources`.
+    bit: int
 
 
 class Ledger:
@@ -109,15 +111,18 @@ class Ledger:
 
     def __init__(self) -> None:
         self.uses: list[Use] = []
-        self.findings: dict[tuple[Kind, str, str], Finding] = {}
+        # Each with the bits of the uses that must all matter for it to be reported.
+        self._faults: list[tuple[Kind, Stack, Stack, int]] = []
         self._by_key: dict[int, list[Use]] = {}
         self._batches: list[Use] = []
 
     def record(self, action: Action, ids: Ids, place: Place) -> bool:
         """Note a use, and return whether it repeats an earlier one."""
-        use = Use(action, np.unique(ids), place)
+        use = Use(action, np.unique(ids), place, 1 << len(self.uses))
         if action == "draw" and use.ids.size < ids.size:
-            self._report("shared", place.stack[1:] or place.stack, place.stack)
+            self._faults.append(
+                ("shared", place.stack[1:] or place.stack, place.stack, 0)
+            )
         faults = [self._judge(earlier, use) for earlier in self._overlapping(use.ids)]
         self.uses.append(use)
         if use.ids.size == 1:
@@ -145,13 +150,27 @@ class Ledger:
             if "draw" not in actions or a.skipped or b.skipped:
                 return False
             if a.path == b.path:
-                self._report(repeat.kind, repeat.stack, b.stack)
+                self._faults.append((repeat.kind, repeat.stack, b.stack, 0))
                 return True
         same = "fold_in" if first.action == "fold_in" else "reused"
-        self._report(same if len(actions) == 1 else "split_and_drawn", a.stack, b.stack)
+        kind = same if len(actions) == 1 else "split_and_drawn"
+        # A library may run a model only for its shapes, with the key that it then uses.
+        needed = first.bit | second.bit if _part_in_library(a.stack, b.stack) else 0
+        self._faults.append((kind, a.stack, b.stack, needed))
         return True
 
-    def _report(self, kind: Kind, first: Stack, second: Stack) -> None:
+    def findings(self, used: int) -> list[Finding]:
+        """One for each pair of lines, given the uses that the results depend on."""
+        found: dict[tuple[str, ...], Finding] = {}
+        for kind, first, second, needed in self._faults:
+            if used & needed == needed:
+                found.setdefault(*self._describe(kind, first, second))
+        return list(found.values())
+
+    @staticmethod
+    def _describe(
+        kind: Kind, first: Stack, second: Stack
+    ) -> tuple[tuple[str, ...], Finding]:
         first, second = _users_lines(first), _users_lines(second)
         shown = [first[:1], second[:1]]
         if kind not in ("loop", "shared"):
@@ -159,8 +178,15 @@ class Ledger:
         one, other = (str(lines[0]) if lines else "unknown" for lines in shown)
         texts = ["\n    called from ".join(map(_quote, lines)) for lines in shown]
         message = "\n  ".join([_ADVICE[kind], *texts])
-        low, high = sorted(texts)
-        self.findings.setdefault((kind, low, high), Finding(kind, one, other, message))
+        return (kind, *sorted(texts)), Finding(kind, one, other, message)
+
+
+def _part_in_library(a: Stack, b: Stack) -> bool:
+    """Whether it is one file of a library that leads to both places."""
+    for x, y in zip(reversed(a), reversed(b)):
+        if x != y:
+            return x.file == y.file and x.file.startswith(_LIBRARIES)
+    return False
 
 
 def _parting(a: Place, b: Place) -> Repeat | None:

@@ -5,8 +5,11 @@ any run. A small integer that is known is its own identity. All others are hashe
 how the element was computed.
 """
 
+import functools
 import hashlib
 import math
+import operator
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import jax
@@ -65,6 +68,8 @@ class Value(NamedTuple):
 
     ids: Ids
     followed: bool
+    # A bit for each use of a key that the array may depend on.
+    sources: int = 0
 
     @staticmethod
     def of(ids: Any) -> "Value":
@@ -103,8 +108,14 @@ class Value(NamedTuple):
     def part(self, index: tuple[Any, ...], aval: Any) -> "Value":
         """The subarray `self[index]`, of type `aval`."""
         if self.followed:
-            return Value.of(self.ids[index])
-        return Value.opaque(mix(self.ids, digest(repr(index))), aval)
+            return self._replace(ids=np.asarray(self.ids[index]))
+        part = Value.opaque(mix(self.ids, digest(repr(index))), aval)
+        return part._replace(sources=self.sources)
+
+
+def sources_of(values: Iterable[Value]) -> int:
+    """The uses of keys that any of some arrays may depend on."""
+    return functools.reduce(operator.or_, (value.sources for value in values), 0)
 
 
 def unwrap(keys: Ids, shape: tuple[int, ...]) -> Ids:

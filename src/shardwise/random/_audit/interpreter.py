@@ -1,7 +1,8 @@
 """Walk a jaxpr with identities in place of values, and record each use of a key.
 
 A loop is walked for two passes, and an ensemble or a `shard_map` for its first and
-last member. A key that both turns draw from does not depend on the turn.
+last member. A key that both turns draw from does not depend on the turn. A third
+pass catches a `fold_in` that undoes the one before, where the generator may allow it.
 """
 
 import itertools
@@ -26,7 +27,8 @@ from shardwise.random._audit.findings import (
     stack_of,
 )
 from shardwise.random._audit.guards import guards
-from shardwise.random._audit.identities import Value, mix
+from shardwise.random._audit.identities import Value, mix, sources_of
+from shardwise.random._audit.witnesses import Witnesses, needs_witnesses
 from shardwise.random._keys import is_key
 
 Values = list[Value]
@@ -67,12 +69,26 @@ def _touches_keys(eqn: JaxprEqn) -> bool:
     return any(map(_touches_keys, inner))
 
 
+def _tracks_sources(eqn: JaxprEqn) -> bool:
+    """Whether the walk of an equation's body tells what each result depends on."""
+    if eqn.primitive.name == "while":
+        return _touches_keys(eqn)
+    return eqn.primitive.name == "jit" and not _is_sampler(eqn)
+
+
+def _passes(eqn: JaxprEqn) -> int:
+    return 3 if any(map(needs_witnesses, eqn.invars)) else 2
+
+
 class Auditor:
     """One walk over one program."""
 
     def __init__(self) -> None:
         self._ledger = Ledger()
+        self._witnesses = Witnesses()
         self._counter = itertools.count()
+        # The uses of keys that reach a callback or another effect.
+        self._observed = 0
         self._handlers: dict[str, Callable[[JaxprEqn, Values, Place], Values]] = {
             **dict.fromkeys(_CALLS, self._call),
             **dict.fromkeys(_CONSUMERS, self._consume),
@@ -87,8 +103,8 @@ class Auditor:
         }
 
     def audit(self, closed: Any) -> list[Finding]:
-        self._walk(closed, self._fresh(closed.jaxpr.invars), Place())
-        return list(self._ledger.findings.values())
+        results = self._walk(closed, self._fresh(closed.jaxpr.invars), Place())
+        return self._ledger.findings(sources_of(results) | self._observed)
 
     def _fresh(self, variables: Sequence[Any]) -> Values:
         return [
@@ -109,6 +125,7 @@ class Auditor:
         for eqn, guard in zip(jaxpr.eqns, guards(jaxpr)):
             operands = list(map(read, eqn.invars))
             handler = self._handlers.get(eqn.primitive.name)
+            start = len(self._ledger.uses)
             if handler is not None:
                 visit = place.path, place.repeats
                 selects = {(hash((id(var), visit)), case) for var, case in guard}
@@ -122,18 +139,32 @@ class Auditor:
                 results = self._fresh(eqn.outvars)
             else:
                 results = rules.apply(eqn, operands)
+            sources = sources_of(operands) | (1 << len(self._ledger.uses)) - (
+                1 << start
+            )
+            if eqn.effects:
+                self._observed |= sources
+            if not _tracks_sources(eqn):
+                results = [x._replace(sources=sources) for x in results]
             env.update(zip(eqn.outvars, results))
         return list(map(read, jaxpr.outvars))
+
+    def _derive(self, eqn: JaxprEqn, args: Values) -> Values:
+        results = rules.apply(eqn, args)
+        followed = all(x.followed and x.ids.size for x in (*args, *results))
+        if followed and needs_witnesses(eqn.outvars[0]):
+            return [Value.of(self._witnesses.derive(eqn, *(x.ids for x in args)))]
+        return results
 
     # After a fault the results are fresh, so that one mistake gives one finding.
 
     def _consume(self, eqn: JaxprEqn, args: Values, place: Place) -> Values:
         action = _CONSUMERS[eqn.primitive.name]
         repeated = self._ledger.record(action, args[0].ids, place)
-        return self._fresh(eqn.outvars) if repeated else rules.apply(eqn, args)
+        return self._fresh(eqn.outvars) if repeated else self._derive(eqn, args)
 
     def _fold_in(self, eqn: JaxprEqn, args: Values, place: Place) -> Values:
-        results = rules.apply(eqn, args)
+        results = self._derive(eqn, args)
         repeated = self._ledger.record("fold_in", results[0].ids, place)
         return self._fresh(eqn.outvars) if repeated else results
 
@@ -173,7 +204,7 @@ class Auditor:
 
     def _turns(self, kind: Kind, count: int, place: Place) -> Iterator[Place]:
         identity = next(self._counter)
-        for turn in range(min(count, 2)):
+        for turn in range(count):
             repeat = Repeat(kind, identity, turn, place.stack)
             yield place._replace(repeats=(*place.repeats, repeat))
 
@@ -183,10 +214,17 @@ class Auditor:
         p = eqn.params
         middle, end = p["cond_nconsts"], p["cond_nconsts"] + p["body_nconsts"]
         carry = args[end:]
-        for here in self._turns("loop", 2, place):
-            self._walk(p["cond_jaxpr"], args[:middle] + carry, here)
+        sources = 0
+        for here in self._turns("loop", _passes(eqn), place):
+            (goes,) = self._walk(p["cond_jaxpr"], args[:middle] + carry, here)
+            # A start that the first pass surely overwrites does not reach the results.
+            if not (goes.known and goes.ids.all()):
+                sources |= sources_of(carry)
             carry = self._walk(p["body_jaxpr"], args[middle:end] + carry, here)
-        return self._after_loop(eqn.outvars, carry)
+            sources |= sources_of([goes, *carry])
+        return [
+            x._replace(sources=sources) for x in self._after_loop(eqn.outvars, carry)
+        ]
 
     def _scan(self, eqn: JaxprEqn, args: Values, place: Place) -> Values:
         if not _touches_keys(eqn):
@@ -196,17 +234,18 @@ class Auditor:
         rows = range(length)[:: -1 if eqn.params["reverse"] else 1]
         avals = _avals(open_jaxpr(body)[0].invars[end:])
         carry = args[consts:end]
-        for row, here in zip(rows, self._turns("loop", length, place)):
+        passes = min(_passes(eqn), length)
+        for row, here in zip(rows, self._turns("loop", passes, place)):
             xs = [x.part((row,), aval) for x, aval in zip(args[end:], avals)]
             start = len(self._ledger.uses)
             carry = self._walk(body, args[:consts] + carry + xs, here)[:carries]
-            if row == rows[min(1, length - 1)]:
-                self._extend(start, args[end:], row, rows[2:])
+            if row == rows[passes - 1]:
+                self._extend(start, args[end:], row, rows[passes:])
         final = self._after_loop(eqn.outvars, carry)
         return final + self._fresh(eqn.outvars[carries:])
 
     def _after_loop(self, outvars: Any, carry: Values) -> Values:
-        """Keys stand as two passes left them, but a counter's value would mislead."""
+        """Keys stand as the passes left them, but a counter's value would mislead."""
         fresh = self._fresh(outvars[: len(carry)])
         return [new if last.known else last for last, new in zip(carry, fresh)]
 
@@ -217,7 +256,9 @@ class Auditor:
         count, mapped = layout.size, layout.mapped
         batches = [x for x, is_mapped in zip(args, mapped) if is_mapped]
         avals = _avals(open_jaxpr(member)[0].invars)
-        for row, here in zip((0, count - 1), self._turns("shared", count, place)):
+        for row, here in zip(
+            (0, count - 1), self._turns("shared", min(count, 2), place)
+        ):
             own = [
                 x.part((row,), aval) if is_mapped else x
                 for x, aval, is_mapped in zip(args, avals, mapped)
@@ -236,7 +277,7 @@ class Auditor:
         mesh = eqn.params["mesh"]
         sizes = {name: mesh.shape[name] for name in eqn.params["newly_manual_axes"]}
         avals = _avals(open_jaxpr(body)[0].invars)
-        turns = self._turns("shared", math.prod(sizes.values()), place)
+        turns = self._turns("shared", min(math.prod(sizes.values()), 2), place)
         for last, here in enumerate(turns):
             blocks = [
                 x.part(_corner(aval.shape, whole.shape, last), aval)
@@ -257,7 +298,7 @@ class Auditor:
                 used = np.isin(batch.ids[row], use.ids)
                 if used.any():
                     *outer, repeat = use.place.repeats
-                    repeats = (*outer, repeat._replace(turn=2))
+                    repeats = (*outer, repeat._replace(turn=-1))
                     others = np.unique(batch.ids[np.asarray(rest)][:, used])
                     place = use.place._replace(repeats=repeats)
                     self._ledger.record(use.action, others, place)

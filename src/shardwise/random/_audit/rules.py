@@ -106,13 +106,15 @@ def _arithmetic(function: Callable[..., Ids]) -> Rule:
     return rule
 
 
+def _not(eqn: JaxprEqn, x: Ids) -> Ids | None:
+    return ~x.astype(_dtype(eqn)) if is_known(x) else None
+
+
 def _split_keys(eqn: JaxprEqn, keys: Ids) -> Ids:
     shape = tuple(eqn.params["shape"])
-    name = _generators.name_of(_dtype(eqn))
     # Where `split(key)[i]` is the very key that `fold_in(key, i)` gives, say so.
-    folds = name in _generators.COUNTER_BASED and (
-        name != "threefry2x32" or _compat.was_partitionable(eqn)
-    )
+    name = _generators.name_of(_dtype(eqn))
+    folds = name != "threefry2x32" or _compat.was_partitionable(eqn)
     kind = _FOLD if folds else mix(_SPLIT, digest(str(shape)))
     parents = keys.reshape(keys.shape + (1,) * len(shape))
     return mix(kind, parents, identities.positions(shape))
@@ -160,6 +162,7 @@ RULES: dict[str, Rule] = {
     "dynamic_update_slice": _dynamic_update,
     "gather": _gather,
     "iota": _iota,
+    "not": _not,
     "reshape": _reshape,
     "rev": lambda eqn, x: np.flip(x, eqn.params["dimensions"]),
     "select_n": _select,
