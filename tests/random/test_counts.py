@@ -80,6 +80,33 @@ def test_multinomial_fits():
     assert_allclose(np.cov(draws.T), n * (np.diag(p) - np.outer(p, p)), atol=0.15)
 
 
+def test_multinomial_keeps_a_rare_category_after_a_common_one():
+    draws = jr.multinomial(jr.key(4), 1e12, np.float32([[3e38, 3e29, 0]] * 20_000))
+    assert_fits(draws[:, 1], stats.poisson(1000))
+    assert_array_equal(draws[:, 2], 0)
+
+
+def test_multinomial_integers_add_up_beyond_float32():
+    n = 10**9 + 7
+    draws = np.asarray(jr.multinomial(jr.key(4), n, np.ones((20_000, 3)), dtype=int))
+    assert_array_equal(draws.sum(1), n)
+    assert_fits(draws[:, 1], stats.binom(n, 1 / 3))
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_counts_take_narrow_parameters(dtype):
+    n, p = jnp.asarray(1024, dtype), jnp.asarray(2**-9, dtype)
+    assert_fits(jr.poisson(jr.key(4), n, (N // 8,)), stats.poisson(1024))
+    for impl in ("threefry2x32", "rbg"):
+        draws = jr.binomial(jr.key(4, impl=impl), n, p, (N // 64,), dtype)
+        assert_fits(draws, stats.binom(1024, 2**-9))
+
+
+def test_rbg_keys_draw_binomials_of_many_trials():
+    draws = jr.binomial(jr.key(9, impl="rbg"), 1e9, 4e-8, (N // 16,))
+    assert_fits(draws, stats.binom(10**9, 4e-8))
+
+
 def test_multinomial_broadcasts_as_jax_does():
     n, p = np.float32([[3], [700]]), np.ones((2, 4, 3), np.float32)
     ours = jr.multinomial(jr.key(5), n, p, dtype=int)
@@ -95,8 +122,8 @@ def test_poisson_takes_any_generator(impl):
 
 
 def test_poisson_of_extreme_means():
-    lam = np.float32([NAN, -INF, -1, INF, 0, 1e-30, 3e9, 1e30, 3e38])
-    expected = [-1] * 4 + [0] * 2 + [2**31 - 1] * 3
+    lam = np.float32([NAN, -INF, -1, 0, 1e-30, 3e9, 1e30, 3e38, INF])
+    expected = [-1] * 3 + [0] * 2 + [2**31 - 1] * 4
     assert_array_equal(jr.poisson(jr.key(7), lam, (50, 9)), [expected] * 50)
     assert_array_equal(jr.poisson(jr.key(7), 900.0, (50,), "uint8"), 255)
 

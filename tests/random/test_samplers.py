@@ -112,7 +112,6 @@ def test_64_bit_draws_are_jaxs(name, arguments):
     ("name", "arguments"),
     [
         ("normal", {"shape": [2, 3]}),
-        ("normal", {"shape": SHAPE, "dtype": jnp.bfloat16}),
         ("randint", {"shape": SHAPE, "minval": 0, "maxval": 256, "dtype": "uint8"}),
         ("gamma", {"a": 2.0, "shape": (0, 3)}),
         ("dirichlet", {"alpha": ROW, "shape": (2,)}),
@@ -131,9 +130,11 @@ def test_extreme_shapes_give_what_jax_gives(name):
     check(name, jr.key(6), a=EXTREMES, shape=(9, 9))
 
 
-def test_extreme_bounds_give_what_jax_gives():
-    bounds = {"lower": EXTREMES[:, None], "upper": EXTREMES}
-    check("truncated_normal", jr.key(6), shape=(60, 9, 9), **bounds)
+def test_invalid_bounds_give_what_jax_gives():
+    lower, upper = (x.ravel() for x in np.meshgrid(EXTREMES, EXTREMES))
+    invalid = ~(lower <= upper)
+    bounds = {"lower": lower[invalid], "upper": upper[invalid]}
+    check("truncated_normal", jr.key(6), shape=(120, int(invalid.sum())), **bounds)
 
 
 def test_nested_vmap_gives_jaxs_draws():

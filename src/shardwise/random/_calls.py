@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from typing import Any, ParamSpec
 
 import jax
@@ -14,26 +14,29 @@ import numpy as np
 from shardwise import _lanes
 from shardwise._compat import ShardingTypeError, no_mesh
 from shardwise.random._draw import like
+from shardwise.random._floats import is_narrow
 from shardwise.random._keys import typed_key
 
-# Every other parameter of a sampler, but its key, is an array.
-_STATIC = (
-    *("shape", "dtype", "axis", "replace", "mode", "method", "num_streams", "unroll"),
-    "out_sharding",
-)
+# Unless a sampler says otherwise, its other parameters, but for its key, are arrays.
+OPTIONS = frozenset(
+    ("shape", "dtype", "axis", "replace", "mode", "method", "order", "out_sharding")
+) | {"num_streams", "unroll"}
 
 _P = ParamSpec("_P")
 
 
 @dataclasses.dataclass(frozen=True)
 class Call:
-    """A call of a sampler that JAX has accepted.
+    """A call of a sampler that JAX has accepted, with narrow floats made `float32`.
+
+    JAX computes in the narrow type, from a uniform with as few as 128 values.
 
     Attributes:
         reference: JAX's sampler.
         arrays: The distribution's parameters, by name.
         options: The other arguments that were given, without `out_sharding`.
         result: The shape and dtype that JAX would return.
+        final: The dtype that the result will be rounded to.
     """
 
     reference: Callable[..., Any]
@@ -41,6 +44,16 @@ class Call:
     arrays: dict[str, Any]
     options: dict[str, Any]
     result: Any
+    final: np.dtype
+
+    @property
+    def dtype(self) -> np.dtype:
+        """The `dtype` of a sampler of floats. Its parameters may promote the result."""
+        return jax.dtypes.canonicalize_dtype(self.options.get("dtype", float))
+
+    def floats(self, *names: str) -> list[jax.Array]:
+        """Some parameters, in the sampler's `dtype`."""
+        return [self.arrays[name].astype(self.dtype) for name in names]
 
     def jax_sampler(self, **changes: Any) -> Callable[..., Any]:
         """JAX's sampler as a function of `operands`, with some options changed."""
@@ -64,11 +77,20 @@ Method = Callable[[Call], Any]
 
 
 def sampler(
-    reference: Callable[_P, jax.Array], method: Method, note: str
+    reference: Callable[_P, jax.Array],
+    method: Method,
+    note: str,
+    static: Callable[[dict[str, Any]], Set[str]] = lambda arguments: OPTIONS,
+    check: Callable[[dict[str, Any]], None] = lambda arguments: None,
 ) -> Callable[_P, jax.Array]:
-    """A function with the signature of `reference`, which draws by `method`."""
+    """A function with the signature of `reference`, which draws by `method`.
+
+    Of the arguments by name, `static` picks those that are not arrays, and `check`
+    refuses bad values where they are known.
+    """
     name, signature = reference.__name__, inspect.signature(reference)
     positional = [n for n, p in signature.parameters.items() if p.kind < p.KEYWORD_ONLY]
+    optional = {n for n, p in signature.parameters.items() if p.default is None}
 
     def traced(key: Any, arrays: Any, options: Any, settings: Any) -> Any:
         return _sample(reference, method, key, arrays, dict(options))
@@ -79,14 +101,19 @@ def sampler(
 
     @functools.wraps(reference, assigned=("__name__", "__qualname__"))
     def sample(*args: Any, **kwargs: Any) -> Any:
-        arrays = dict(zip(positional, args), **kwargs)
-        if len(arrays) != len(args) + len(kwargs) or "key" not in arrays:
+        given = dict(zip(positional, args), **kwargs)
+        if len(given) != len(args) + len(kwargs) or "key" not in given:
             signature.bind(*args, **kwargs)  # Raises the usual TypeError.
-        key = typed_key(name, arrays.pop("key"))
-        options = tuple((n, _hashable(arrays.pop(n))) for n in _STATIC if n in arrays)
-        return compiled(key, arrays, options, _lanes.current_settings())
+        key = typed_key(name, given.pop("key"))
+        given = {n: x for n, x in given.items() if x is not None or n not in optional}
+        names = static(given)
+        options = tuple((n, _hashable(x)) for n, x in given.items() if n in names)
+        arrays = {n: x for n, x in given.items() if n not in names}
+        result = compiled(key, arrays, options, _lanes.current_settings())
+        check(given)
+        return result
 
-    sample.__doc__ = f"`jax.random.{name}`, on SIMD lanes. {note}"
+    sample.__doc__ = f"`jax.random.{name}`. {note}"
     return sample
 
 
@@ -106,14 +133,28 @@ def _sample(
     # JAX checks the call. The key is a stand-in, as JAX refuses some generators here.
     def checked(arrays: Any, **extra: Any) -> Any:
         stand_in = jax.random.key(0, impl="threefry2x32")
-        return reference(stand_in, **arrays, **options, **extra)
+        return reference(stand_in, **arrays, **(options | extra))
 
     with no_mesh():
         result = jax.eval_shape(checked, jax.tree.map(like, arrays))
 
     def run(key: Any, arrays: Any) -> Any:
         arrays = {name: jnp.asarray(x) for name, x in arrays.items()}
-        return method(Call(reference, key, arrays, options, result))
+        if not hasattr(result, "dtype"):  # Several streams of bits.
+            return reference(key, **arrays, **options)
+        wide = {
+            n: x.astype(np.float32) for n, x in arrays.items() if is_narrow(x.dtype)
+        }
+        dtype = {"dtype": np.float32} if is_narrow(options.get("dtype", float)) else {}
+        arrays, computed = arrays | wide, result
+        if wide or dtype:
+            with no_mesh(), jax.numpy_dtype_promotion("standard"):
+                check = functools.partial(checked, **dtype)
+                computed = jax.eval_shape(check, jax.tree.map(like, arrays))
+        call = Call(reference, key, arrays, options | dtype, computed, result.dtype)
+        with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+            drawn = method(call)
+        return drawn if drawn.dtype == result.dtype else drawn.astype(result.dtype)
 
     target = _result_sharding(checked, result, key, arrays, out_sharding)
     if not target.mesh.explicit_axes:

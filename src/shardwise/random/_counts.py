@@ -14,9 +14,11 @@ import numpy as np
 from jax import Array, lax
 
 from shardwise._generators.threefry import BoundThreefry2x32
+from shardwise.random._floats import near_one
 
 _block = BoundThreefry2x32().block
 
+BEYOND_ANY_COUNT = 1e30
 _LARGE_MEAN = 10
 # Inversion searches down from the far tail for uniforms below this.
 _TAIL = 2.0**-10
@@ -159,7 +161,8 @@ def _large_poisson(stream: Stream, mean: Array) -> tuple[Array, Array]:
 
 def poisson(index: Array, words: Array, mean: Array, *, dtype: Any) -> Array:
     """A count that saturates at the top of `dtype`, or -1 for an invalid mean."""
-    stream, valid = Stream(words, index), (mean >= 0) & (mean < np.inf)
+    stream, valid = Stream(words, index), mean >= 0
+    mean = jnp.minimum(mean, BEYOND_ANY_COUNT)
     is_large = valid & (mean >= _LARGE_MEAN)
     small = jnp.where(valid & ~is_large, mean, 0)
     whole, offset = lax.cond(
@@ -178,7 +181,7 @@ def _small_binomial(stream: Stream, n: Array, p: Array) -> Array:
     return _invert(stream, jnp.exp(n * jnp.log1p(-p)), lambda k: odds * (n - k + 1) / k)
 
 
-def _large_binomial(stream: Stream, n: Array, p: Array) -> Array:
+def _large_binomial(stream: Stream, n: Array, p: Array) -> tuple[Array, Array]:
     mean = n * p
     whole, root = jnp.floor(mean), jnp.sqrt(mean * (1 - p))
     part = mean - whole
@@ -198,35 +201,60 @@ def _large_binomial(stream: Stream, n: Array, p: Array) -> Array:
         return jnp.where((k >= 0) & (k <= n), both, np.nan)
 
     at_mode = log_mass(jnp.floor(part + p))
-    return whole + _reject(stream, hat, lambda offset: log_mass(offset) - at_mode)
+    return whole, _reject(stream, hat, lambda offset: log_mass(offset) - at_mode)
 
 
-def binomial(index: Array, words: Array, n: Array, p: Array) -> Array:
-    """A count as a float. Invalid parameters give NaN, and so does inf times zero."""
-    stream = Stream(words, index)
-    valid = (n >= 0) & (p >= 0) & (p <= 1)
-    usable, is_rare = valid & (n < np.inf), p < 0.5
-    trials = jnp.where(usable, jnp.floor(n), 0)
-    chance = jnp.where(usable, jnp.where(is_rare, p, 1 - p), 0)
+def _divide(stream: Stream, n: Array, p: Array, q: Array) -> tuple[Array, Array]:
+    """Successes and failures, in the dtype of `n`, whose chances are `p` and `q`.
+
+    The rarer of the two is drawn. Invalid parameters give NaN, as does inf times zero.
+    """
+    valid = (n >= 0) & (p >= 0) & (q >= 0)
+    usable, is_rare = valid & jnp.isfinite(n), p < 0.5
+    total = jnp.where(usable, jnp.floor(n), 0)
+    trials = total.astype(p.dtype)
+    chance = jnp.where(usable, jnp.where(is_rare, p, q), 0)
     is_large = trials * chance >= _LARGE_MEAN
     # Under `vmap` both methods run, so each is given parameters that it can finish.
     large = jnp.where(is_large, trials, 100), jnp.where(is_large, chance, 0.5)
-    count = lax.cond(
+    small = jnp.where(is_large, 0, trials), chance
+    whole, offset = lax.cond(
         is_large,
         lambda: _large_binomial(stream, *large),
-        lambda: _small_binomial(stream, jnp.where(is_large, 0, trials), chance),
+        lambda: (_small_binomial(stream, *small), jnp.zeros_like(chance)),
     )
-    endless = jnp.where(valid & (p > 0) & (p < 1), n, np.nan)
-    return jnp.where(usable, jnp.where(is_rare, count, trials - count), endless)
+    rare = whole.astype(n.dtype) + offset.astype(n.dtype)
+    endless = jnp.where(valid & (p > 0) & (q > 0), n, np.nan).astype(n.dtype)
+    successes = jnp.where(usable, jnp.where(is_rare, rare, total - rare), endless)
+    failures = jnp.where(usable, jnp.where(is_rare, total - rare, rare), endless)
+    return successes, failures
 
 
-def multinomial(index: Array, words: Array, n: Array, shares: Array) -> Array:
-    """Counts, given each category's share of what the earlier ones leave."""
+def binomial(index: Array, words: Array, n: Array, p: Array) -> Array:
+    """A count as a float."""
+    return _divide(Stream(words, index), n, p, 1 - p)[0]
 
-    def step(state: Any, share: Array) -> Any:
+
+def shares(p: Array) -> tuple[Array, Array]:
+    """The chances of each category and of all later ones, given no earlier one.
+
+    Taking the second from one would lose a rare category that follows a common one.
+    """
+    p = near_one(p)
+    onward = lax.cumsum(p, p.ndim - 1, reverse=True)
+    later = jnp.concatenate([onward[..., 1:], jnp.zeros_like(p[..., :1])], -1)
+    divisor = jnp.where(onward == 0, 1, onward)
+    others = jnp.where(onward == 0, 1, later / divisor)
+    return jnp.clip(p / divisor, 0, 1), jnp.clip(others, 0, 1)
+
+
+def multinomial(index: Array, words: Array, n: Array, p: Array, q: Array) -> Array:
+    """Counts in the dtype of `n`, given the categories' `shares`."""
+
+    def step(state: Any, chances: tuple[Array, Array]) -> Any:
         category, left = state
         own = _block(tuple(words), (np.uint32(0), category))
-        count = binomial(index, jnp.stack(own), left, share)
-        return (category + np.uint32(1), left - count), count
+        count, left = _divide(Stream(jnp.stack(own), index), left, *chances)
+        return (category + np.uint32(1), left), count
 
-    return lax.scan(step, (np.uint32(0), n), shares)[1]
+    return lax.scan(step, (np.uint32(0), n), (p, q))[1]

@@ -3,6 +3,9 @@
 The sampler is traced for a single value. Its jaxpr is then replayed with each request
 for random bits answered by the bits that the element would get in the large draw. So
 the arithmetic, the options and the settings are those of the installed JAX.
+
+A formula of our own takes its variates from a `Site`, and so is written once for a
+whole array and for one element.
 """
 
 import dataclasses
@@ -13,14 +16,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 from jax.extend.core import Literal
 
 from shardwise import _generators
 from shardwise._compat import open_jaxpr
 from shardwise._generators.threefry import BoundThreefry2x32
 from shardwise.random._draw import draw
-from shardwise.random._gamma import gamma
+
+# An element's position is a uint32, and some modes use two or four values for each.
+MOST_ELEMENTS = 2**30 - 1
 
 _GENERATORS = _generators.COUNTER_BASED | {"threefry2x32": BoundThreefry2x32()}
 
@@ -107,34 +112,70 @@ def element_of(sampler: Callable[..., Any], positions: Positions) -> Any:
                 return one(np.uint32(0))
             return [x.reshape(shape) for x in jax.vmap(one)(lax.iota(np.uint32, count))]
 
-        def random_gamma(key: Any, a: Any, *, log_space: bool, **_: Any) -> Any:
-            def one(local: Any, a: Any) -> Any:
-                own = _child(key, positions.of(index, local), a_size * positions.size)
-                return gamma(own, a, log_space)
-
-            a_size = np.size(a)
-            if not np.ndim(a):
-                return [one(np.uint32(0), a)]
-            columns = lax.iota(np.uint32, a_size), a.ravel()
-            return [lax.map(lambda both: one(*both), columns).reshape(a.shape)]
-
-        rules = {"random_bits": random_bits, "random_gamma": random_gamma}
-        return replay(sampler, rules)(*args)
+        return replay(sampler, {"random_bits": random_bits})(*args)
 
     return element
 
 
-def with_gammas_on_lanes(sampler: Callable[..., Any]) -> Any:
-    """A sampler of whole arrays, with only its rejection loops taken from XLA."""
+def has_positions(shape: tuple[int, ...]) -> bool:
+    """Whether `draw` can number the elements of this shape."""
+    known = all(isinstance(n, int) for n in shape)
+    return known and 0 < math.prod(shape) <= MOST_ELEMENTS
 
-    def random_gamma(key: Any, a: Any, *, log_space: bool, **_: Any) -> Any:
-        a = jnp.asarray(a)
-        if counter_based(key):
-            element = lambda i, key, a: gamma(_child(key, i, size), a, log_space)
-        else:
-            element = lambda i, key, a: gamma(key, a, log_space)
-            key = jax.random.split(key, a.size).reshape(a.shape)
-        size = a.size
-        return [draw(element, a.shape, [key, a])]
 
-    return replay(sampler, {"random_gamma": random_gamma})
+# One variate, from a key of its own and a parameter.
+Variate = Callable[[Array, Array], Array]
+
+
+@dataclasses.dataclass(frozen=True)
+class Whole:
+    """All the elements of a draw at once."""
+
+    shape: tuple[int, ...]
+
+    @property
+    def index(self) -> Array:
+        return lax.iota(np.uint32, math.prod(self.shape)).reshape(self.shape)
+
+    def draw(self, sampler: Callable[..., Array], key: Array, **options: Any) -> Array:
+        """What one of JAX's samplers gives here."""
+        return sampler(key, shape=self.shape, **options)
+
+    def each(self, variate: Variate, key: Array, a: Array) -> Array:
+        """A variate for each element, with the key split among them as JAX does."""
+        size, numbered = math.prod(self.shape), has_positions(self.shape)
+        if numbered and counter_based(key):
+            element = lambda i, key, a: variate(_child(key, i, size), a)
+            return draw(element, self.shape, [key, a])
+        keys = jax.random.split(key, size)
+        if numbered:
+            element = lambda i, key, a: variate(key, a)
+            return draw(element, self.shape, [keys.reshape(self.shape), a])
+        a = jnp.broadcast_to(a, self.shape).ravel()
+        return jax.vmap(variate)(keys, a).reshape(self.shape)
+
+
+@dataclasses.dataclass(frozen=True)
+class Element:
+    """One element of a draw, or one row of `shape`. Its methods are `Whole`'s."""
+
+    index: Array
+    positions: Positions
+    shape: tuple[int, ...] = ()
+
+    def draw(self, sampler: Callable[..., Array], key: Array, **options: Any) -> Array:
+        own = lambda key: sampler(key, shape=self.shape, **options)
+        return element_of(own, self.positions)(self.index, key)
+
+    def each(self, variate: Variate, key: Array, a: Array) -> Array:
+        size = self.positions.size * self.positions.width
+
+        def one(column: Any, a: Array) -> Array:
+            return variate(_child(key, self.positions.of(self.index, column), size), a)
+
+        if not self.shape:
+            return one(np.uint32(0), a)
+        return lax.map(lambda both: one(*both), (lax.iota(np.uint32, a.size), a))
+
+
+Site = Whole | Element

@@ -17,6 +17,7 @@ from jax.interpreters import mlir
 
 from shardwise import _lanes
 from shardwise._compat import no_mesh, partitioned_devices
+from shardwise.random._keys import is_key, is_rbg
 
 # Below this, every device makes the whole draw sooner than they could exchange parts.
 _WORTH_SHARING = 4096
@@ -74,6 +75,13 @@ class _Flat:
     def shaped(self, results: Sequence[Any]) -> list[Any]:
         return [x.reshape(*self.shape, *x.shape[1:]) for x in results]
 
+    def own(self, number: jax.Array, rows: Sequence[jax.Array]) -> list[jax.Array]:
+        """What `at` takes for the element in row `number` of the mapped operands."""
+        return [
+            lax.dynamic_index_in_dim(x, number, keepdims=False) if mapped else x
+            for x, mapped in zip(rows, self.mapped)
+        ]
+
     def at(self, position: Any, *rows: Any) -> list[Any]:
         """One element, given its own row of mapped operands and all of the others."""
         values = [
@@ -106,11 +114,7 @@ def in_sequence(*operands: Any, element: Any, shape: Any, batch: int, **_: Any) 
         return [jnp.zeros((*shape, *a.shape), a.dtype) for a in element.out_avals]
 
     def step(position: Any, _: None) -> Any:
-        own = [
-            lax.dynamic_index_in_dim(x, position, keepdims=False) if mapped else x
-            for x, mapped in zip(rows, flat.mapped)
-        ]
-        return position + np.uint32(1), flat.at(position, *own)
+        return position + np.uint32(1), flat.at(position, *flat.own(position, rows))
 
     return flat.shaped(lax.scan(step, np.uint32(0), length=flat.total)[1])
 
@@ -130,8 +134,12 @@ def _on_device(flat: _Flat, use_lanes: bool, count: int, first: Any, *rows: Any)
         if not (_lanes.too_large(jaxpr) or any(map(_lanes.obstacle, jaxpr.eqns))):
             mapped = [False, *flat.mapped]
             return _lanes.run_kernel(jaxpr, [first, *rows], mapped, count)[0]
+    numbers = lax.iota(np.uint32, count)
+    if any(is_key(x) and is_rbg(x) for x in rows):
+        # Under `vmap`, every element would draw from the first one's key.
+        return lax.map(lambda i: flat.at(first + i, *flat.own(i, rows)), numbers)
     axes = [0 if mapped else None for mapped in flat.mapped]
-    return jax.vmap(flat.at, (0, *axes))(first + lax.iota(np.uint32, count), *rows)
+    return jax.vmap(flat.at, (0, *axes))(first + numbers, *rows)
 
 
 def _on_devices(flat: _Flat, run: Callable[..., Any], mesh: Any, rows: Any) -> Any:

@@ -1,12 +1,13 @@
 """One gamma variate by Marsaglia and Tsang's method (2000), with JAX's use of keys."""
 
-import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+
+from shardwise.random._spare import spare_uniform
 
 # JAX annotates a `dtype` parameter that the function does not take.
 _gamma_grad: Any = lax.random_gamma_grad
@@ -42,35 +43,88 @@ def _cube(key: jax.Array, mode: jax.Array) -> jax.Array:
     return lax.while_loop(lambda state: state[2], attempt, start)[1]
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
-def gamma(key: jax.Array, a: jax.Array, log_space: bool) -> jax.Array:
-    """A variate of shape `a`, or its logarithm."""
+def _parts(key: jax.Array, a: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """A small shape is raised by one, and the variate scaled by a uniform ** (1 / a).
+
+    Returns the mode, its factor, and the key of that uniform.
+    """
     key, boost_key = jax.random.split(key)
-    # A small shape is raised by one, and the variate scaled by a uniform ** (1 / a).
-    is_large = a >= 1
-    mode = jnp.where(is_large, a, a + 1) - 1 / 3
-    cube = _cube(key, mode)
-    if log_space:
+    mode = jnp.where(a >= 1, a, a + 1) - 1 / 3
+    return mode, _cube(key, mode), boost_key
 
-        def log_scale() -> jax.Array:
-            log_u = -jax.random.exponential(boost_key, (), mode.dtype)
-            return jnp.where(log_u == 0, 0, log_u * (1 / a))
 
-        unscaled = jnp.log(mode) + jnp.log(cube)
-        return lax.cond(is_large, lambda: unscaled, lambda: unscaled + log_scale())
+def _log_in_last_step(key: jax.Array, dtype: np.dtype) -> jax.Array:
+    """The log of a uniform that rounds to one. A tiny shape's whole mass lies there."""
+    return spare_uniform(key, np.uint32(0), dtype) * -jnp.finfo(dtype).eps
+
+
+def unit(a: jax.Array) -> jax.Array:
+    """What `log_ratio` measures a variate by."""
+    return jnp.where(a >= 1, a, 1)
+
+
+@jax.custom_jvp
+def gamma(key: jax.Array, a: jax.Array) -> jax.Array:
+    """A variate of shape `a`."""
+    mode, cube, key = _parts(key, a)
 
     def scale() -> jax.Array:
-        return (1 - jax.random.uniform(boost_key, (), mode.dtype)) ** (1 / a)
+        u = jax.random.uniform(key, (), a.dtype)
+        last = jnp.exp(_log_in_last_step(key, a.dtype) * (1 / a))
+        return jnp.where(u == 0, last, (1 - u) ** (1 / a))
 
-    return lax.cond(is_large, lambda: mode * cube, lambda: mode * cube * scale())
+    return lax.cond(a >= 1, lambda: mode * cube, lambda: mode * cube * scale())
+
+
+@jax.custom_jvp
+def log_ratio(key: jax.Array, a: jax.Array) -> jax.Array:
+    """log(gamma(key, a) / unit(a)).
+
+    It neither underflows for a small shape nor loses a huge one's narrow spread.
+    """
+    mode, cube, key = _parts(key, a)
+    unscaled = jnp.log(cube * jnp.where(a >= 1, 1 - (1 / 3) / a, mode))
+
+    def log_scale() -> jax.Array:
+        log_u = -jax.random.exponential(key, (), a.dtype)
+        return jnp.where(log_u == 0, _log_in_last_step(key, a.dtype), log_u) * (1 / a)
+
+    return lax.cond(a >= 1, lambda: unscaled, lambda: unscaled + log_scale())
+
+
+def _slope(a: jax.Array, log: jax.Array) -> jax.Array:
+    """`unit(a)` times the derivative of `log_ratio` by `a`, at a fixed quantile."""
+    info = jnp.finfo(a.dtype)
+    x = unit(a) * jnp.exp(log)
+    is_large, is_small = a > (256 if info.bits == 32 else 1e5), x < info.eps
+    # JAX's series serves in between. It cancels for large shapes, and needs x itself.
+    usual = ~(is_large | is_small)
+    b, y = jnp.where(usual, a, 1), jnp.where(usual, x, 1)
+    by_series = _gamma_grad(b, y) / y * unit(b) - (b >= 1).astype(a.dtype)
+    # From Temme's uniform expansion of the quantile, to within about 1 / a**2.
+    large = log * (log / 12 - 0.5) - log**4 / 720 + (2 - log) / (12 * a)
+    # Near zero the distribution function is x**a / Gamma(a + 1).
+    small = (lax.digamma(a + 1) - log - jnp.log(unit(a))) / jnp.minimum(a, 1)
+    # Kept finite, since what has underflowed downstream multiplies it by zero.
+    small = jnp.minimum(small - (a >= 1).astype(a.dtype), info.max)
+    slope = jnp.where(usual, by_series, jnp.where(is_large, large, small))
+    return jnp.where(a < 0, np.nan, slope)
+
+
+_Pair = tuple[jax.Array, jax.Array]
+
+
+@log_ratio.defjvp
+def _log_ratio_jvp(primals: _Pair, tangents: _Pair) -> _Pair:
+    key, a = primals
+    log = log_ratio(key, a)
+    return log, tangents[1] * (_slope(a, log) / unit(a))
 
 
 @gamma.defjvp
-def _implicit_derivative(log_space: bool, primals: Any, tangents: Any) -> Any:
+def _gamma_jvp(primals: _Pair, tangents: _Pair) -> _Pair:
     key, a = primals
-    result = gamma(key, a, log_space)
-    if not log_space:
-        return result, tangents[1] * _gamma_grad(a, result)
-    x = jnp.exp(result)
-    x = jnp.where(x == 0, jnp.finfo(x.dtype).tiny, x)
-    return result, tangents[1] * (_gamma_grad(a, x) / x)
+    x = gamma(key, a)
+    ratio = jnp.where(a == np.inf, 1, x / unit(a))
+    slope = _slope(a, jnp.log(jnp.where(x == 0, 1, ratio)))
+    return x, tangents[1] * (ratio * (slope + (a >= 1).astype(a.dtype)))

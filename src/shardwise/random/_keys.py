@@ -25,6 +25,11 @@ def is_key(value: Any) -> bool:
     return dtype is not None and is_key_dtype(dtype)
 
 
+def is_rbg(key: jax.Array) -> bool:
+    """Whether a typed key draws from XLA's generator."""
+    return _generators.name_of(key) in ("rbg", "unsafe_rbg")
+
+
 def typed_key(sampler: str, key: Any) -> jax.Array:
     """One key, typed or raw, as a typed key."""
     if not is_key(key):

@@ -3,147 +3,304 @@
 import dataclasses
 import functools
 import math
+from collections.abc import Callable, Set
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
+from jax.core import Tracer
 
-from shardwise import _generators, _lanes
-from shardwise.random import _counts
-from shardwise.random._calls import Call, sampler
+from shardwise import _lanes
+from shardwise.random import (
+    _continuous,
+    _counts,
+    _discrete,
+    _from_gammas,
+    _truncated,
+    _weighted,
+)
+from shardwise.random._calls import OPTIONS, Call, Method, sampler
 from shardwise.random._draw import draw
 from shardwise.random._elements import (
+    MOST_ELEMENTS,
+    Element,
     Positions,
+    Whole,
     counter_based,
     element_of,
-    with_gammas_on_lanes,
+    has_positions,
 )
+from shardwise.random._floats import nudge
+from shardwise.random._keys import is_rbg
 
 # For fewer values than this, compiling a kernel for a sampler with no loop never pays.
 _SMALL = 4096
-# An element's position is a uint32, and some modes use two or four values for each.
-_LARGE = 2**30 - 1
 # A lane makes a whole row of categories if there are enough rows, and not too long.
 _FEWEST_ROWS, _LONGEST_ROW = 256, 1024
+# The most Gumbel variates to hold at once for draws that share their logits.
+_MOST_NOISE = 2**24
+
+# A function of a site, a key and parameters.
+Formula = Callable[..., Array]
 
 
-def _is_rbg(key: Any) -> bool:
-    return _generators.name_of(key) in ("rbg", "unsafe_rbg")
-
-
-def _stays_with_jax(call: Call) -> bool:
-    """Whether lanes cannot make this draw, or it is not one of the exact methods."""
-    arrays = [*jax.tree.leaves(call.result), *call.arrays.values()]
-    narrow = any(
-        jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize < 4 for x in arrays
-    )
+def _has_lanes(key: Array, shape: tuple[int, ...]) -> bool:
+    """Whether a kernel can make each element of a draw by itself."""
     return (
-        narrow
-        or _is_rbg(call.key)
-        or call.options.get("method", "exact") != "exact"
-        or call.options.get("num_streams") is not None
-        or not all(isinstance(n, int) for n in call.result.shape)
-        or not 0 < call.result.size <= _LARGE
-        or jax.default_backend() != "cpu"
-        or _lanes.unsupported_platform() is not None
+        counter_based(key) is not None
+        and has_positions(shape)
+        and jax.default_backend() == "cpu"
+        and _lanes.unsupported_platform() is None
     )
 
 
-def _by_element(call: Call) -> Any:
-    element = element_of(call.jax_sampler(shape=()), Positions(call.result.size))
-    return draw(element, call.result.shape, call.operands)
+def _evaluate(
+    formula: Formula,
+    key: Array,
+    shape: tuple[int, ...],
+    *values: Array,
+    fewest: int = _SMALL,
+) -> Array:
+    """A formula on lanes, if it has at least `fewest` elements, or else by XLA."""
+    size = math.prod(shape)
+    if not _has_lanes(key, shape) or size < fewest:
+        return formula(Whole(shape), key, *values)
+    element = lambda index, *args: formula(Element(index, Positions(size)), *args)
+    return draw(element, shape, [key, *values])
 
 
-def _suits_elements(call: Call) -> bool:
-    """Whether to use lanes for a sampler that takes a fixed number of random bits."""
-    return (
-        not _stays_with_jax(call)
-        and call.result.size >= _SMALL
-        and counter_based(call.key) is not None
-        # `uniform` accepts bounds with extra axes of length one.
-        and all(x.ndim <= call.result.ndim for x in call.arrays.values())
+def _direct(call: Call) -> Array:
+    """JAX's own arithmetic, on lanes."""
+    shape, size = call.result.shape, call.result.size
+    if "order" in call.options or not _has_lanes(call.key, shape) or size < _SMALL:
+        return call.by_jax()
+    element = element_of(call.jax_sampler(shape=()), Positions(size))
+    return draw(element, shape, call.operands)
+
+
+def _by_xla(formula: Formula, *names: str) -> Method:
+    return lambda call: formula(
+        Whole(call.result.shape), call.key, *call.floats(*names)
     )
 
 
-def _direct(call: Call) -> Any:
-    return _by_element(call) if _suits_elements(call) else call.by_jax()
+def _beside(bound: Array, towards: float, call: Call) -> Array:
+    """The neighbour of a bound among the values of the result's final dtype."""
+    rounded = lax.stop_gradient(bound).astype(call.final)
+    if not np.isinf(np.asarray(towards, call.final)):  # Some float8s have no infinity.
+        towards = math.copysign(jnp.finfo(call.final).max, towards)
+    return jnp.nextafter(rounded, np.asarray(towards, call.final)).astype(bound.dtype)
 
 
-def _truncated_normal(call: Call) -> Any:
-    if not _suits_elements(call) or call.options.get("mode", "low") != "low":
+def _uniform(call: Call) -> Array:
+    if not call.arrays and call.final == call.dtype:
         return _direct(call)
-    dtype, root = call.result.dtype, math.sqrt(2)
-    bounds = [call.arrays[name].astype(dtype) for name in ("lower", "upper")]
+    shape = call.result.shape
+    bounds = call.arrays.get("minval", 0), call.arrays.get("maxval", 1)
+    # JAX accepts bounds with extra axes of length one.
+    low, high = (
+        jnp.asarray(x, call.dtype).reshape(
+            np.shape(x)[max(np.ndim(x) - len(shape), 0) :]
+        )
+        for x in bounds
+    )
+    least = lax.stop_gradient(low)
+    most = jnp.maximum(_beside(high, -np.inf, call), least)
+    return _evaluate(_continuous.uniform, call.key, shape, low, high, least, most)
 
-    def one(key: Any, first: Any, last: Any, least: Any, most: Any) -> Any:
-        x = root * lax.erf_inv(jax.random.uniform(key, (), dtype, first, last))
-        return jnp.clip(x, least, most)
+
+def _truncated_normal(call: Call) -> Array:
+    lower, upper = call.floats("lower", "upper")
+    least, most = _beside(lower, np.inf, call), _beside(upper, -np.inf, call)
+    most = jnp.where(lower <= upper, jnp.maximum(most, lax.stop_gradient(lower)), most)
+    if call.options.get("mode", "low") != "low":
+        key = jax.random.clone(call.key)
+        x = _truncated.beyond_high_mode(key, call.by_jax(), lower, upper)
+        return nudge(x, least, most)
+
+    def inside(*args: Any) -> Array:
+        return nudge(_truncated.truncated_normal(*args[:-2]), *args[-2:])
 
     # In a tail, the last bit of a bound's `erf` moves every draw, so XLA computes it.
-    levels = [lax.erf(bound / root) for bound in bounds]
-    lower, upper = map(lax.stop_gradient, bounds)
-    inside = jnp.nextafter(lower, np.inf), jnp.nextafter(upper, -np.inf)
-    operands = [call.key, *levels, *inside]
-    return draw(
-        element_of(one, Positions(call.result.size)), call.result.shape, operands
+    values = lower, upper, *_truncated.levels(lower, upper), least, most
+    return _evaluate(inside, call.key, call.result.shape, *values)
+
+
+def _weibull_min(call: Call) -> Array:
+    # JAX shares one uniform among all the parameters that `shape` does not cover.
+    return call.jax_sampler(shape=call.result.shape)(*call.operands)
+
+
+def _rademacher(call: Call) -> Array:
+    if call.final == np.bool_ or jnp.issubdtype(call.final, jnp.unsignedinteger):
+        raise ValueError(
+            f"`rademacher` draws -1 and 1, but `dtype` is {call.final}, which cannot "
+            "hold -1. Choose a signed or a floating dtype, or use `bernoulli`."
+        )
+    return call.by_jax()
+
+
+def _bernoulli(call: Call) -> Array:
+    if "p" not in call.arrays or call.options.get("mode", "low") != "low":
+        return _direct(call)
+    p = lax.stop_gradient(call.arrays["p"])
+    return _evaluate(_discrete.bernoulli, call.key, call.result.shape, p)
+
+
+def _integers(key: Array, low: Array, high: Array, result: Any) -> Array:
+    bounds = _discrete.integer_range(low, high, result.dtype)
+    formula = lambda *args: _discrete.randint(*args).astype(result.dtype)
+    return _evaluate(formula, key, result.shape, *bounds)
+
+
+def _randint(call: Call) -> Array:
+    return _integers(
+        call.key, call.arrays["minval"], call.arrays["maxval"], call.result
     )
 
 
-def _from_gammas(call: Call) -> Any:
-    if _stays_with_jax(call):
-        return call.by_jax()
-    if counter_based(call.key):
-        return _by_element(call)
-    return with_gammas_on_lanes(call.jax_sampler())(*call.operands)
+def _inexact(x: Array) -> Array:
+    """A parameter of a discrete distribution, as the float that JAX makes of it."""
+    return lax.stop_gradient(jnp.true_divide(x, 1))
 
 
-def _suits_rows(call: Call, rows: int, width: int) -> bool:
-    fits = rows >= _FEWEST_ROWS and width <= _LONGEST_ROW
-    return fits and counter_based(call.key) is not None
+def _geometric(call: Call) -> Array:
+    site, p = Whole(call.result.shape), _inexact(call.arrays["p"])
+    return _discrete.geometric(site, call.key, p, dtype=call.result.dtype)
 
 
-def _dirichlet(call: Call) -> Any:
-    if _stays_with_jax(call):
-        return call.by_jax()
+def _of_gammas(formula: Formula, *names: str) -> Method:
+    def method(call: Call) -> Array:
+        if call.options.get("method", "exact") != "exact":
+            return call.by_jax()
+        values = call.floats(*names)
+        return _evaluate(formula, call.key, call.result.shape, *values, fewest=1)
+
+    return method
+
+
+def _ball(call: Call) -> Array:
+    p = jnp.asarray(call.arrays.get("p", 2), call.dtype)
+    return _from_gammas.ball(Whole(call.result.shape), call.key, p)
+
+
+def _suits_rows(rows: int, width: int) -> bool:
+    return rows >= _FEWEST_ROWS and width <= _LONGEST_ROW
+
+
+def _dirichlet(call: Call) -> Array:
     *shape, width = call.result.shape
-    rows = math.prod(shape)
-    in_steps = with_gammas_on_lanes(call.jax_sampler())
-    if not _suits_rows(call, rows, width):
-        return in_steps(*call.operands)
+    rows, (alpha,) = math.prod(shape), call.floats("alpha")
+    in_steps = functools.partial(_from_gammas.dirichlet, Whole(call.result.shape))
+    if not (_has_lanes(call.key, call.result.shape) and _suits_rows(rows, width)):
+        return in_steps(call.key, alpha)
+
+    def row(index: Array, key: Array, alpha: Array) -> Array:
+        site = Element(index, Positions(rows, width), (width,))
+        return _from_gammas.dirichlet(site, key, alpha)
 
     @jax.custom_jvp
-    def by_row(*operands: Any) -> Any:
-        element = element_of(call.jax_sampler(shape=()), Positions(rows, width))
-        return draw(element, tuple(shape), operands, ranks=[0, 1])
+    def by_row(*operands: Array) -> Array:
+        return draw(row, tuple(shape), operands, ranks=[0, 1])
 
     # `draw` differentiates by scalars only.
     by_row.defjvp(functools.partial(jax.jvp, in_steps))
-    return by_row(*call.operands)
+    return by_row(call.key, alpha)
 
 
-def _categorical(call: Call) -> Any:
-    if _stays_with_jax(call) or not call.options.get("replace", True):
+def _noise(call: Call, logits: Array) -> Formula:
+    mode = call.options.get("mode")
+    return functools.partial(_weighted.gumbel_noise, dtype=logits.dtype, mode=mode)
+
+
+def _categorical(call: Call) -> Array:
+    key, logits = call.key, lax.stop_gradient(call.arrays["logits"])
+    shape, size, noise = call.result.shape, call.result.size, _noise(call, logits)
+    axis = call.options.get("axis", -1) % logits.ndim - logits.ndim
+    rows, width = jnp.moveaxis(logits, axis, -1), logits.shape[axis]
+    if not call.options.get("replace", True):
+        count = math.prod(shape[: len(shape) + 1 - logits.ndim])
+        moved = jnp.moveaxis(noise(Whole(logits.shape), key), axis, -1)
+        return jnp.moveaxis(_weighted.best_few(moved, rows, count), -1, 0).reshape(
+            shape
+        )
+    split = len(shape) + 1 + axis
+    full = (*shape[:split], width, *shape[split:])
+    # JAX's noise has a value for each category of each draw.
+    bulky = isinstance(size * width, int) and size * width > max(
+        _MOST_NOISE, logits.size
+    )
+    if bulky and (size * width > MOST_ELEMENTS or not counter_based(key)):
+        return _weighted.rows_by_inversion(key, rows, shape)
+    on_lanes = _has_lanes(key, full) and size * width >= _SMALL
+    if on_lanes and (bulky or _suits_rows(size, width)):
+        positions = Positions(size, width, math.prod(shape[split:]))
+
+        def one(index: Array, key: Array, row: Array) -> Array:
+            site = Element(index, positions, (width,))
+            return _weighted.best(noise(site, key), row, -1)
+
+        return draw(one, shape, [key, rows], ranks=[0, 1])
+    return _weighted.best(_evaluate(noise, key, full), logits, axis)
+
+
+def _choice(call: Call) -> Array:
+    key, items, p = call.key, call.arrays.get("a"), call.arrays.get("p")
+    shape, replace = call.options.get("shape", ()), call.options.get("replace", True)
+    if math.prod(shape) == 0 or (p is None and not replace):
         return call.by_jax()
-    logits, shape = call.arrays["logits"], call.result.shape
-    axis = call.options.get("axis", -1) % logits.ndim
-    width, split = logits.shape[axis], len(shape) + 1 - logits.ndim + axis
-    if not _SMALL <= call.result.size * width <= _LARGE:
-        return call.by_jax()
-    if _suits_rows(call, call.result.size, width):
-        positions = Positions(call.result.size, width, math.prod(shape[split:]))
-        element = element_of(call.jax_sampler(shape=(), axis=-1), positions)
-        rows = jnp.moveaxis(logits, axis, -1)
-        return draw(element, shape, [call.key, rows], ranks=[0, 1])
-    full = jax.ShapeDtypeStruct((*shape[:split], width, *shape[split:]), logits.dtype)
-    options = {
-        "shape": full.shape,
-        "dtype": full.dtype,
-        "mode": call.options.get("mode"),
-    }
-    noise = _direct(Call(jax.random.gumbel, call.key, {}, options, full))
-    return jnp.argmax(noise + jnp.broadcast_to(logits, full.shape), split)
+    axis = call.options.get("axis", 0)
+    count = int(call.options["a"]) if items is None else items.shape[axis]
+    if p is None:
+        result = jax.ShapeDtypeStruct(shape, jax.dtypes.canonicalize_dtype(int))
+        picks = _integers(key, jnp.asarray(0), jnp.asarray(count), result)
+    elif replace:
+        picks = _weighted.by_inversion(key, _inexact(p), shape)
+    else:
+        logits = jnp.log(_inexact(p))
+        noise = _noise(call, logits)(Whole(logits.shape), key)
+        picks = _weighted.best_few(noise, logits, math.prod(shape)).reshape(shape)
+    if items is None:
+        return picks
+    # Past the end, `take` gives NaN or an extreme integer.
+    return jnp.take(items, jnp.where(picks < 0, count, picks), axis)
+
+
+def _choices_options(arguments: dict[str, Any]) -> Set[str]:
+    """A scalar `a` is the number of items."""
+    return OPTIONS | {"a"} if np.ndim(arguments.get("a", 0)) == 0 else OPTIONS
+
+
+def _require_enough(name: str, possible: np.ndarray, needed: int) -> None:
+    if (possible < needed).any():
+        raise ValueError(
+            f"This draw needs {needed} or more items whose chance is above zero, but "
+            f"`{name}` gives only {possible.min()}. Draw fewer, or weight more items."
+        )
+
+
+def _check_choice(arguments: dict[str, Any]) -> None:
+    if "p" not in arguments or isinstance(arguments["p"], Tracer):
+        return
+    p, draws = np.asarray(arguments["p"]), math.prod(arguments.get("shape", ()))
+    if not (p >= 0).all():
+        raise ValueError(
+            f"`p` of `choice` must hold weights of zero or more, but has {p.min()}. "
+            "For log-probabilities, use `categorical`."
+        )
+    needed = min(draws, 1) if arguments.get("replace", True) else draws
+    _require_enough("p", np.asarray((p > 0).sum()), needed)
+
+
+def _check_categorical(arguments: dict[str, Any]) -> None:
+    if arguments.get("replace", True) or isinstance(arguments["logits"], Tracer):
+        return
+    logits = np.asarray(arguments["logits"])
+    possible = (logits != -np.inf).sum(arguments.get("axis", -1))
+    shape = arguments.get("shape", possible.shape)
+    _require_enough("logits", possible, math.prod(shape[: len(shape) - possible.ndim]))
 
 
 def _count_operands(call: Call, *parameters: Any) -> list[Any]:
@@ -159,69 +316,112 @@ def _count_operands(call: Call, *parameters: Any) -> list[Any]:
     return [words, *(lax.stop_gradient(x).astype(dtype) for x in parameters)]
 
 
-def _poisson(call: Call) -> Any:
+def _poisson(call: Call) -> Array:
+    mean = call.arrays["lam"]
     if call.options.get("method", "exact") != "exact":
-        return call.by_jax()
+        return call.jax_sampler()(call.key, jnp.minimum(mean, _counts.BEYOND_ANY_COUNT))
     element = functools.partial(_counts.poisson, dtype=call.result.dtype)
-    operands = _count_operands(call, call.arrays["lam"])
-    return draw(element, call.result.shape, operands, ranks=[1, 0])
+    return draw(element, call.result.shape, _count_operands(call, mean), ranks=[1, 0])
 
 
-def _by_jax_without_hanging(call: Call, p: Any) -> Any:
-    """JAX's loop never ends for infinitely many trials with a certain outcome."""
+def _jaxs_for_rbg(call: Call, ours: Array, categories: int) -> Array:
+    """An rbg key keeps JAX's counts, except where many trials make them inexact."""
+    if not is_rbg(call.key):
+        return ours
     n = call.arrays["n"]
-    if jnp.issubdtype(n.dtype, jnp.floating):
-        n, p = jnp.broadcast_arrays(n, p)
-        n = jnp.where(jnp.isinf(n) & ((p == 0) | (p == 1)), np.nan, n)
-    return dataclasses.replace(call, arrays=call.arrays | {"n": n}).by_jax()
+    few = n.astype(np.float32) < 2**16
+    arrays = call.arrays | {"n": jnp.where(few, n, 0)}
+    jaxs = dataclasses.replace(call, key=jax.random.clone(call.key), arrays=arrays)
+    return jnp.where(few.reshape(few.shape + (1,) * categories), jaxs.by_jax(), ours)
 
 
-def _binomial(call: Call) -> Any:
-    if _is_rbg(call.key):
-        return _by_jax_without_hanging(call, call.arrays["p"])
+def _binomial(call: Call) -> Array:
     element = lambda *args: _counts.binomial(*args).astype(call.result.dtype)
     operands = _count_operands(call, call.arrays["n"], call.arrays["p"])
-    return draw(element, call.result.shape, operands, ranks=[1, 0, 0])
+    counts = draw(element, call.result.shape, operands, ranks=[1, 0, 0])
+    return _jaxs_for_rbg(call, counts, categories=0)
 
 
-def _shares(p: Any) -> Any:
-    """Each category's chance, given that the outcome is none of those before it."""
-    onward = lax.cumsum(p, p.ndim - 1, reverse=True)
-    return jnp.clip(p / jnp.where(onward == 0, 1, onward), 0, 1)
-
-
-def _multinomial(call: Call) -> Any:
-    n, p = call.arrays["n"], call.arrays["p"]
+def _multinomial(call: Call) -> Array:
+    trials, p, dtype = call.arrays["n"], call.arrays["p"], call.result.dtype
     p = jnp.broadcast_to(p, (*p.shape[:-1], call.result.shape[-1]))
-    if _is_rbg(call.key):
-        return _by_jax_without_hanging(call, _shares(p)[..., 0])
-    element = lambda *args: _counts.multinomial(*args).astype(call.result.dtype)
-    words, n, p = _count_operands(call, n, p)
-    return draw(
-        element, call.result.shape[:-1], [words, n, _shares(p)], ranks=[1, 0, 1]
-    )
+    words, n, p = _count_operands(call, trials, p)
+    whole = jnp.issubdtype(dtype, jnp.integer)
+    if whole and trials.dtype in (np.int32, np.int64):
+        n = trials  # Floats would not add up to it.
+
+    def element(*args: Array) -> Array:
+        counts = _counts.multinomial(*args)
+        return _discrete.saturated(counts, dtype) if whole else counts.astype(dtype)
+
+    operands = [words, n, *_counts.shares(p)]
+    counts = draw(element, call.result.shape[:-1], operands, ranks=[1, 0, 1, 1])
+    return _jaxs_for_rbg(call, counts, categories=1)
 
 
-_EQUAL = "The values equal JAX's."
-_CLOSE = "The values agree with JAX's to rounding."
-_OWN = "The distribution is JAX's, but the values are not."
+_EQUAL = "The values are JAX's wherever JAX's distribution is right."
+_CLOSE = "The values agree with JAX's to rounding wherever its distribution is right."
+_OWN = "The distribution is the same, but the values are not JAX's."
 
-bits = sampler(jax.random.bits, _direct, _EQUAL)
-randint = sampler(jax.random.randint, _direct, _EQUAL)
-uniform = sampler(jax.random.uniform, _direct, _EQUAL)
-bernoulli = sampler(jax.random.bernoulli, _direct, _EQUAL)
+bits = sampler(jax.random.bits, _direct, "The values are JAX's.")
+uniform = sampler(jax.random.uniform, _uniform, _EQUAL)
 normal = sampler(jax.random.normal, _direct, _CLOSE)
 truncated_normal = sampler(jax.random.truncated_normal, _truncated_normal, _CLOSE)
 exponential = sampler(jax.random.exponential, _direct, _CLOSE)
+
+randint = sampler(jax.random.randint, _randint, _EQUAL)
+bernoulli = sampler(jax.random.bernoulli, _bernoulli, _EQUAL)
+rademacher = sampler(jax.random.rademacher, _rademacher, _EQUAL)
+geometric = sampler(jax.random.geometric, _geometric, _EQUAL)
 categorical = sampler(
-    jax.random.categorical, _categorical, "Only near-ties can differ."
+    jax.random.categorical, _categorical, _CLOSE, check=_check_categorical
 )
-gamma = sampler(jax.random.gamma, _from_gammas, _CLOSE)
-loggamma = sampler(jax.random.loggamma, _from_gammas, _CLOSE)
-beta = sampler(jax.random.beta, _from_gammas, _CLOSE)
-chisquare = sampler(jax.random.chisquare, _from_gammas, _CLOSE)
-t = sampler(jax.random.t, _from_gammas, _CLOSE)
+choice = sampler(jax.random.choice, _choice, _CLOSE, _choices_options, _check_choice)
+
+gamma = sampler(jax.random.gamma, _of_gammas(_from_gammas.gamma, "a"), _CLOSE)
+loggamma = sampler(jax.random.loggamma, _of_gammas(_from_gammas.loggamma, "a"), _CLOSE)
+beta = sampler(jax.random.beta, _of_gammas(_from_gammas.beta, "a", "b"), _CLOSE)
+chisquare = sampler(
+    jax.random.chisquare, _of_gammas(_from_gammas.chisquare, "df"), _CLOSE
+)
+t = sampler(jax.random.t, _of_gammas(_from_gammas.t, "df"), _CLOSE)
+f = sampler(jax.random.f, _of_gammas(_from_gammas.f, "dfnum", "dfden"), _CLOSE)
+generalized_normal = sampler(
+    jax.random.generalized_normal,
+    _of_gammas(_from_gammas.generalized_normal, "p"),
+    _CLOSE,
+)
 dirichlet = sampler(jax.random.dirichlet, _dirichlet, _CLOSE)
+ball = sampler(jax.random.ball, _ball, _CLOSE, lambda _: OPTIONS | {"d"})
+
 poisson = sampler(jax.random.poisson, _poisson, _OWN)
 binomial = sampler(jax.random.binomial, _binomial, _OWN)
 multinomial = sampler(jax.random.multinomial, _multinomial, _OWN)
+
+triangular = sampler(
+    jax.random.triangular,
+    _by_xla(_continuous.triangular, "left", "mode", "right"),
+    _CLOSE,
+    lambda _: OPTIONS - {"mode"},
+)
+wald = sampler(jax.random.wald, _by_xla(_continuous.wald, "mean"), _EQUAL)
+rayleigh = sampler(jax.random.rayleigh, _by_xla(_continuous.rayleigh, "scale"), _EQUAL)
+weibull_min = sampler(jax.random.weibull_min, _weibull_min, _EQUAL)
+gumbel = sampler(
+    jax.random.gumbel, lambda call: _continuous.mended_gumbel(call.by_jax()), _EQUAL
+)
+logistic = sampler(
+    jax.random.logistic, lambda call: _continuous.mended_logistic(call.by_jax()), _EQUAL
+)
+
+# These differ from JAX's only in that narrow floats are computed in float32.
+cauchy = sampler(jax.random.cauchy, Call.by_jax, _EQUAL)
+laplace = sampler(jax.random.laplace, Call.by_jax, _EQUAL)
+lognormal = sampler(jax.random.lognormal, Call.by_jax, _EQUAL)
+pareto = sampler(jax.random.pareto, Call.by_jax, _EQUAL)
+maxwell = sampler(jax.random.maxwell, Call.by_jax, _EQUAL)
+double_sided_maxwell = sampler(jax.random.double_sided_maxwell, Call.by_jax, _EQUAL)
+multivariate_normal = sampler(jax.random.multivariate_normal, Call.by_jax, _EQUAL)
+orthogonal = sampler(
+    jax.random.orthogonal, Call.by_jax, _EQUAL, lambda _: OPTIONS | {"n", "m"}
+)

@@ -1,0 +1,93 @@
+"""Discrete distributions, for which one of JAX's uniforms is sometimes too coarse."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from shardwise.random._elements import Site
+from shardwise.random._floats import unsigned
+from shardwise.random._spare import spare_bits, spare_uniform
+
+
+def bernoulli(site: Site, key: Array, p: Array) -> Array:
+    info, word = jnp.finfo(p.dtype), unsigned(p.dtype)
+    p = jnp.where(p > 0, p, 0)
+    # JAX in effect rounds `p` up to its uniform's step. Only a rare outcome can tell.
+    rounded = jnp.ceil(p * 2.0**info.nmant) * 2.0**-info.nmant
+    p = jnp.where(jnp.minimum(p, 1 - p) < 2.0**-8, p, rounded)
+    scaled = jnp.where(p < 1, p, 0) * 2.0**info.bits
+    whole = jnp.floor(scaled)
+    part = ((scaled - whole) * 2.0**32).astype(np.uint32)
+    bits, limit = site.draw(jax.random.bits, key, dtype=word), whole.astype(word)
+    on_the_limit = (bits == limit) & (spare_bits(key, site.index) < part)
+    return (bits < limit) | on_the_limit | (p >= 1)
+
+
+def saturated(x: Array, dtype: np.dtype) -> Array:
+    """`x` as the nearest value of an integer type, without its fraction."""
+    if jnp.issubdtype(x.dtype, jnp.integer):
+        own, target = jnp.iinfo(x.dtype), jnp.iinfo(dtype)
+        limits = max(own.min, target.min), min(own.max, target.max)
+        x = jnp.clip(x, *(np.asarray(limit, x.dtype) for limit in limits))
+    return x.astype(dtype)
+
+
+def _exceeds(x: Array, most: int) -> Array:
+    if jnp.issubdtype(x.dtype, jnp.floating):
+        return x >= float(most + 1)
+    if x.dtype == bool or jnp.iinfo(x.dtype).max <= most:
+        return jnp.zeros_like(x, bool)
+    return x > np.asarray(most, x.dtype)
+
+
+def integer_range(minval: Array, maxval: Array, dtype: np.dtype) -> tuple[Array, Array]:
+    """The least value and the number of values, modulo a word of 32 or 64 bits."""
+    wide = dtype if jnp.iinfo(dtype).bits >= 32 else np.dtype(np.int32)
+    low, high = (saturated(x, dtype).astype(wide) for x in (minval, maxval))
+    span = (high - low).astype(unsigned(wide)) + _exceeds(maxval, jnp.iinfo(dtype).max)
+    return low, jnp.where(high > low, span, 1)
+
+
+def randint(site: Site, key: Array, low: Array, span: Array) -> Array:
+    """An integer of an `integer_range`, from two words of bits."""
+    word, width = span.dtype, 8 * span.dtype.itemsize
+    keys = jax.random.split(key)
+    upper, lower = (site.draw(jax.random.bits, k, dtype=word) for k in keys)
+    # JAX takes both words modulo the span, but only the lower one if the span has
+    # more than half a word. Each value below `excess` then has one preimage too many.
+    is_wide, excess = (span - 1) >> (width // 2) > 0, lax.rem(-span, span)
+    span = jnp.broadcast_to(span, site.shape)
+    carried = lax.rem(upper, span) * jnp.where(is_wide, 0, excess)
+    jaxs = lax.rem(carried + lax.rem(lower, span), span)
+    # Those preimages draw again, and move only if the new value is one of the others.
+    spare = spare_bits(key, site.index).astype(word) << (width - 32)
+    fraction = upper * span
+    again = lax.mulhi(upper, span) + (fraction + lax.mulhi(spare, span) < fraction)
+    moves = is_wide & (lower > ~excess) & (again >= excess)
+    return low + jnp.where(moves, again, jaxs).astype(low.dtype)
+
+
+def geometric(site: Site, key: Array, p: Array, *, dtype: np.dtype) -> Array:
+    """The number of the first success, which saturates at the top of `dtype`."""
+    eps = jnp.finfo(p.dtype).eps
+    other_key = jax.random.split(jax.random.clone(key))[1]
+    u = site.draw(jax.random.uniform, key, dtype=p.dtype)
+    u = jnp.where(u < 2**8 * eps, u + eps * spare_uniform(key, site.index, p.dtype), u)
+    failures = jnp.floor(jnp.log(u) / jnp.log1p(-p))
+    count = jnp.where(p == 0, np.inf, failures + 1).astype(dtype)
+    # Here the uniform's steps are a sizeable part of a count, or many counts.
+    coarse = (p > 0) & (p < 2**6 * eps)
+    if jnp.iinfo(dtype).bits < 32:
+        return count
+
+    def with_new_low_digits() -> Array:
+        # Within a block this short, the chances differ by at most 2**11 eps.
+        block = jnp.maximum(2**11 * eps / p, 1).astype(dtype).astype(unsigned(dtype))
+        mask = (~block.dtype.type(0) >> lax.clz(block) >> 1).astype(dtype)
+        digits = site.draw(jax.random.bits, other_key, dtype=block.dtype).astype(dtype)
+        new = failures.astype(dtype) & ~mask | digits & mask
+        most = np.asarray(jnp.iinfo(dtype).max, dtype)
+        return jnp.where(coarse & (count < most), jnp.minimum(new, most - 1) + 1, count)
+
+    return lax.cond(coarse.any(), with_new_low_digits, lambda: count)
