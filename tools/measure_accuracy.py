@@ -74,6 +74,9 @@ On a branch cut, a function takes the side that it takes in JAX on a CPU:
 - In `sqrt`, `asin`, `acos`, `asinh` and `acosh`, -0 counts as 0. So the root of
   `-(4 + 0j)` is `2j`, where NumPy gives `-2j`.
 
+XLA may merge the constants of successive operations, as in `z / 2 / 2j`, and with that
+change the sign of a zero part. Lanes take the operations as they are written.
+
 ## Linear algebra
 
 Factorisations take the same steps as the LAPACK routines that XLA calls.

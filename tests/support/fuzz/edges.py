@@ -42,7 +42,10 @@ def top_k(s):
 
 
 def choose(s, x=None):
-    """A select by a comparison of its own cases, which looks like a maximum."""
+    """A select by a comparison of its own cases, which looks like a maximum.
+
+    XLA may make it one, and flush a subnormal, so it is no reference for this step.
+    """
     x = s.pick() if x is None else x
     y = s.like(x)
     return [lax.select(s.rng.choice([lax.lt, lax.ge])(x, y), y, x)]
@@ -69,11 +72,10 @@ class Moves(_Edges):
     STEPS = _REARRANGEMENTS | {
         sort: 5,
         top_k: 2,
-        choose: 2,
         overwrite: 1,
         steps.gather: 1,
     }
-    UPDATES = (sort, choose, overwrite, steps.dynamic_update, steps.reverse)
+    UPDATES = (sort, overwrite, steps.dynamic_update, steps.reverse)
     mix = staticmethod(steps.select)
 
 
@@ -111,7 +113,7 @@ def excerpt(s):
 class Constants(_Edges):
     """Arithmetic on edge values, of which many are known to the compiler."""
 
-    STEPS = _REARRANGEMENTS | {arithmetic: 12, constant: 4, excerpt: 6}
+    STEPS = _REARRANGEMENTS | {arithmetic: 12, constant: 4, excerpt: 6, choose: 2}
     STEPS |= {steps.reduce: 4, steps.cumulative: 1, steps.dot: 1, steps.scatter: 1}
     UPDATES = (arithmetic, steps.dynamic_update, steps.scatter)
     mix = staticmethod(arithmetic)
@@ -173,7 +175,8 @@ def complex_member(rng, dtype):
         for chain in chains:
             w = z
             for step in chain:
-                w = step(w)
+                # XLA would merge the steps' constants, and change the signs of zeros.
+                w = lax.optimization_barrier(step(w))
             results.append(w)
         return results
 
