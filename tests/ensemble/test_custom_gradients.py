@@ -143,3 +143,17 @@ def test_a_linear_rule_counts_a_shared_results_cotangent_once():
 def test_a_non_linear_mix_of_a_total_and_own_values_is_refused(change):
     with pytest.raises(ValueError, match=r"`custom_vjp` at .*not linear"):
         tangled_gradient(change)
+
+
+@pytest.mark.skipif(
+    not hasattr(jax.config, "jax_custom_vjp3"), reason="a newer setting"
+)
+def test_a_rule_of_the_new_kind_sees_each_members_cotangent():
+    jax.config.update("jax_custom_vjp3", True)
+    try:
+        f = with_rule(lambda x: x, lambda _, g: (clip(g),))
+        mapped = sw.ensemble(lambda x, w: f(x + w) * x, (0, None))
+        actual = jax.grad(lambda w: mapped(X, w).sum())(0.5)
+    finally:
+        jax.config.update("jax_custom_vjp3", False)
+    assert_close(actual, np.minimum(X, 1.2).sum())

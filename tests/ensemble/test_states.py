@@ -1,5 +1,6 @@
 """An object that has changed never gets the trace of its former self."""
 
+import array
 import collections
 import dataclasses
 import functools
@@ -65,7 +66,7 @@ def item(value, at):
 
 
 def of_class():
-    kind = type("Kind", (), {"rate": 2.0, "__module__": __name__})
+    kind = type("Kind", (type("Base", (), {"rate": 2.0}),), {})
     return kind(), lambda x: x.rate, functools.partial(setattr, kind, "rate")
 
 
@@ -89,7 +90,7 @@ OBJECTS = {
     "dict": lambda: item({"rate": 2.0}, "rate"),
     "deque": lambda: item(collections.deque([2.0]), 0),
     "array": lambda: item(np.full(3, 2.0), 1),
-    "whole array": lambda: item(np.full(1, 2.0), slice(None)),
+    "array.array": lambda: item(array.array("f", [2.0]), 0),
     "class": of_class,
     "closure": of_closure,
 }

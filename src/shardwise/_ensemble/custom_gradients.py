@@ -52,6 +52,15 @@ def has_custom_vjp(closed: ClosedJaxpr) -> bool:
     return any(map(_has_custom, closed.eqns))
 
 
+def has_opaque_rules(closed: ClosedJaxpr) -> bool:
+    """Whether it has a `custom_vjp` of `jax_custom_vjp3`, whose body is hidden."""
+    holders = (eqn for eqn in closed.eqns if "call_hi_primitive" in primitives_in(eqn))
+    params = (
+        x for eqn in holders for inner in walk(eqn) for x in inner.params.values()
+    )
+    return any(type(x).__name__ == "CustomVJPTraced" for x in params)
+
+
 def _marked(f: Callable[..., Any]) -> Callable[..., Any]:
     """`f` as a function of this file, by which `_is_marked` knows a call of it."""
 
@@ -227,8 +236,9 @@ def _has_shared_rules(
 
 def has_shared_rules(closed: ClosedJaxpr, layout: Layout, moving: Mask) -> bool:
     """Whether a `custom_vjp` must see the sum of several members' cotangents."""
-    return has_custom_vjp(closed) and _has_shared_rules(
-        closed, layout.mapped, moving, layout.axis
+    return has_opaque_rules(closed) or (
+        has_custom_vjp(closed)
+        and _has_shared_rules(closed, layout.mapped, moving, layout.axis)
     )
 
 

@@ -5,6 +5,7 @@ JAX's caches go by `==`, which cannot tell an object from its former self, nor 1
 functions, which are not, and so need only be checked.
 """
 
+import array
 import contextlib
 import dis
 import enum
@@ -32,18 +33,20 @@ _LIBRARIES = (
     str(pathlib.Path(__file__).parents[1]),
 )
 ATOMS = frozenset({type(None), bool, int, str, bytes})
+Buffer = np.ndarray | bytearray | array.array
+# Python's flag of a type whose attributes cannot be set.
+_IMMUTABLE = 1 << 8
 # An array of more bytes than this is remembered by a checksum, rather than a copy.
 _MOST_COPIED = 1 << 26
 # The most functions and classes that later calls' arguments may add to a watch.
 _MOST_ADDED = 128
 
 
-def _contents(buffer: np.ndarray | bytearray) -> Hashable:
-    array = np.asarray(buffer)
-    if array.nbytes <= _MOST_COPIED or array.dtype.hasobject:
-        return array.dtype, array.shape, array.tobytes()
-    words = array.ravel("K").view(np.uint8)
-    return array.dtype, array.shape, array.strides, zlib.crc32(words.data)
+def _contents(buffer: Buffer) -> Hashable:
+    x = np.asarray(buffer)
+    if x.nbytes <= _MOST_COPIED or x.dtype.hasobject:
+        return x.dtype, x.shape, x.tobytes()
+    return x.dtype, x.shape, x.strides, zlib.crc32(x.ravel("K").view(np.uint8).data)
 
 
 def _is_frozen(value: object) -> bool:
@@ -52,7 +55,7 @@ def _is_frozen(value: object) -> bool:
         if value.flags.writeable:
             return False
         value = value.base
-    return not isinstance(value, bytearray)
+    return not isinstance(value, Buffer)
 
 
 class _Sort(enum.IntEnum):
@@ -76,7 +79,7 @@ _SORTS = {
     ),
     _Sort.NUMBER: (float, complex, np.generic),
     _Sort.CODE: (types.FunctionType, type),
-    _Sort.BUFFER: (np.ndarray, bytearray),
+    _Sort.BUFFER: Buffer,
     _Sort.ARRAY: (jax.Array, jax.core.Tracer, jax.Ref),
     _Sort.WRAPPER: type(functools.cache(abs)),
     _Sort.OPEN: (tuple, dict, functools.partial),
@@ -93,7 +96,8 @@ def _sort(kind: type) -> _Sort:
 def _parts(value: object) -> list[object]:
     """What an object refers to, be it in a `__dict__`, in slots or in C."""
     if isinstance(value, np.ndarray):
-        return list(value.flat) if value.dtype == object else []
+        mask: Any = [value.mask] if isinstance(value, np.ma.MaskedArray) else []
+        return list(value.flat) if value.dtype == object else mask
     own = [getattr(value, "__dict__", None)] if type(value).__dictoffset__ else []
     keys = value if isinstance(value, dict) else ()
     return [*own, *keys, *gc.get_referents(value)]
@@ -206,7 +210,7 @@ class _Reading:
         self.holders: list[object] = []
         self._dicts: list[dict[object, object]] = []
         self._lists: list[list[object]] = []
-        self._buffers: list[np.ndarray | bytearray] = []
+        self._buffers: list[Buffer] = []
         self._scopes: list[Scope] = []
         self._names: list[str] = []
         pending, seen = list(roots), dict.fromkeys(ignored, object())
@@ -239,7 +243,7 @@ class _Reading:
             names = [] if is_jaxs else [k for k, x in scope.items() if counts(x)]
             return self._named((scope, name) for name in names)
         parts = _parts(value)
-        if isinstance(value, np.ndarray | bytearray):
+        if isinstance(value, Buffer):
             self._buffers += [] if _is_frozen(value) else [value]
         elif not isinstance(value, tuple | frozenset):
             self.holders.append(value)
@@ -255,13 +259,15 @@ class _Reading:
         read, names = _names(f.__code__)
         found = self._named((f.__globals__, name) for name in read)
         modules = [*found, *gc.get_referents(*cells)]
-        own = ((vars(f), name) for name in names)
+        own = ((vars(f), name) for name in vars(f))
         return [*parts, *found, *self._named(chain(own, _attributes(modules, names)))]
 
     def _class(self, kind: type) -> list[object]:
-        if not _is_users(sys.modules.get(kind.__module__)):
+        file = getattr(sys.modules.get(kind.__module__), "__file__", None) or ""
+        if kind.__flags__ & _IMMUTABLE or file.startswith(_LIBRARIES):
             return []
         (scope,) = gc.get_referents(vars(kind))
+        self._dicts.append(scope)  # A new attribute may hide one of a base class.
         # Of Python's own entries, only methods that the user wrote can matter.
         names = [
             name

@@ -15,7 +15,7 @@ from jax.extend.core import ClosedJaxpr
 
 from .._compat import is_key_dtype, key_generator
 from .backends import plan_for
-from .custom_gradients import has_shared_rules
+from .custom_gradients import has_opaque_rules, has_shared_rules
 from .hoisting import split_shared
 from .jaxprs import Mask, has_effects, invert, merge, primitives_in, walk
 from .layout import Layout
@@ -42,6 +42,8 @@ def _parameters(jaxpr: ClosedJaxpr, layout: Layout, moving: Mask) -> int:
 def better_left_to_jax(jaxpr: ClosedJaxpr, layout: Layout, moving: Mask) -> bool:
     """Whether many of the `moving` inputs are shared, and XLA runs the products."""
     if not layout.size:  # No member is there to take a shared result's cotangent.
+        return True
+    if has_opaque_rules(jaxpr):
         return True
     if layout.record or _parameters(jaxpr, layout, moving) <= _MANY:
         return False
