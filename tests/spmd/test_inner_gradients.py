@@ -114,7 +114,7 @@ def test_mean_of_gradients_is_the_mean_of_each_shards_own(way):
 
 @pytest.mark.parametrize("way", WAYS)
 def test_gradient_that_jax_would_sum_may_not_stay_on_its_shard(way):
-    if way == "custom_vjp" and jax.__version_info__ < (0, 11):
+    if way == "custom_vjp" and jax.__version_info__ < (0, 12):
         # Here a rule's equations do not show their input, so nothing is summed.
         assert_close(on_shards(WAYS[way]), in_a_loop(OWN))
         return
