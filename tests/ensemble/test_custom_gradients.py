@@ -145,9 +145,7 @@ def test_a_non_linear_mix_of_a_total_and_own_values_is_refused(change):
         tangled_gradient(change)
 
 
-@pytest.mark.skipif(
-    not hasattr(jax.config, "jax_custom_vjp3"), reason="a newer setting"
-)
+@pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="JAX 0.10 refuses its jvp")
 def test_a_rule_of_the_new_kind_sees_each_members_cotangent():
     jax.config.update("jax_custom_vjp3", True)
     try:
