@@ -221,7 +221,7 @@ WEIGHTS = np.float32([0.1, 0.4, 0.2, 0.3])
         ("geometric", {"p": WEIGHTS / 100, "shape": (500, 4)}),
         ("bernoulli", {"p": WEIGHTS, "shape": (500, 4)}),
         ("rademacher", {"shape": (50,), "dtype": "bfloat16"}),
-        ("f", {"dfnum": 1.5, "dfden": 9 * WEIGHTS, "shape": (50, 4)}),
+        ("f", {"dfnum": 1.5, "dfden": 9 * WEIGHTS[None], "shape": (50, 4)}),
         ("generalized_normal", {"p": 1.5, "shape": (200,)}),
         ("ball", {"d": 3}),
         ("triangular", {"left": 0.0, "mode": WEIGHTS, "right": 2, "shape": (50, 4)}),

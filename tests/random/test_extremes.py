@@ -164,7 +164,7 @@ def test_draws_follow_their_distribution(name, dtype):
     kept = np.isclose(held, exact, rtol=0.01, atol=0).all(1)
     if name in ("uniform", "truncated_normal"):
         kept &= held[:, 0] < held[:, 1]
-    arguments = dict(zip(names.split(), table[kept].T))
+    arguments = dict(zip(names.split(), table[kept].T[:, None]))
     with jax.enable_x64(dtype == "float64"):
         shape = N, int(kept.sum())
         draws = getattr(jr, name)(jr.key(0), shape=shape, dtype=dtype, **arguments)
@@ -323,7 +323,7 @@ SLOPES = {
         [0.4, 2, 5],
     ),
     "f": (
-        lambda key, n, shape: jnp.log(jr.f(key, 3.0, n, shape)),
+        lambda key, n, shape: jnp.log(jr.f(key, 3.0, n[None], shape)),
         lambda n: 1 / n - trigamma(n / 2) / 2,
         [0.5, 2, 5],
     ),

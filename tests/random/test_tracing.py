@@ -24,8 +24,9 @@ CALLS = {
     },
     **{
         name: lambda m, key, x, name=name: getattr(m, name)(key, x, x + 1, SHAPE)
-        for name in ("beta", "f", "truncated_normal", "weibull_min")
+        for name in ("beta", "truncated_normal", "weibull_min")
     },
+    "f": lambda m, key, x: m.f(key, x, x + 1),
     "uniform": lambda m, key, x: m.uniform(key, SHAPE, maxval=x),
     "randint": lambda m, key, x: m.randint(key, SHAPE, 0, (9 * x).astype(int)),
     "triangular": lambda m, key, x: m.triangular(key, 0.0, x, 1.0, SHAPE),
