@@ -215,6 +215,15 @@ def test_gradient_of_a_replicated_loss_reaches_each_shards_data(beside):
     assert_close(on_shards(jax.grad(mean_loss, 1), beside), expected)
 
 
+@pytest.mark.parametrize("wrap", [lambda fn: fn, jax.jit], ids=["plain", "jit"])
+def test_reverse_mode_may_be_applied_twice(wrap):
+    twice = lambda fn: jax.jacrev(wrap(jax.jacrev(wrap(fn))))
+    exact = lambda fn: jax.jacfwd(jax.jacfwd(fn))
+    assert_close(on_shards(twice(mean_loss)), under_vmap(exact(mean_loss)), 1e-4)
+    own = lambda mode: lambda w, x: mode(loss)(jnp.ones(3) / 4, x)
+    assert_close(on_shards(own(twice)), in_a_loop(own(exact)), 1e-4)
+
+
 def test_replicated_loss_may_come_with_totals_that_vary():
     def with_totals(w, x):
         step = lambda c, row: ((c[0] + (y := row @ w), c[1] + y**2), None)

@@ -39,7 +39,8 @@ class _Tag(NamedTuple):
 
 # A replicated argument or closure and, in a forward pass, anything else.
 _INPUT, _OTHER = _Tag("input"), _Tag("other")
-_FORWARD = _Tag("forward")
+# In `control`: a forward pass, a backward pass inside one, and the transpose of that.
+_FORWARD, _DIFFERENTIATED, _TWICE = map(_Tag, ("forward", "differentiated", "twice"))
 # No forward pass has touched it, so in a backward pass it is a cotangent given.
 _SEED = _Tag("seed")
 
@@ -62,16 +63,22 @@ class _Sums(Flow):
         # For each site, whether each cast there is of a replicated input alone.
         self.casts: dict[Hashable, dict[tuple, bool]] = {}
         self.is_used = False
+        # The sites of sums that a gradient of the gradient transposes in its turn.
+        self._differentiated: set[Hashable] = set()
 
     def visit(self, eqn: JaxprEqn, tags: dict) -> None:
         if _is_under_jvp(eqn) and backward_pass_of(eqn) is None:
             tags |= {a: tags[a] - {_SEED} for a in eqn.invars if isinstance(a, Var)}
 
     def equation(self, eqn: JaxprEqn, ins: list[Tags], control: Tags) -> list[Tags]:
-        if _pass(control) is None and (number := backward_pass_of(eqn)):
-            control |= {_Tag("backward", number)}
-        if _is_under_jvp(eqn):
-            control |= {_FORWARD}
+        for name, number in _compat.transforms_of(eqn):
+            if name == "jvp":
+                control |= {_FORWARD}
+            elif name == "transpose" and _pass(control) is None:
+                control |= {_Tag("backward", number)}
+                control |= {_DIFFERENTIATED} if _FORWARD in control else set()
+            elif name == "transpose" and number != _pass(control):
+                control |= {_TWICE}
         if children(eqn):  # One jitted loss may serve gradients of both kinds.
             control |= {_Tag("call", id(eqn))}
         return super().equation(eqn, ins, control)
@@ -87,7 +94,7 @@ class _Sums(Flow):
         if number is not None:
             tags -= {_INPUT, _OTHER}
             if name == "add_any" or names_axis:
-                return self._backward(eqn, key, ins, tags, number)
+                return self._backward(eqn, key, ins, tags, control)
         elif is_collective(eqn, self.axes):
             return tags - _of_kind(tags, "stray") - {_INPUT, _OTHER}
         elif _FORWARD in control:
@@ -103,12 +110,15 @@ class _Sums(Flow):
         return tags
 
     def _backward(
-        self, eqn: JaxprEqn, key: tuple, ins: list[Tags], tags: Tags, number: int
+        self, eqn: JaxprEqn, key: tuple, ins: list[Tags], tags: Tags, control: Tags
     ) -> Tags:
-        name = eqn.primitive.name
+        name, number = eqn.primitive.name, _pass(control)
         part, crossed = _Tag("part", number), _Tag("crossed", number)
         is_written = name != "add_any" and site_of(eqn) in self.written
-        if name == "pvary" and is_written:
+        if name in SUMS and _DIFFERENTIATED in control:
+            self._differentiated.add(site_of(eqn))
+        was_sum = _TWICE in control and site_of(eqn) in self._differentiated
+        if name == "pvary" and (is_written or was_sum):
             sums = {t for t in _of_kind(tags, "summed", "stray") if t.number == number}
             return tags - sums | ({part, crossed} if sums else {part})
         if name == "add_any":
