@@ -1,7 +1,7 @@
 # Each target sets up what it needs in $(VENV). It takes only Python 3.11 or later.
 #
 #   make demo     1,024 NUTS chains, beside a published posterior and beside jit(vmap)
-#   make test     the tests; ARGS="tests/lanes -k sort" chooses some
+#   make test     the tests; ARGS="tests/compiler -k sort" chooses some
 #   make quick    a part of the tests, with kernels built as users get them
 #   make latest   the tests on the newest release of every package
 #   make pins     move constraints.txt to the newest releases
@@ -16,7 +16,7 @@ JAX ?= jax<=0.12.2
 PINS ?= --constraint constraints.txt
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest --numprocesses=logical --maxprocesses=8 --dist=worksteal
-QUICK := tests/lanes tests/ensemble/test_ecosystem.py tests/test_docs.py
+QUICK := tests/compiler tests/ensemble/test_ecosystem.py tests/test_docs.py
 
 # Tests start many interpreters, and each would otherwise compile JAX's source anew.
 unexport PYTHONDONTWRITEBYTECODE

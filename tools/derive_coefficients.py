@@ -2,7 +2,7 @@
 
     python tools/derive_coefficients.py
 
-rewrites `src/shardwise/_lanes/math/coefficients.py`. Each polynomial is a weighted
+rewrites `src/shardwise/_compiler/math/coefficients.py`. Each polynomial is a weighted
 least-squares fit at Chebyshev nodes, which is close to minimax. Coefficients are
 rounded from the lowest power up, and the rest are refitted after each rounding. The
 degree is the lowest that meets the fit's tolerance.
@@ -15,7 +15,7 @@ from pathlib import Path
 
 import mpmath as mp
 
-TARGET = Path(__file__).parents[1] / "src/shardwise/_lanes/math/coefficients.py"
+TARGET = Path(__file__).parents[1] / "src/shardwise/_compiler/math/coefficients.py"
 PRECISION = {32: 24, 64: 53}
 NODES = 120
 mp.mp.dps = 90

@@ -9,11 +9,11 @@ import textwrap
 from collections import defaultdict
 from pathlib import Path
 
+from shardwise._compiler import math
+from shardwise._compiler.graph import definitions, keys
+from shardwise._compiler.math import advice, fourier
+from shardwise._compiler.rules import RULES
 from shardwise._generators import BLOCK_FUNCTIONS
-from shardwise._lanes import math
-from shardwise._lanes.graph import definitions, keys
-from shardwise._lanes.math import advice, fourier
-from shardwise._lanes.rules import RULES
 
 TARGET = Path(__file__).parents[1] / "docs/supported.md"
 # The compiler's own nodes, which no user's program contains.

@@ -7,7 +7,7 @@ from shardwise import _compat  # noqa: F401
 from shardwise import random
 from shardwise._ensemble import ensemble
 from shardwise._run import Result, load, open_run, run, save
-from shardwise._spmd import shard_map
+from shardwise._shard_map import shard_map
 
 __all__ = [
     "Result",

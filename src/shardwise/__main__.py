@@ -14,7 +14,7 @@ import numpy as np
 from numpy.testing import assert_allclose, assert_array_equal
 
 import shardwise as sw
-from shardwise import _lanes
+from shardwise import _compiler
 from shardwise._machine import available_cores, available_memory
 
 _PACKAGES = ("jax", "jaxlib", "llvmlite", "numpy", "zarr", "xarray")
@@ -30,13 +30,13 @@ def _version(package: str) -> str:
 
 def _cache() -> str:
     try:
-        return str(_lanes.cache_folder() or "off")
+        return str(_compiler.cache_folder() or "off")
     except OSError as error:
         return f"off: {error}"
 
 
 def _facts() -> dict[str, object]:
-    cpu, problem = _lanes.host(), _lanes.unsupported_platform()
+    cpu, problem = _compiler.host(), _compiler.unsupported_platform()
     features = [
         f[1:] for f in cpu.features.split(",") if f.startswith(_VECTOR_FEATURES)
     ]

@@ -10,7 +10,7 @@ from jax.interpreters import batching, mlir
 from support.ensembles import assert_close, mesh_of
 
 import shardwise as sw
-from shardwise import _lanes
+from shardwise import _compiler
 from shardwise._ensemble import backends
 
 X = np.linspace(0.2, 2.0, 7, dtype=np.float32)
@@ -171,7 +171,7 @@ def test_a_custom_rule_for_vmap_is_used():
 
 
 def test_an_unsupported_platform_falls_back_with_one_warning(monkeypatch):
-    monkeypatch.setattr(_lanes, "unsupported_platform", lambda: "no lanes on a Z80")
+    monkeypatch.setattr(_compiler, "unsupported_platform", lambda: "no lanes on a Z80")
     backends._warn_once.cache_clear()
     with pytest.warns(UserWarning, match="Z80") as caught:
         results = [sw.ensemble(f)(X) for f in (jnp.sin, jnp.cos)]

@@ -7,10 +7,10 @@ import jax
 import numpy as np
 from jax.extend import core
 
-from shardwise import _compat, _lanes
-from shardwise._lanes import kernel
-from shardwise._lanes.llvm.target import host
-from shardwise._lanes.tuning import make_plan
+from shardwise import _compat, _compiler
+from shardwise._compiler import kernel
+from shardwise._compiler.llvm.target import host
+from shardwise._compiler.tuning import make_plan
 
 # XLA would spend far longer optimising these programs than running them.
 QUICKLY = {
@@ -37,7 +37,7 @@ def program_of(case, mode="across"):
 
 def plan_of(case, **layout):
     return make_plan(
-        lambda mode: program_of(case, mode), case.members, _lanes.Settings(**layout)
+        lambda mode: program_of(case, mode), case.members, _compiler.Settings(**layout)
     )
 
 
@@ -75,8 +75,10 @@ class Case:
         """The results under each layout."""
         results = []
         for layout in self.layouts:
-            with _lanes.settings(**layout):
-                outs, _ = _lanes.run_kernel(self.jaxpr, args, self.mapped, self.members)
+            with _compiler.settings(**layout):
+                outs, _ = _compiler.run_kernel(
+                    self.jaxpr, args, self.mapped, self.members
+                )
             results.append(plain(outs))
         return results
 

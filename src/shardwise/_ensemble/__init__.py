@@ -7,7 +7,8 @@ A call goes through `arguments` (what is mapped), `staging` (trace one member) a
 
 import os
 
-from .._compat import hide_frames
+from shardwise._compat import hide_frames
+
 from . import autodiff, batching, checks  # noqa: F401  (they register their rules)
 from .api import ensemble, recording_ensemble
 from .calling import Ensemble

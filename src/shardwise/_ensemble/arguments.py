@@ -12,8 +12,9 @@ import jax.core
 import numpy as np
 from jax.tree_util import keystr
 
-from .._compat import ARRAY_TYPES
-from .states import ATOMS, State
+from shardwise._compat import ARRAY_TYPES
+from shardwise._jaxpr.states import ATOMS, State
+
 from .vmappables import Spec, holds_vmappable, is_spec, is_vmappable, rebatched
 
 _ARRAYS = (jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct, jax.core.Tracer)

@@ -13,8 +13,11 @@ import jax
 from jax.extend.core import ClosedJaxpr
 from jax.interpreters import ad
 
+from shardwise._jaxpr.editing import prune
+from shardwise._jaxpr.masks import Mask, invert, merge
+from shardwise._jaxpr.nesting import has_effects
+
 from .custom_gradients import has_custom_vjp, jvp_of_member
-from .jaxprs import Mask, has_effects, invert, merge, prune
 from .keys import unused
 from .layout import Layout
 from .primitive import bind, bind_pruned, ensemble_p

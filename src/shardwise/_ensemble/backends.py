@@ -7,7 +7,8 @@ import warnings
 import jax
 from jax.extend.core import ClosedJaxpr
 
-from .. import _lanes
+from shardwise import _compiler
+
 from .layout import Layout
 from .planning import Policy, RaggedCollectiveError, is_barrier, make_plan
 from .pools import separated
@@ -64,10 +65,10 @@ def _why_not_lanes(jaxpr: ClosedJaxpr, backend: str, platform: str) -> str | Non
         return f"lanes run on CPUs, and this is a {platform} device"
     if not getattr(jax.config, "jax_cpu_flush_subnormals", True):
         return "lanes flush subnormals, and `jax_cpu_flush_subnormals` is off"
-    reason = _lanes.unsupported_platform()
+    reason = _compiler.unsupported_platform()
     if reason and backend == "auto":
         _warn_once(reason)
-    return reason or _lanes.too_large(jaxpr.jaxpr)
+    return reason or _compiler.too_large(jaxpr.jaxpr)
 
 
 @functools.cache

@@ -11,10 +11,14 @@ from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import ClosedJaxpr
 from jax.interpreters import batching
 
-from .._compat import NamedAxisEffect
+from shardwise._compat import NamedAxisEffect
+from shardwise._jaxpr.interpreter import run_jaxpr
+from shardwise._jaxpr.masks import Mask, invert, merge
+from shardwise._jaxpr.tracing import retrace, struct
+from shardwise._jaxpr.types import is_inexact
+
 from .custom_gradients import has_shared_rules
-from .hoisting import has_shared_work, is_inexact
-from .jaxprs import Mask, evaluate, invert, merge, struct, trace
+from .hoisting import has_shared_work
 from .keys import unused
 from .layout import Layout
 from .primitive import bind, ensemble_p
@@ -34,7 +38,7 @@ def _for_each_member(x: Any, layout: Layout) -> Any:
 
     def rule(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
         avals = list(map(jax.typeof, tangents))
-        identity = trace(lambda x: [x], avals, layout.axis, layout.size)
+        identity = retrace(lambda x: [x], avals, layout.axis, layout.size)
         spread = layout.replace(
             mapped=(False,), out_mapped=(True,), record=False, sites=None
         )
@@ -79,7 +83,7 @@ def _inside(
 ) -> list[Any]:
     """One ensemble whose member is vmapped, for what ranges over vmap's own axis."""
     member = jax.vmap(
-        lambda *args: evaluate(jaxpr, *args),
+        lambda *args: run_jaxpr(jaxpr, *args),
         in_axes=tuple(0 if bit else None for bit in batched),
         axis_name=axis.name,
         axis_size=axis.size,
@@ -92,7 +96,7 @@ def _inside(
         unused(jnp.swapaxes(x, 0, 1)) if outer and inner else x
         for x, outer, inner in zip(args, batched, layout.mapped)
     ]
-    outs = bind(trace(member, avals, layout.axis, layout.size), layout, args)
+    outs = bind(retrace(member, avals, layout.axis, layout.size), layout, args)
     return [
         unused(jnp.swapaxes(x, 0, 1)) if m else x
         for x, m in zip(outs, layout.out_mapped)

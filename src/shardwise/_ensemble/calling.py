@@ -11,12 +11,13 @@ from typing import Any, Generic, ParamSpec, TypeVar
 import jax
 from jax.sharding import Mesh, NamedSharding
 
-from .. import _lanes
-from .._compat import api_boundary, trace_state_clean
+from shardwise import _compiler
+from shardwise._compat import api_boundary, trace_state_clean
+from shardwise._jaxpr.masks import invert, merge
+
 from . import arguments, hosts, placement
 from .arguments import PLAIN, Call, Mixed
 from .faults import Verdict
-from .jaxprs import invert, merge
 from .layout import Placement
 from .report import Report, describe, describe_plain_vmap
 from .staging import Options, compiled_before, members_of, stage
@@ -24,7 +25,7 @@ from .staging import Options, compiled_before, members_of, stage
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
-_DEFAULTS = _lanes.DEFAULT_SETTINGS
+_DEFAULTS = _compiler.DEFAULT_SETTINGS
 _config: Any = jax.config
 
 
@@ -48,7 +49,7 @@ class Ensemble(Generic[_P, _R]):
 
     def __call__(self, /, *args: _P.args, **kwargs: _P.kwargs) -> _R:
         """Run every member, and return what `jax.vmap` would."""
-        options, settings = self._current(), _lanes.current_settings()
+        options, settings = self._current(), _compiler.current_settings()
         eager = trace_state_clean()
         # Flattening would be a tenth of a small call's time.
         flat = not kwargs and PLAIN.issuperset(map(type, args))
@@ -91,7 +92,7 @@ class Ensemble(Generic[_P, _R]):
         A `jax.ShapeDtypeStruct` can stand in for an array.
         """
         options, (call, traced) = self._current(), arguments.split(args, kwargs)
-        found = stage(options, call, _types(traced), _lanes.current_settings())
+        found = stage(options, call, _types(traced), _compiler.current_settings())
         if isinstance(found, str):
             size = members_of(options, call, list(map(jax.typeof, traced)))[-1]
             return describe_plain_vmap(size, found)

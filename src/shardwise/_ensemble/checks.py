@@ -5,7 +5,8 @@ from typing import Any
 import jax
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
-from .._compat import checkify_through, track_keys_through
+from shardwise._compat import checkify_through, track_keys_through
+
 from .layout import Layout
 from .placement import without_sharded_types
 from .primitive import ensemble_p

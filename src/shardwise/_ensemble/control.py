@@ -13,8 +13,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from .._compat import scan_counts
-from .jaxprs import Mask
+from shardwise._compat import scan_counts
+from shardwise._jaxpr.masks import Mask
+
 from .shard import Shard, select_rows
 from .steps import Control, Plan
 

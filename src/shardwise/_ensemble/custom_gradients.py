@@ -16,24 +16,17 @@ from jax import Array, lax
 from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
 
-from .._compat import extend_axis_env_nd, jvp_jaxpr, no_mesh, weakref_lru_cache
-from .._lanes import source_line
-from .._trace.jaxprs import map_children, rebind, restage
-from .hoisting import MOVES, is_inexact
-from .jaxprs import (
-    Mask,
-    build,
-    callee,
-    constants_of,
-    evaluate,
-    inline,
-    invert,
-    merge,
-    primitives_in,
-    prune,
-    trace,
-    walk,
-)
+from shardwise._compat import extend_axis_env_nd, jvp_jaxpr, no_mesh, weakref_lru_cache
+from shardwise._jaxpr.control import callee
+from shardwise._jaxpr.editing import build, inline, prune
+from shardwise._jaxpr.interpreter import rebind, restage, run_jaxpr
+from shardwise._jaxpr.masks import Mask, invert, merge
+from shardwise._jaxpr.nesting import constants_of, map_children, primitives_in, walk
+from shardwise._jaxpr.sources import source_line
+from shardwise._jaxpr.tracing import retrace
+from shardwise._jaxpr.types import is_inexact
+
+from .hoisting import MOVES
 from .layout import Layout
 from .regions import as_vmap
 from .totals import for_first_member
@@ -129,7 +122,7 @@ class _Call(NamedTuple):
     size: int
 
     def __call__(self, args: Sequence[Array]) -> list[Array]:
-        f = jax.custom_vjp(_marked(functools.partial(evaluate, self.jaxpr)))
+        f = jax.custom_vjp(_marked(functools.partial(run_jaxpr, self.jaxpr)))
         f.defvjp(self._forward, lambda pull, seeds: pull(seeds), symbolic_zeros=True)
         return [
             x if own else _with_tangent(lax.psum, x, self.axis)
@@ -142,7 +135,7 @@ class _Call(NamedTuple):
         linear = (False,) * len(args) + (True,) * sum(moving)
         tangents = [False] * count + [True] * sum(moved)
         known, rest = split_linear(both, linear, self.axis, self.size, tangents)
-        results = evaluate(known, *(x.value for x in args))
+        results = run_jaxpr(known, *(x.value for x in args))
         saved = Variation(self.axis, pooled=True)(known, self.own)[count:]
         pull = functools.partial(self._backward, rest, saved, moving, tuple(moved))
         # The index shows that the tangents vary, even if all the others are shared.
@@ -171,13 +164,13 @@ class _Call(NamedTuple):
             return list(compress(results, nonzero))
 
         avals = [jax.typeof(x) for x in (*residuals, *seeds)]
-        rule = trace(users_rule, avals, axis, self.size)
+        rule = retrace(users_rule, avals, axis, self.size)
         shared = invert(compress(compress(self.own, moving), nonzero))
         varies = Variation(axis, pooled=True)(rule, saved + own_seeds)
         results = [
             for_first_member(x, axis) if is_shared and not own else x
             for x, is_shared, own in zip(
-                evaluate(rule, *residuals, *seeds), shared, varies
+                run_jaxpr(rule, *residuals, *seeds), shared, varies
             )
         ]
         # Summed over members, these would count a shared result's cotangent for each.
@@ -191,7 +184,7 @@ class _Call(NamedTuple):
                 (for_first_member(x, axis) for x in compress(seeds, invert(own_seeds))),
                 compress(seeds, own_seeds),
             )
-            once = evaluate(part, *compress([*residuals, *seeds], kept))
+            once = run_jaxpr(part, *compress([*residuals, *seeds], kept))
             results = merge(tangled, compress(results, invert(tangled)), once)
         nothing = [None] * len(moving)
         return tuple(merge(moving, nothing, merge(nonzero, nothing, results)))
@@ -270,8 +263,8 @@ def _with_rules(jaxpr: Any, mapped: Mask, axis: Hashable, size: int) -> Any:
         floats = tuple(map(is_inexact, alone.in_avals))
         is_nested = eqn.primitive.name == "ensemble"
         if is_nested and _has_shared_rules(alone, own, floats, axis):
-            plain = trace(as_vmap(**eqn.params), alone.in_avals, axis, size)
-            return evaluate(_with_rules(plain, own, axis, size), *args)
+            plain = retrace(as_vmap(**eqn.params), alone.in_avals, axis, size)
+            return run_jaxpr(_with_rules(plain, own, axis, size), *args)
         if eqn.primitive.name != "cond":  # Keep its rules out of the shared work.
             args = [_with_tangent(_varying, x, axis) for x in args]
         return rebind(eqn, args)

@@ -10,13 +10,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal
 
-from .. import _lanes
+from shardwise import _compiler
+from shardwise._jaxpr.interpreter import run_jaxpr
+from shardwise._jaxpr.masks import Mask
+from shardwise._jaxpr.nesting import constants_of, has_effects
+
 from . import collectives, control
 from .control import State
 from .faults import FaultLog, Sites
 from .guards import holds_guard
 from .hazards import calls_host, may_hang
-from .jaxprs import Mask, constants_of, evaluate, has_effects
 from .layout import Layout
 from .masking import only_if, with_stand_ins
 from .regions import call_for_rows, run_region, vmapped
@@ -52,7 +55,7 @@ def may_fault(plan: Plan) -> bool:
 
 def _may_fault(step: Step) -> bool:
     if isinstance(step, Region) and step.reason is None:
-        return _lanes.may_fail(step.jaxpr)
+        return _compiler.may_fail(step.jaxpr)
     return isinstance(step, Check)
 
 
@@ -147,7 +150,7 @@ class _Executor:
     def _once(self, step: Region, args: Sequence[Any], faults: Any) -> list[Any]:
         """Perform an effect on shared values once, rather than on each device."""
         shard, needed = self.shard, self.needed(faults)
-        perform = lambda: evaluate(step.jaxpr, *args)
+        perform = lambda: run_jaxpr(step.jaxpr, *args)
         if shard.devices == 1 or not self.together:
             return only_if(needed, perform)
         # A device whose members have all failed may have skipped the operands' work.
@@ -187,7 +190,7 @@ class _Executor:
         if step.mapped[0]:
             failing = self.shard.without_padding(failing, 0)
         columns = (x.max(tuple(range(1, x.ndim)), initial=0) for x in (failing, detail))
-        found = _lanes.Faults(jnp.stack(list(columns), axis=1), (step.callback,))
+        found = _compiler.Faults(jnp.stack(list(columns), axis=1), (step.callback,))
         return [], self.log.first(faults, self.log.entries(found.codes, found.message))
 
     def exchange(self, step: Exchange, args: Sequence[Any], faults: Any) -> State:

@@ -15,7 +15,8 @@ import numpy as np
 from jax import lax
 from jax.experimental import io_callback
 
-from .jaxprs import invert, merge
+from shardwise._jaxpr.masks import invert, merge
+
 from .shard import Shard, select_rows
 
 # The site of a member that has not failed, but has heard from one that has.

@@ -10,9 +10,10 @@ from typing import Any
 
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Primitive, jaxprs_in_params
 
-from .. import _compat, _lanes
-from .._compat import weakref_lru_cache
-from .jaxprs import build, constants_of, variables
+from shardwise import _compat, _compiler
+from shardwise._compat import weakref_lru_cache
+from shardwise._jaxpr.editing import build
+from shardwise._jaxpr.nesting import constants_of, variables
 
 # Its operands are a predicate and the index of a message. It is never bound.
 fault_p = Primitive("fault")
@@ -26,7 +27,7 @@ def _raising(eqn: JaxprEqn) -> JaxprEqn | None:
     if eqn.primitive.name != "cond" or len(eqn.params["branches"]) != 2:
         return None
     passing, failing = eqn.params["branches"]
-    callback = None if passing.eqns else _lanes.error_callback(failing)
+    callback = None if passing.eqns else _compiler.error_callback(failing)
     if callback is None:
         return None
     direct = set(failing.jaxpr.invars).issuperset(variables(callback.invars))

@@ -5,9 +5,10 @@ Anything else may run for every row, and be thrown away.
 
 from jax.extend.core import Jaxpr, JaxprEqn, Var, jaxprs_in_params
 
-from .._compat import weakref_lru_cache
+from shardwise._compat import weakref_lru_cache
+from shardwise._jaxpr.nesting import has_effects, primitives_in, variables
+
 from .guards import is_guard
-from .jaxprs import has_effects, primitives_in, variables
 from .variation import POOLS
 
 

@@ -14,10 +14,15 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
 
-from .._compat import scan_counts, weakref_lru_cache
-from .._trace.jaxprs import interpret, rebind
-from .jaxprs import Mask, build, constants_of, evaluate, invert, merge, prune, trace
-from .variation import DEPENDENCE, Variation, mask_of, scan_inputs
+from shardwise._compat import scan_counts, weakref_lru_cache
+from shardwise._jaxpr.editing import build, prune
+from shardwise._jaxpr.interpreter import evaluate, rebind, run_jaxpr
+from shardwise._jaxpr.masks import Mask, invert, mask_of, merge
+from shardwise._jaxpr.nesting import constants_of
+from shardwise._jaxpr.tracing import retrace
+from shardwise._jaxpr.types import is_inexact
+
+from .variation import DEPENDENCE, Given, Variation
 
 _T = TypeVar("_T")
 
@@ -32,10 +37,6 @@ MOVES = frozenset(
 # The most numbers that a loop's shared steps hand over. Each member in a chunk has a
 # cotangent of that size, so past it a sum at every step is the lesser cost.
 _MOST_STACKED = 1 << 18
-
-
-def is_inexact(aval: Any) -> bool:
-    return jnp.issubdtype(getattr(aval, "dtype", bool), jnp.inexact)
 
 
 class Work(NamedTuple):
@@ -112,7 +113,7 @@ class Parts:
     gives: Mask
 
     def shared_work(self, shared: Sequence[Array]) -> tuple[list[Array], list[Array]]:
-        results = evaluate(self.first, *shared)
+        results = run_jaxpr(self.first, *shared)
         return results[: self.count], results[self.count :]
 
 
@@ -158,7 +159,7 @@ def _out_of_call(work: Work, args: list[Array], size: int) -> Sequence[Array]:
     ((body, own, moving),), params = work.bodies(), work.eqn.params
     parts = split_shared(body, own, moving, work.axis, size)
     values, given = parts.shared_work(_shared(args, own))
-    rest: Callable[..., Any] = lambda *xs: evaluate(parts.rest, *xs)
+    rest: Callable[..., Any] = lambda *xs: run_jaxpr(parts.rest, *xs)
     if "policy" in params:  # The members' own work is still to be done again.
         options = {
             "policy": params["policy"],
@@ -192,11 +193,11 @@ def _out_of_cond(work: Work, args: list[Array], size: int) -> Sequence[Array]:
         return merge(mine(k), zeros, branches[k].shared_work(shared)[0])
 
     def rest(k: int, xs: Sequence[Array]) -> list[Array]:
-        return evaluate(branches[k].rest, *compress(xs, mine(k)), *xs[len(places) :])
+        return run_jaxpr(branches[k].rest, *compress(xs, mine(k)), *xs[len(places) :])
 
     def choose(f: Callable[..., list[Array]], xs: list[Array]) -> list[Array]:
         avals = list(map(jax.typeof, xs))
-        traced = lambda k: trace(lambda *xs: f(k, xs), avals, work.axis, size)
+        traced = lambda k: retrace(lambda *xs: f(k, xs), avals, work.axis, size)
         new = tuple(map(traced, range(len(branches))))
         return rebind(work.eqn, [index, *xs], branches=new)
 
@@ -222,7 +223,8 @@ def _out_of_scan(work: Work, args: list[Array], size: int) -> Sequence[Array]:
     split = lambda own: split_shared(
         once.rest, (False,) * once.count + own, moving, axis, size
     )
-    own = scan_inputs(eqn, work.own, lambda _, own: invert(split(own).gives))
+    late = Given(lambda _, own: invert(split(own).gives))
+    own = tuple(late.scan_inputs(eqn, work.own, False))
     parts, own_carry = split(own), own[start:end]
     sizes: Any = parts.first.out_avals[: parts.count]
     stacking = sum(aval.size for aval in sizes) * eqn.params["length"] <= _MOST_STACKED
@@ -234,7 +236,7 @@ def _out_of_scan(work: Work, args: list[Array], size: int) -> Sequence[Array]:
 
     def step(carry: list[Array], x: tuple[Any, Any]) -> tuple[Any, Any]:
         rest = parts.rest if stacking else once.rest
-        results = evaluate(rest, *x[0], *fixed, *consts, *carry, *x[1])
+        results = run_jaxpr(rest, *x[0], *fixed, *consts, *carry, *x[1])
         return results[:carried], results[carried:]
 
     if not stacking:
@@ -269,5 +271,5 @@ def hoisted(
             return rebind(eqn, args)
         return _RULES.get(eqn.primitive.name, _out_of_call)(opened[id(eqn)], args, size)
 
-    again = lambda *xs: interpret(closed, xs, run)
-    return trace(again, closed.in_avals, axis, size) if opened else closed
+    again = lambda *xs: evaluate(closed, xs, run)
+    return retrace(again, closed.in_avals, axis, size) if opened else closed

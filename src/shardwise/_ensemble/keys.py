@@ -3,7 +3,7 @@
 import jax
 from jax import Array
 
-from .._trace.types import is_key
+from shardwise._jaxpr.types import is_key
 
 
 def is_tracked(aval: object) -> bool:

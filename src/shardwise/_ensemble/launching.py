@@ -11,12 +11,14 @@ import numpy as np
 from jax.core import ShapedArray
 from jax.extend.core import Var
 
+from shardwise._jaxpr.editing import build
+from shardwise._jaxpr.nesting import constants_of
+
 from . import keys
 from .arguments import Call, Mixed
 from .backends import plan_for
 from .execution import may_fault
 from .faults import Sites, Verdict
-from .jaxprs import build, constants_of
 from .layout import Layout
 from .prelude import Part
 from .primitive import bind_pruned, pruned

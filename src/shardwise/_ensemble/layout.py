@@ -8,8 +8,9 @@ from typing import Any
 import jax
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
+from shardwise._jaxpr.masks import Mask
+
 from .faults import Sites
-from .jaxprs import Mask
 
 # Members without an `axis_name` still have an axis: gradients are summed over it.
 UNNAMED_AXIS = "shardwise.members"

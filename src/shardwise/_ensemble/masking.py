@@ -9,7 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .jaxprs import Mask, evaluate, invert, merge
+from shardwise._jaxpr.interpreter import run_jaxpr
+from shardwise._jaxpr.masks import Mask, invert, merge
+
 from .shard import select_rows
 
 _T = TypeVar("_T")
@@ -23,7 +25,7 @@ def only_if(needed: Array | None, f: Callable[[], _T]) -> _T:
         return f()
     jaxpr, types = jax.make_jaxpr(f, return_shape=True)()
     zeros = lambda: [jnp.zeros(t.shape, t.dtype) for t in jax.tree.leaves(types)]
-    leaves = lax.cond(needed, lambda: evaluate(jaxpr), zeros)
+    leaves = lax.cond(needed, lambda: run_jaxpr(jaxpr), zeros)
     return jax.tree.unflatten(jax.tree.structure(types), leaves)
 
 

@@ -10,7 +10,8 @@ import jax.core
 from jax.core import Tracer
 from jax.sharding import AxisType, NamedSharding
 
-from .._compat import mesh_is_hidden, trace_state_clean
+from shardwise._compat import mesh_is_hidden, trace_state_clean
+
 from .layout import Layout, Placement
 from .shard import on_words
 

@@ -6,34 +6,21 @@ from typing import NamedTuple
 
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
 
-from .. import _lanes
-from .._compat import weakref_lru_cache
-from .._lanes import source_line
+from shardwise import _compiler
+from shardwise._compat import weakref_lru_cache
+from shardwise._jaxpr.control import CONTROL_FLOW, callee
+from shardwise._jaxpr.editing import build, prune
+from shardwise._jaxpr.masks import Mask, invert, mask_of
+from shardwise._jaxpr.nesting import constants_of, has_effects, primitives_in, variables
+from shardwise._jaxpr.sources import source_line
+
 from . import collectives
 from .guards import expose_guards, fault_p, holds_guard
 from .hazards import callbacks_for_all, calls_host, skips_a_loop
-from .jaxprs import (
-    Mask,
-    build,
-    callee,
-    constants_of,
-    has_effects,
-    invert,
-    primitives_in,
-    prune,
-    variables,
-)
 from .pools import flattened
 from .scheduling import Schedule
 from .steps import Check, Control, Exchange, Gathered, Plan, Reason, Region, Step
-from .variation import (
-    CONTROL_FLOW,
-    POOLS,
-    Variation,
-    collectives_in,
-    mask_of,
-    scan_inputs,
-)
+from .variation import POOLS, Given, Variation, collectives_in
 
 
 class Policy(NamedTuple):
@@ -85,7 +72,7 @@ def is_barrier(eqn: JaxprEqn, policy: Policy) -> bool:
         return True
     if policy.xla:
         return calls_host(eqn) or (_opens(eqn) and skips_a_loop(eqn))
-    return _lanes.obstacle(eqn, insist=policy.insist) is not None
+    return _compiler.obstacle(eqn, insist=policy.insist) is not None
 
 
 def _opens(eqn: JaxprEqn) -> bool:
@@ -230,7 +217,7 @@ class _Planner:
         if self.policy.xla:
             reason = Reason(self.policy.xla, eqn.primitive.name, source_line(eqn))
         else:
-            found = _lanes.obstacle(eqn, insist=self.policy.insist)
+            found = _compiler.obstacle(eqn, insist=self.policy.insist)
             assert found is not None
             reason = Reason(found.reason, str(found.primitive), found.source)
         unsummed = (False,) * len(eqn.outvars)
@@ -253,9 +240,10 @@ class _Planner:
         outputs = lambda inner, mapped: plan(inner, mapped).out_mapped
         mapped = mask_of(eqn.invars, self.varying)
         name, params = eqn.primitive.name, eqn.params
-        out_mapped = CONTROL_FLOW[name](eqn, mapped, outputs)
+        out_mapped = tuple(Given(outputs).equation(eqn, list(mapped), False))
         if name == "scan":
-            plans = [plan(params["jaxpr"], scan_inputs(eqn, mapped, outputs))]
+            inputs = Given(outputs).scan_inputs(eqn, mapped, False)
+            plans = [plan(params["jaxpr"], tuple(inputs))]
             ragged = False
         elif name == "while":
             test_end = params["cond_nconsts"]

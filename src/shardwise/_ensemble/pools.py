@@ -17,21 +17,21 @@ from jax import Array
 from jax.core import ShapedArray
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var, jaxprs_in_params
 
-from .._compat import lowering_function, weakref_lru_cache
-from .._trace.jaxprs import map_children
-from .guards import holds_guard, is_guard
-from .hazards import callbacks_for_all, is_callback, is_pooled_loop
-from .jaxprs import (
-    build,
-    callee,
+from shardwise._compat import lowering_function, weakref_lru_cache
+from shardwise._jaxpr.control import CONTROL_FLOW, callee
+from shardwise._jaxpr.editing import build, inline
+from shardwise._jaxpr.nesting import (
     constants_of,
     has_effects,
-    inline,
+    map_children,
     primitives_in,
-    trace,
     variables,
 )
-from .variation import CONTROL_FLOW, POOLS, collectives_in
+from shardwise._jaxpr.tracing import retrace
+
+from .guards import holds_guard, is_guard
+from .hazards import callbacks_for_all, is_callback, is_pooled_loop
+from .variation import POOLS, collectives_in
 
 _ALONE: dict[str, Callable[[Array], Array]] = {
     "unvmap_any": jnp.any,
@@ -138,7 +138,7 @@ def flattened(
 
 
 def _traced(eqn: JaxprEqn, f: Callable[..., object], axis: Hashable) -> ClosedJaxpr:
-    return trace(f, [atom.aval for atom in eqn.invars], axis, 1)
+    return retrace(f, [atom.aval for atom in eqn.invars], axis, 1)
 
 
 @weakref_lru_cache

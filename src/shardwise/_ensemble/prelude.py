@@ -10,8 +10,10 @@ from typing import Any, NamedTuple
 
 from jax.extend.core import ClosedJaxpr, JaxprEqn, jaxprs_in_params
 
+from shardwise._jaxpr.editing import build
+from shardwise._jaxpr.nesting import constants_of, has_effects, variables
+
 from .guards import holds_guard
-from .jaxprs import build, constants_of, has_effects, variables
 from .keys import is_tracked
 from .layout import Layout
 from .variation import collectives_in

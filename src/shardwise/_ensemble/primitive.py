@@ -16,8 +16,8 @@ from jax.interpreters import mlir
 from jax.interpreters import partial_eval as pe
 from jax.sharding import PartitionSpec
 
-from .. import _lanes
-from .._compat import (
+from shardwise import _compiler
+from shardwise._compat import (
     NamedAxisEffect,
     apply_primitive,
     auto_insert_reshard,
@@ -25,9 +25,11 @@ from .._compat import (
     extend_axis_env_nd,
     no_mesh,
 )
+from shardwise._jaxpr.editing import prune
+from shardwise._jaxpr.nesting import has_effects
+
 from .backends import plan_for
 from .execution import execute
-from .jaxprs import has_effects, prune
 from .layout import Layout
 from .placement import constrain
 from .shard import Shard
@@ -124,7 +126,7 @@ def _run(*args: Any, jaxpr: ClosedJaxpr, layout: Layout, platform: str) -> list[
 
     def on_device(shard: Shard, whole: bool, *args: Any) -> list[Any]:
         """`whole` says that operands and results hold all members, on each device."""
-        with no_mesh(), _lanes.settings(layout.settings):
+        with no_mesh(), _compiler.settings(layout.settings):
             bare = map(_bare_p.bind, args)
             own = [
                 shard.own_rows(x) if m and whole else x

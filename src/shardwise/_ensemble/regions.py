@@ -11,9 +11,13 @@ import numpy as np
 from jax import lax
 from jax.extend.core import ClosedJaxpr
 
-from .. import _lanes
+from shardwise import _compiler
+from shardwise._jaxpr.editing import prune
+from shardwise._jaxpr.interpreter import run_jaxpr
+from shardwise._jaxpr.masks import Mask, invert, merge
+from shardwise._jaxpr.nesting import has_effects, primitives_in
+
 from .faults import FaultLog
-from .jaxprs import Mask, evaluate, has_effects, invert, merge, primitives_in, prune
 from .layout import Layout
 from .masking import batch_sizes, for_rows
 from .shard import Shard, first_row
@@ -45,7 +49,7 @@ def vmapped(
 ) -> Callable[..., list[Any]]:
     """`jax.vmap` of a jaxpr."""
     return jax.vmap(
-        lambda *args: evaluate(jaxpr, *args),
+        lambda *args: run_jaxpr(jaxpr, *args),
         in_axes=tuple(0 if bit else None for bit in mapped),
         out_axes=[0 if bit else None for bit in out_mapped],
         axis_size=size,
@@ -86,7 +90,7 @@ def call_for_rows(region: Region, args: Sequence[Any], rows: jax.Array) -> list[
 
     def alone(_: int, args: list[Any]) -> list[Any]:
         own = (x[0] if bit else x for x, bit in zip(args, mapped))
-        return [lax.broadcast(x, (1,)) for x in evaluate(jaxpr, *own)]
+        return [lax.broadcast(x, (1,)) for x in run_jaxpr(jaxpr, *own)]
 
     def batched(size: int, args: list[Any]) -> list[Any]:
         return vmapped(jaxpr, mapped, region.out_mapped, size)(*args)
@@ -107,13 +111,13 @@ def _takes_batches(region: Region) -> bool:
 def _kernel(jaxpr: ClosedJaxpr, mapped: Mask, log: FaultLog) -> Compute:
     def compute(count: int, args: Sequence[Any]) -> tuple[list[Any], Any]:
         if count:
-            outs, faults = _lanes.run_kernel(jaxpr, list(args), mapped, count)
+            outs, faults = _compiler.run_kernel(jaxpr, list(args), mapped, count)
         else:
             avals: Any = jaxpr.out_avals
             outs, faults = [jnp.zeros((0, *a.shape), a.dtype) for a in avals], None
         if faults is not None:
             return list(outs), log.entries(faults.codes, faults.message)
-        return list(outs), log.blank(count) if _lanes.may_fail(jaxpr) else None
+        return list(outs), log.blank(count) if _compiler.may_fail(jaxpr) else None
 
     return compute
 
@@ -139,7 +143,7 @@ def _run_shared(
         for x, mapped in compress(zip(args, region.mapped), kept)
     ]
     if all(map(_is_exact, jaxpr.eqns)):
-        return evaluate(jaxpr, *args), []
+        return run_jaxpr(jaxpr, *args), []
     outs, table = _kernel(jaxpr, (False,) * len(args), log)(1, args)
     stand_ins = any(compress(region.mapped, kept))
     return [x[0] for x in outs], [] if table is None or stand_ins else [table]
@@ -148,7 +152,7 @@ def _run_shared(
 def _run_xla(region: Region, args: Sequence[Any], shard: Shard) -> list[Any]:
     jaxpr, mapped, out_mapped = region.jaxpr, region.mapped, region.out_mapped
     if not any(mapped):
-        return evaluate(jaxpr, *args)
+        return run_jaxpr(jaxpr, *args)
     if all(out_mapped):
         compute = lambda n, args: (vmapped(jaxpr, mapped, out_mapped, n)(*args), None)
         return _for_members(compute, jaxpr, args, mapped, region.summed, shard)[0]

@@ -5,9 +5,12 @@ from collections.abc import Hashable, Sequence
 from jax import Array
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
-from .._trace.jaxprs import equations, interpret, map_children, rebind
+from shardwise._jaxpr.control import callee
+from shardwise._jaxpr.interpreter import evaluate, rebind
+from shardwise._jaxpr.nesting import equations, has_effects, map_children
+from shardwise._jaxpr.tracing import retrace
+
 from .hazards import is_callback, may_hang
-from .jaxprs import callee, has_effects, trace
 
 
 def without_repeats(
@@ -28,14 +31,12 @@ def without_repeats(
                 return [] if repeated else rebind(eqn, args)
             if eqn.primitive.name not in ("while", "scan", "cond"):
                 body = callee(eqn) if eqn.primitive.name == "jit" else None
-                return (
-                    rebind(eqn, args) if body is None else interpret(body, args, rule)
-                )
+                return rebind(eqn, args) if body is None else evaluate(body, args, rule)
             inside = looping or eqn.primitive.name == "while"
             return rebind(eqn, args, **map_children(eqn, lambda j: quiet(j, inside)))
 
-        return trace(
-            lambda *xs: interpret(closed, xs, rule), closed.in_avals, axis, size
+        return retrace(
+            lambda *xs: evaluate(closed, xs, rule), closed.in_avals, axis, size
         )
 
     repeats = any(has_effects(eqn) and may_hang(eqn) for eqn in linear.eqns)

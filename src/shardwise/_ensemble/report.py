@@ -5,9 +5,10 @@ from collections.abc import Iterator, Sequence
 
 from jax.extend.core import ClosedJaxpr
 
-from .._lanes import source_line
+from shardwise._jaxpr.nesting import walk
+from shardwise._jaxpr.sources import source_line
+
 from .backends import plan_for
-from .jaxprs import walk
 from .layout import Layout
 from .steps import Control, Exchange, Gathered, Plan, Region, Step
 

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from .jaxprs import Mask
+from shardwise._jaxpr.masks import Mask
 
 
 def on_words(f: Callable[..., jax.Array], *arrays: jax.Array) -> jax.Array:

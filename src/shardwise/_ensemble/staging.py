@@ -11,9 +11,14 @@ from jax.api_util import debug_info
 from jax.core import ShapedArray, Tracer
 from jax.extend.core import ClosedJaxpr, Jaxpr
 
-from .. import _trace
-from .._compat import weakref_lru_cache
-from .._trace.fingerprints import closed_fingerprint
+from shardwise._compat import weakref_lru_cache
+from shardwise._jaxpr.editing import build
+from shardwise._jaxpr.hashing import closed_fingerprint
+from shardwise._jaxpr.nesting import primitives_in
+from shardwise._jaxpr.states import State, Watch
+from shardwise._jaxpr.tracing import trace
+from shardwise._jaxpr.types import plain_type
+
 from . import placement
 from .arguments import (
     Call,
@@ -23,12 +28,10 @@ from .arguments import (
     find_members,
     split_result,
 )
-from .jaxprs import build, primitives_in
 from .keys import is_tracked
 from .launching import Staged
 from .layout import UNNAMED_AXIS, Layout
 from .prelude import split_prelude
-from .states import State, Watch
 from .variation import Variation
 
 # Closed-over arrays up to this size stay in the jaxpr, where a compiler can fold them.
@@ -104,7 +107,7 @@ def _trace_member(
 
     origin = debug_info("ensemble", options.member, (), {})
     try:
-        return *_trace.trace(member, avals, {axis: size}, origin, names), found[0]
+        return *trace(member, avals, {axis: size}, origin, names), found[0]
     except NameError as error:
         if "unbound axis name" not in str(error):
             raise
@@ -193,7 +196,7 @@ def stage(
         return _left_to_vmap(options, "a shape is symbolic")
     axis = UNNAMED_AXIS if options.axis_name is None else options.axis_name
     rows = [
-        _trace.plain_type(a, tuple(n for i, n in enumerate(a.shape) if i != leaf.axis))
+        plain_type(a, tuple(n for i, n in enumerate(a.shape) if i != leaf.axis))
         for a, leaf in zip(avals, leaves)
     ]
     names = tuple(leaf.name.strip("`") for leaf in leaves)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
 
-from .jaxprs import Mask
+from shardwise._jaxpr.masks import Mask
 
 
 class Reason(NamedTuple):

@@ -11,7 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from .. import _lanes
+from shardwise import _compiler
+
 from . import binned
 from .shard import pad_rows
 
@@ -32,7 +33,7 @@ def _each(f: Callable[..., Any], rows: jax.Array, lanes: bool) -> jax.Array:
     if not lanes:
         return jax.vmap(f)(rows)
     jaxpr = _traced(f, jax.ShapeDtypeStruct(rows.shape[1:], rows.dtype))
-    return _lanes.run_kernel(jaxpr, [rows], [True], len(rows))[0][0]
+    return _compiler.run_kernel(jaxpr, [rows], [True], len(rows))[0][0]
 
 
 def _column_totals(terms: jax.Array) -> jax.Array:

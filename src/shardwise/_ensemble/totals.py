@@ -15,9 +15,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
-from .._trace.jaxprs import interpret, map_children, rebind
-from .hoisting import Work, has_shared_work, is_inexact, work_of
-from .jaxprs import Mask, merge, trace, variables
+from shardwise._jaxpr.interpreter import evaluate, rebind
+from shardwise._jaxpr.masks import Mask, merge
+from shardwise._jaxpr.nesting import map_children, variables
+from shardwise._jaxpr.tracing import retrace
+from shardwise._jaxpr.types import is_inexact
+
+from .hoisting import Work, has_shared_work, work_of
 
 
 def for_first_member(x: Array, axis: Hashable) -> Array:
@@ -61,7 +65,7 @@ def _evaluate(
             for x, moves in zip(results, work.moving_results)
         ]
 
-    return list(map(_share, interpret(closed, args, run)))
+    return list(map(_share, evaluate(closed, args, run)))
 
 
 def _inside(work: Work) -> dict[str, Any]:
@@ -73,7 +77,7 @@ def _inside(work: Work) -> dict[str, Any]:
     def rewrite(old: Any) -> Any:
         body, own, moving = next(bodies)
         marked = lambda *xs: _evaluate(body, xs, own, moving, axis)
-        new = trace(marked, body.in_avals, axis, lax.axis_size(axis))
+        new = retrace(marked, body.in_avals, axis, lax.axis_size(axis))
         return new if isinstance(old, ClosedJaxpr) else new.jaxpr
 
     return map_children(work.eqn, rewrite)
@@ -99,4 +103,4 @@ def with_totals(
         return _evaluate(closed, args, own, moving, axis)
 
     avals = [*closed.in_avals, *compress(closed.in_avals, moving)]
-    return trace(marked, avals, axis, size)
+    return retrace(marked, avals, axis, size)

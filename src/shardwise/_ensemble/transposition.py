@@ -14,7 +14,7 @@ from jax import lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 from jax.interpreters import ad
 
-from .._compat import (
+from shardwise._compat import (
     backward_pass,
     extend_axis_env_nd,
     no_mesh,
@@ -22,13 +22,16 @@ from .._compat import (
     scan_counts,
     weakref_lru_cache,
 )
-from .._trace.jaxprs import interpret, rebind
+from shardwise._jaxpr.editing import inline
+from shardwise._jaxpr.interpreter import evaluate, rebind, run_jaxpr
+from shardwise._jaxpr.masks import Mask, invert, mask_of, merge
+from shardwise._jaxpr.tracing import retrace
+
 from .hoisting import hoisted
-from .jaxprs import Mask, evaluate, inline, invert, merge, trace
 from .layout import Layout
 from .planning import Policy, is_barrier
 from .totals import for_first_member, with_totals
-from .variation import Variation, mask_of
+from .variation import Variation
 
 # Members may each carry a cotangent of up to this many numbers from step to step.
 _LARGE = 256
@@ -83,15 +86,15 @@ def _summing_each_step(
         old = eqn.params["jaxpr"]
 
         def body(*xs: Any) -> list[Any]:
-            return evaluate(
+            return run_jaxpr(
                 old, *(lax.psum(x, axis) if m else x for x, m in zip(xs, mask))
             )
 
         args = [for_first_member(x, axis) if m else x for x, m in zip(args, mask)]
-        return rebind(eqn, args, jaxpr=trace(body, old.in_avals, axis, layout.size))
+        return rebind(eqn, args, jaxpr=retrace(body, old.in_avals, axis, layout.size))
 
-    return trace(
-        lambda *xs: interpret(flat, xs, rule), closed.in_avals, axis, layout.size
+    return retrace(
+        lambda *xs: evaluate(flat, xs, rule), closed.in_avals, axis, layout.size
     )
 
 
@@ -136,7 +139,7 @@ def transposed(
     nonzero: list[bool] = []
 
     def member(*args: Any) -> list[Any]:
-        residuals = evaluate(known, *args[: sum(fixed)])
+        residuals = run_jaxpr(known, *args[: sum(fixed)])
         pairs = zip(args[sum(fixed) :], compress(layout.out_mapped, given))
         seeds = (x if mapped else for_first_member(x, axis) for x, mapped in pairs)
         found = pull_back(rest, residuals, given, seeds)
@@ -151,4 +154,4 @@ def transposed(
         return results
 
     avals = [*compress(jaxpr.in_avals, fixed), *compress(jaxpr.out_avals, given)]
-    return trace(member, avals, axis, size), tuple(nonzero)
+    return retrace(member, avals, axis, size), tuple(nonzero)

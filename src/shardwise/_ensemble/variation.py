@@ -1,14 +1,19 @@
 """Which values differ between members, and which all members share."""
 
+import dataclasses
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from itertools import compress
-from typing import NamedTuple
 
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, jaxprs_in_params
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Var, jaxprs_in_params
 
-from .._compat import scan_counts, weakref_lru_cache
+from shardwise._compat import weakref_lru_cache
+from shardwise._jaxpr.control import Rules, callee
+from shardwise._jaxpr.dataflow import Flow
+from shardwise._jaxpr.masks import Mask, mask_of
+from shardwise._jaxpr.nesting import closed_over
+from shardwise._jaxpr.types import AnyJaxpr
+
 from .guards import is_guard
-from .jaxprs import Mask, callee
 
 # Each collective: the parameter that names its axes, and whether its result is shared.
 COLLECTIVES = {
@@ -50,53 +55,20 @@ def collectives_of(jaxpr, axis: Hashable) -> tuple[JaxprEqn, ...]:
     return tuple(found for eqn in jaxpr.eqns for found in collectives_in(eqn, axis))
 
 
-Analysis = Callable[[ClosedJaxpr, Mask], Mask]
+class Given(Flow[bool]):
+    """Loops and branches, around bodies whose results `outputs` tells."""
+
+    nothing = False
+
+    def __init__(self, outputs: Callable[[ClosedJaxpr, Mask], Mask]):
+        self._outputs = outputs
+
+    def jaxpr(self, jaxpr: AnyJaxpr, ins: Sequence[bool], control: bool) -> list[bool]:
+        return list(self._outputs(closed_over(jaxpr), tuple(ins)))
 
 
-def _either(*masks: Sequence[bool]) -> Mask:
-    return tuple(map(any, zip(*masks)))
-
-
-def scan_inputs(eqn: JaxprEqn, mapped: Mask, outputs: Analysis) -> Mask:
-    """Which inputs of a scan's body differ between members, on any iteration."""
-    start, count = scan_counts(eqn.params)
-    while True:
-        carry = mapped[start : start + count]
-        grown = _either(carry, outputs(eqn.params["jaxpr"], mapped))
-        if grown == carry:
-            return mapped
-        mapped = (*mapped[:start], *grown, *mapped[start + count :])
-
-
-def while_carry(eqn: JaxprEqn, mapped: Mask, outputs: Analysis) -> Mask:
-    """Which carried values of a while loop differ between members."""
-    test_end = eqn.params["cond_nconsts"]
-    body_end = test_end + eqn.params["body_nconsts"]
-    carry = mapped[body_end:]
-    while True:
-        (ragged,) = outputs(eqn.params["cond_jaxpr"], mapped[:test_end] + carry)
-        after = outputs(eqn.params["body_jaxpr"], mapped[test_end:body_end] + carry)
-        grown = _either(carry, after, [ragged] * len(carry))
-        if grown == carry:
-            return carry
-        carry = grown
-
-
-def scan_outputs(eqn: JaxprEqn, mapped: Mask, outputs: Analysis) -> Mask:
-    start, count = scan_counts(eqn.params)
-    inputs = scan_inputs(eqn, mapped, outputs)
-    return inputs[start : start + count] + outputs(eqn.params["jaxpr"], inputs)[count:]
-
-
-def cond_outputs(eqn: JaxprEqn, mapped: Mask, outputs: Analysis) -> Mask:
-    branches = (outputs(branch, mapped[1:]) for branch in eqn.params["branches"])
-    return _either([mapped[0]] * len(eqn.outvars), *branches)
-
-
-CONTROL_FLOW = {"scan": scan_outputs, "while": while_carry, "cond": cond_outputs}
-
-
-class Variation(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Variation(Flow[bool]):
     """The analysis for one member axis.
 
     Attributes:
@@ -109,39 +81,42 @@ class Variation(NamedTuple):
     axis: Hashable
     pooled: bool
     unchecked: bool = False
+    nothing = False
 
     def __call__(self, closed: ClosedJaxpr, mapped: Mask) -> Mask:
         return _outputs(closed, tuple(mapped), self)
 
-    def of_equation(self, eqn: JaxprEqn, mapped: Mask) -> Mask:
-        name = eqn.primitive.name
+    def jaxpr(self, jaxpr: AnyJaxpr, ins: Sequence[bool], control: bool) -> list[bool]:
+        return list(_outputs(jaxpr, tuple(ins), self))
+
+    def equation(self, eqn: JaxprEqn, ins: list[bool], control: bool) -> list[bool]:
         if self.unchecked and is_guard(eqn):
-            return self(eqn.params["branches"][0], mapped[1:])
-        if name in CONTROL_FLOW:
-            return CONTROL_FLOW[name](eqn, mapped, self)
-        if (inner := callee(eqn)) is not None:
-            return self(inner, mapped)
-        if name == "optimization_barrier":
-            return mapped
+            return self.jaxpr(eqn.params["branches"][0], ins[1:], control)
+        return super().equation(eqn, ins, control)
+
+    def other(self, eqn: JaxprEqn, ins: list[bool], control: bool) -> list[bool]:
+        name = eqn.primitive.name
         if self.axis in axes_of(eqn):
             grouped = eqn.params.get("axis_index_groups") is not None
             varies = grouped or not COLLECTIVES[name][1]
         elif self.pooled and (name in POOLS or name == "nonbatchable"):
             varies = False
         else:
-            varies = any(mapped) or bool(collectives_in(eqn, self.axis))
-        return (varies,) * len(eqn.outvars)
+            varies = any(ins) or bool(collectives_in(eqn, self.axis))
+        return [varies] * len(eqn.outvars)
+
+    def of_equation(self, eqn: JaxprEqn, mapped: Mask) -> Mask:
+        return tuple(self.equation(eqn, list(mapped), False))
 
     def through(
         self, closed: ClosedJaxpr, mapped: Mask
     ) -> Iterator[tuple[JaxprEqn, Mask, Mask]]:
         """Each equation, with which of its operands and of its results vary."""
-        varying = set(compress(closed.jaxpr.invars, mapped))
+        facts: dict[Var, bool] = {}
+        self.solve(closed, mapped, False, facts)
+        varying = set(compress(facts, facts.values()))
         for eqn in closed.jaxpr.eqns:
-            operands = mask_of(eqn.invars, varying)
-            results = self.of_equation(eqn, operands)
-            varying.update(compress(eqn.outvars, results))
-            yield eqn, operands, results
+            yield eqn, mask_of(eqn.invars, varying), mask_of(eqn.outvars, varying)
 
     def inside(self, eqn: JaxprEqn, mapped: Mask) -> list[tuple[ClosedJaxpr, Mask]]:
         """The bodies of a plain call, scan or cond, and which of their inputs vary.
@@ -150,10 +125,10 @@ class Variation(NamedTuple):
         """
         name = eqn.primitive.name
         if name == "scan":
-            return [(eqn.params["jaxpr"], scan_inputs(eqn, mapped, self))]
+            return [(eqn.params["jaxpr"], tuple(self.scan_inputs(eqn, mapped, False)))]
         if name == "cond" and not mapped[0]:
             return [(branch, mapped[1:]) for branch in eqn.params["branches"]]
-        body = None if name.startswith("custom_") else callee(eqn)
+        body = callee(eqn, losing=Rules.NONE)
         return [] if body is None else [(body, mapped)]
 
 
@@ -162,12 +137,5 @@ DEPENDENCE = Variation(None, pooled=False)
 
 
 @weakref_lru_cache
-def _outputs(closed: ClosedJaxpr, mapped: Mask, analysis: Variation) -> Mask:
-    varying = set(compress(closed.jaxpr.invars, mapped))
-    for eqn, _, results in analysis.through(closed, mapped):
-        varying.update(compress(eqn.outvars, results))
-    return mask_of(closed.jaxpr.outvars, varying)
-
-
-def mask_of(atoms: Sequence, chosen: set) -> Mask:
-    return tuple(not isinstance(a, Literal) and a in chosen for a in atoms)
+def _outputs(jaxpr: AnyJaxpr, mapped: Mask, analysis: Variation) -> Mask:
+    return tuple(analysis.solve(jaxpr, mapped, False))

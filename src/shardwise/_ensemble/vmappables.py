@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.core import ShapedArray
 
-from .._compat import batching
+from shardwise._compat import batching
 
 is_vmappable = batching.is_vmappable
 # An int, None, or an object of a type that was registered with such a pytree's.

@@ -13,11 +13,13 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import ClosedJaxpr
 
-from .._compat import is_key_dtype, key_generator
+from shardwise._compat import is_key_dtype, key_generator
+from shardwise._jaxpr.masks import Mask, invert, merge
+from shardwise._jaxpr.nesting import has_effects, primitives_in, walk
+
 from .backends import plan_for
 from .custom_gradients import has_opaque_rules, has_shared_rules
 from .hoisting import split_shared
-from .jaxprs import Mask, has_effects, invert, merge, primitives_in, walk
 from .layout import Layout
 from .placement import without_sharded_types
 from .pools import disturbed_by_vmap

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
-from shardwise._generators import philox, threefry
-from shardwise._generators.counter import CounterBased, Words
-from shardwise._generators.names import add, name_of, names, resolve
+from . import philox, threefry
+from .counter import CounterBased, Words
+from .names import add, name_of, names, resolve
 
 COUNTER_BASED: dict[str, CounterBased] = {
     "threefry2x32": threefry.Threefry2x32(),

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 from jax import lax
 
-from shardwise._generators.counter import ZERO, CounterBased, Word, Words, halves
+from .counter import ZERO, CounterBased, Word, Words, halves
 
 _ROUNDS = 10
 _WEYL = (0x9E3779B9, 0xBB67AE85)

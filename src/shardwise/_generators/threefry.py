@@ -9,15 +9,7 @@ import numpy as np
 from jax import lax
 from jax.extend.random import threefry2x32_p
 
-from shardwise._generators.counter import (
-    ZERO,
-    CounterBased,
-    Word,
-    Words,
-    halves,
-    join,
-    narrow,
-)
+from .counter import ZERO, CounterBased, Word, Words, halves, join, narrow
 
 _ROUNDS = 20
 _PARITY = np.uint32(0x1BD11BDA)

@@ -9,16 +9,16 @@ from typing import Any, Literal
 
 from jax.sharding import Mesh
 
-from shardwise._run import arguments, extras
-from shardwise._run.chunks import Chunker
-from shardwise._run.engine import Engine
-from shardwise._run.files import as_path
-from shardwise._run.inputs import Inputs
-from shardwise._run.memory import MemoryRecord, require_room
-from shardwise._run.program import Key, Program, neutral_context
-from shardwise._run.result import Record, Result
-from shardwise._run.sweep import Sweep
-from shardwise._run.team import Team
+from . import arguments, extras
+from .chunks import Chunker
+from .engine import Engine
+from .files import as_path
+from .inputs import Inputs
+from .memory import MemoryRecord, require_room
+from .program import Key, Program, neutral_context
+from .result import Record, Result
+from .sweep import Sweep
+from .team import Team
 
 _FAILURES_NAMED = 5
 
@@ -146,7 +146,7 @@ def _store_path(store: Any) -> Path:
 
 
 def _open(path: Path):
-    from shardwise._run.store import Store
+    from .store import Store
 
     return Store.open(path)
 

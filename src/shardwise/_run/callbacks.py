@@ -10,7 +10,8 @@ import jax
 from jax.extend.core import JaxprEqn
 
 from shardwise._compat import callback_function
-from shardwise._run.leaves import as_bytes, to_host
+
+from .leaves import as_bytes, to_host
 
 EFFECTS = frozenset({"io_callback", "debug_callback", "debug_print"})
 CALLBACKS = EFFECTS | {"pure_callback"}

@@ -10,17 +10,10 @@ import numpy as np
 from jax.core import Tracer
 from jax.sharding import NamedSharding
 
-from shardwise._run import archive, files, statics, structure
-from shardwise._run.lazy import LazyRows
-from shardwise._run.leaves import (
-    Leaf,
-    is_key,
-    is_numeric,
-    refuse_masked,
-    to_host,
-    widened,
-)
-from shardwise._run.team import Team, place
+from . import archive, files, statics, structure
+from .lazy import LazyRows
+from .leaves import Leaf, is_key, is_numeric, refuse_masked, to_host, widened
+from .team import Team, place
 
 FORMAT = 1
 _PYTHON_TYPES = (bool, int, float, complex, str)

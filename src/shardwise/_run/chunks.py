@@ -9,10 +9,11 @@ import numpy as np
 
 from shardwise._ensemble.faults import MemberError
 from shardwise._machine import available_cores, available_memory
-from shardwise._run.engine import Batch, CallbackError, Engine
-from shardwise._run.leaves import as_bytes, blank
-from shardwise._run.program import Program
-from shardwise._run.sizing import QUICK_SECONDS, Sizer
+
+from .engine import Batch, CallbackError, Engine
+from .leaves import as_bytes, blank
+from .program import Program
+from .sizing import QUICK_SECONDS, Sizer
 
 # The most members that one core runs side by side.
 _LANES = 32

@@ -8,10 +8,10 @@ import xarray
 from xarray.backends import BackendArray
 from xarray.core import indexing
 
-from shardwise._run import names
-from shardwise._run.lazy import LazyRows
-from shardwise._run.leaves import Leaf, to_host, widened
-from shardwise._run.statistics import Summary
+from . import names
+from .lazy import LazyRows
+from .leaves import Leaf, to_host, widened
+from .statistics import Summary
 
 
 class _Stored(BackendArray):

@@ -20,11 +20,12 @@ import numpy as np
 from jax.core import ShapedArray, Tracer
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Primitive
 
-from shardwise import _compat, _generators, _lanes
+from shardwise import _compat, _compiler, _generators
 from shardwise._compat import ClosedJaxpr
-from shardwise._lanes.graph.origins import is_known
-from shardwise._run.callbacks import CALLBACKS, EFFECTS, is_a_librarys
-from shardwise._run.leaves import as_bytes, to_host
+from shardwise._jaxpr.sources import is_known
+
+from .callbacks import CALLBACKS, EFFECTS, is_a_librarys
+from .leaves import as_bytes, to_host
 
 # Parameters of equations that name, place or differentiate, but do not compute.
 IGNORED_PARAMS = frozenset(
@@ -127,7 +128,7 @@ class Hasher:
 
     def _other(self, value: Any) -> Parts:
         """No class's name or module counts here, so that sources can be rearranged."""
-        if isinstance(value, _lanes.Settings) or type(value) is object:
+        if isinstance(value, _compiler.Settings) or type(value) is object:
             return "_nothing", ()
         if isinstance(value, Primitive) and is_known(value):
             return "primitive", [value.name]

@@ -12,11 +12,12 @@ import numpy as np
 from jax.errors import JaxRuntimeError
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from shardwise import _ensemble, _lanes
+from shardwise import _compiler, _ensemble
 from shardwise._ensemble.faults import MemberError
-from shardwise._run.leaves import Leaf, to_host
-from shardwise._run.program import Program
-from shardwise._run.team import Team, place
+
+from .leaves import Leaf, to_host
+from .program import Program
+from .team import Team, place
 
 _IN_AXES = (0, 0, None)
 
@@ -142,7 +143,7 @@ class Engine:
             program.key and program.key.leaf,
             self._mesh,
             backend,
-            _lanes.current_settings(),
+            _compiler.current_settings(),
             jax.config.values,  # An executable heeds no setting that has changed since.
         )
         # Some callables cannot be hashed or weakly referenced. Those go uncached.

@@ -10,15 +10,9 @@ import jax
 import numpy as np
 
 from shardwise._compat import batching
-from shardwise._run import structure
-from shardwise._run.leaves import (
-    Leaf,
-    as_bytes,
-    is_key,
-    is_numeric,
-    refuse_masked,
-    to_host,
-)
+
+from . import structure
+from .leaves import Leaf, as_bytes, is_key, is_numeric, refuse_masked, to_host
 
 _SCAN_BYTES = 2**26
 # `replay` reads this much around a member's row, to see that it has not changed.

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from shardwise._run.leaves import Leaf
+from .leaves import Leaf
 
 # One part of an index: a slice, None, an ellipsis, or an array of integers or booleans.
 _Part = slice | types.EllipsisType | np.ndarray | None

@@ -10,7 +10,8 @@ import numpy as np
 
 from shardwise import _generators
 from shardwise._compat import is_key_dtype
-from shardwise._run.team import gather
+
+from .team import gather
 
 
 def is_key(x: Any) -> bool:

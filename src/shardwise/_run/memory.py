@@ -7,9 +7,10 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from shardwise._machine import available_memory
-from shardwise._run.chunks import Chunk
-from shardwise._run.leaves import Leaf
-from shardwise._run.statistics import Statistics
+
+from .chunks import Chunk
+from .leaves import Leaf
+from .statistics import Statistics
 
 
 def require_room(

@@ -4,8 +4,8 @@ import re
 import unicodedata
 from collections.abc import Callable, Iterable
 
-from shardwise._run.leaves import Leaf
-from shardwise._run.structure import Path
+from .leaves import Leaf
+from .structure import Path
 
 MEMBER = "member"
 FAILED = "member_failed"

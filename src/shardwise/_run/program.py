@@ -13,13 +13,14 @@ from jax.extend.core import Jaxpr
 from jax.ref import AbstractRef
 
 from shardwise._compat import ClosedJaxpr, callback_function
-from shardwise._run import structure
-from shardwise._run.callbacks import CALLBACKS, Journal
-from shardwise._run.digest import Identity, identify
-from shardwise._run.inputs import Inputs, batches_itself
-from shardwise._run.leaves import Leaf, is_key, to_data, to_host
-from shardwise._run.rewriting import map_equations, with_own_constants
-from shardwise._trace.jaxprs import find, primitives
+from shardwise._jaxpr.nesting import find, primitives
+
+from . import structure
+from .callbacks import CALLBACKS, Journal
+from .digest import Identity, identify
+from .inputs import Inputs, batches_itself
+from .leaves import Leaf, is_key, to_data, to_host
+from .rewriting import map_equations, with_own_constants
 
 # Under vmap, the draws of these generators depend on the first key of the batch.
 _BATCH_DEPENDENT = ("rbg", "unsafe_rbg", "rng_bit_generator", "rng_uniform")

@@ -11,9 +11,9 @@ from collections.abc import Callable, Iterator
 import numpy as np
 from tqdm import TqdmWarning
 
-from shardwise._run import names, structure
-from shardwise._run.program import Program
-from shardwise._run.statistics import Statistics
+from . import names, structure
+from .program import Program
+from .statistics import Statistics
 
 
 @contextlib.contextmanager

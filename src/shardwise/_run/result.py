@@ -8,9 +8,9 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from shardwise._run import extras, names, structure
-from shardwise._run.leaves import Leaf
-from shardwise._run.statistics import Statistics, Summary
+from . import extras, names, structure
+from .leaves import Leaf
+from .statistics import Statistics, Summary
 
 _TABLE_ROWS = 12
 _ROWS_PER_LEAF = 4
@@ -140,7 +140,7 @@ class Result:
                 each leaf's first axis is `draw`. Keys and scalars are left out.
         """
         extras.require("xarray", purpose="`to_xarray`")
-        from shardwise._run import datasets
+        from . import datasets
 
         if self._rows is None:
             if chains:

@@ -8,7 +8,7 @@ import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn
 
 from shardwise._compat import ClosedJaxpr, open_jaxpr
-from shardwise._trace.jaxprs import children, like, map_children, opened
+from shardwise._jaxpr.nesting import children, like, map_children, opened
 
 
 def map_equations(

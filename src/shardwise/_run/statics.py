@@ -11,9 +11,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from shardwise._run import structure
-from shardwise._run.digest import text
-from shardwise._run.leaves import as_bytes, to_host
+from . import structure
+from .digest import text
+from .leaves import as_bytes, to_host
 
 _LONGEST = 200
 _PLACEMENT = jax.sharding.Sharding, jax.sharding.Mesh, jax.sharding.AbstractMesh

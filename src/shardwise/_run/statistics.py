@@ -16,7 +16,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from shardwise._run.leaves import Leaf, widened
+from .leaves import Leaf, widened
 
 # Values reduced at a time, so that the float64 temporaries stay in the cache.
 _TILE = 2**18

@@ -8,15 +8,15 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
-from shardwise._run.chunks import Chunk, Chunker, join
-from shardwise._run.engine import Engine
-from shardwise._run.program import Program
-from shardwise._run.progress import deferred_interrupt, progress_bar
-from shardwise._run.statistics import Statistics
-from shardwise._run.team import Team
+from .chunks import Chunk, Chunker, join
+from .engine import Engine
+from .program import Program
+from .progress import deferred_interrupt, progress_bar
+from .statistics import Statistics
+from .team import Team
 
 if TYPE_CHECKING:
-    from shardwise._run.store import Writer
+    from .store import Writer
 
 
 class Sink(Protocol):
@@ -56,7 +56,7 @@ class Sweep:
 
     def into_store(self, path: Path, *, keep: bool, force: bool) -> bool:
         """Repair and continue the run in a store. Only the leader touches it."""
-        from shardwise._run import store
+        from . import store
 
         team, writer = self._team, None
         with contextlib.ExitStack() as stack:

@@ -11,8 +11,8 @@ import jax.random
 if TYPE_CHECKING:  # Editors cannot see the names that are copied below.
     from jax.random import *  # noqa: F403  # pyright: ignore
 
-from shardwise.random._audit import Finding, audit
-from shardwise.random._keys import (
+from ._audit import Finding, audit
+from ._keys import (
     PRNGKey,
     generators,
     key,
@@ -21,7 +21,7 @@ from shardwise.random._keys import (
     register,
     wrap_key_data,
 )
-from shardwise.random._samplers import (
+from ._samplers import (
     ball,
     bernoulli,
     beta,

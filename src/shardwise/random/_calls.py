@@ -11,11 +11,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from shardwise import _lanes
+from shardwise import _compiler
 from shardwise._compat import ShardingTypeError, no_mesh
-from shardwise.random._draw import like
-from shardwise.random._floats import is_narrow
-from shardwise.random._keys import typed_key
+
+from ._draw import like
+from ._floats import is_narrow
+from ._keys import typed_key
 
 # Unless a sampler says otherwise, its other parameters, but for its key, are arrays.
 OPTIONS = frozenset(
@@ -109,7 +110,7 @@ def sampler(
         names = static(given)
         options = tuple((n, _hashable(x)) for n, x in given.items() if n in names)
         arrays = {n: x for n, x in given.items() if n not in names}
-        result = compiled(key, arrays, options, _lanes.current_settings())
+        result = compiled(key, arrays, options, _compiler.current_settings())
         check(given)
         return result
 

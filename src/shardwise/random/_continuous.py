@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from shardwise.random._elements import Site
-from shardwise.random._floats import nudge
+from ._elements import Site
+from ._floats import nudge
 
 
 def _halving(low: Array, high: Array) -> Array:

@@ -14,7 +14,8 @@ import numpy as np
 from jax import Array, lax
 
 from shardwise._generators.threefry import BoundThreefry2x32
-from shardwise.random._floats import near_one
+
+from ._floats import near_one
 
 _block = BoundThreefry2x32().block
 

@@ -5,9 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from shardwise.random._elements import Site
-from shardwise.random._floats import unsigned
-from shardwise.random._spare import spare_bits, spare_uniform
+from ._elements import Site
+from ._floats import unsigned
+from ._spare import spare_bits, spare_uniform
 
 
 def bernoulli(site: Site, key: Array, p: Array) -> Array:

@@ -15,15 +15,16 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 
-from shardwise import _lanes
+from shardwise import _compiler
 from shardwise._compat import apply_primitive, auto_insert_reshard, no_mesh
-from shardwise.random import _execution
+
+from . import _execution
 
 draw_p = Primitive("draw")
 draw_p.multiple_results = True
 draw_p.def_impl(functools.partial(apply_primitive, draw_p))
 mlir.register_lowering(draw_p, _execution.lower)
-_lanes.expand(draw_p)(_execution.in_sequence)
+_compiler.expand(draw_p)(_execution.in_sequence)
 
 
 def like(x: Any, rank: int | None = None) -> jax.ShapeDtypeStruct:
@@ -57,7 +58,7 @@ def draw(
         element=jaxpr,
         shape=shape,
         batch=0,
-        settings=_lanes.current_settings(),
+        settings=_compiler.current_settings(),
     )
     return result
 

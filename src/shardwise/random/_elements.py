@@ -22,7 +22,8 @@ from jax.extend.core import Literal
 from shardwise import _generators
 from shardwise._compat import open_jaxpr
 from shardwise._generators.threefry import BoundThreefry2x32
-from shardwise.random._draw import draw
+
+from ._draw import draw
 
 # An element's position is a uint32, and some modes use two or four values for each.
 MOST_ELEMENTS = 2**30 - 1

@@ -15,9 +15,10 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import sdy
 from jax.interpreters import mlir
 
-from shardwise import _lanes
+from shardwise import _compiler
 from shardwise._compat import no_mesh, partitioned_devices
-from shardwise.random._keys import is_key, is_rbg
+
+from ._keys import is_key, is_rbg
 
 # Below this, every device makes the whole draw sooner than they could exchange parts.
 _WORTH_SHARING = 4096
@@ -124,16 +125,16 @@ def _on_device(flat: _Flat, use_lanes: bool, count: int, first: Any, *rows: Any)
     if use_lanes and count <= _MAX_MEMBERS:
 
         def member(first: Any, *rows: Any) -> list[Any]:
-            return flat.at(first + _lanes.member_index().astype(np.uint32), *rows)
+            return flat.at(first + _compiler.member_index().astype(np.uint32), *rows)
 
         types = [
             jax.ShapeDtypeStruct(x.shape[mapped:], x.dtype, weak_type=x.weak_type)
             for x, mapped in zip(map(jax.typeof, rows), flat.mapped)
         ]
         jaxpr = jax.make_jaxpr(member)(np.uint32(0), *types)
-        if not (_lanes.too_large(jaxpr) or any(map(_lanes.obstacle, jaxpr.eqns))):
+        if not (_compiler.too_large(jaxpr) or any(map(_compiler.obstacle, jaxpr.eqns))):
             mapped = [False, *flat.mapped]
-            return _lanes.run_kernel(jaxpr, [first, *rows], mapped, count)[0]
+            return _compiler.run_kernel(jaxpr, [first, *rows], mapped, count)[0]
     numbers = lax.iota(np.uint32, count)
     if any(is_key(x) and is_rbg(x) for x in rows):
         # Under `vmap`, every element would draw from the first one's key.
@@ -173,12 +174,12 @@ def lower(ctx: Any, *args: Any, settings: Any, **params: Any) -> Any:
     # An exported program may be loaded by a process that lacks the kernel.
     portable = ctx.module_context.lowering_parameters.for_export
     use_lanes = platforms == ("cpu",) and not (
-        portable or _lanes.unsupported_platform()
+        portable or _compiler.unsupported_platform()
     )
     devices = partitioned_devices(ctx)
 
     def run(count: int, *operands: Any) -> Any:
-        with no_mesh(), _lanes.settings(settings):
+        with no_mesh(), _compiler.settings(settings):
             return _on_device(flat, use_lanes, count, *map(_bare_p.bind, operands))
 
     def whole(*operands: Any) -> Any:

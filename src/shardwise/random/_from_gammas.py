@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from shardwise.random import _gamma
-from shardwise.random._elements import Site, Whole
-from shardwise.random._gamma import log_ratio, unit
+from . import _gamma
+from ._elements import Site, Whole
+from ._gamma import log_ratio, unit
 
 
 def _negligible(a: Array) -> float:

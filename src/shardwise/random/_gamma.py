@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from shardwise.random._spare import spare_uniform
+from ._spare import spare_uniform
 
 # JAX annotates a `dtype` parameter that the function does not take.
 _gamma_grad: Any = lax.random_gamma_grad

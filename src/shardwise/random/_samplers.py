@@ -12,18 +12,12 @@ import numpy as np
 from jax import Array, lax
 from jax.core import Tracer
 
-from shardwise import _lanes
-from shardwise.random import (
-    _continuous,
-    _counts,
-    _discrete,
-    _from_gammas,
-    _truncated,
-    _weighted,
-)
-from shardwise.random._calls import OPTIONS, Call, Method, sampler
-from shardwise.random._draw import draw
-from shardwise.random._elements import (
+from shardwise import _compiler
+
+from . import _continuous, _counts, _discrete, _from_gammas, _truncated, _weighted
+from ._calls import OPTIONS, Call, Method, sampler
+from ._draw import draw
+from ._elements import (
     MOST_ELEMENTS,
     Element,
     Positions,
@@ -32,8 +26,8 @@ from shardwise.random._elements import (
     element_of,
     has_positions,
 )
-from shardwise.random._floats import nudge
-from shardwise.random._keys import is_rbg
+from ._floats import nudge
+from ._keys import is_rbg
 
 # For fewer values than this, compiling a kernel for a sampler with no loop never pays.
 _SMALL = 4096
@@ -52,7 +46,7 @@ def _has_lanes(key: Array, shape: tuple[int, ...]) -> bool:
         counter_based(key) is not None
         and has_positions(shape)
         and jax.default_backend() == "cpu"
-        and _lanes.unsupported_platform() is None
+        and _compiler.unsupported_platform() is None
     )
 
 

@@ -12,8 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from shardwise.random._elements import Site, Whole
-from shardwise.random._floats import nudge
+from ._elements import Site, Whole
+from ._floats import nudge
 
 _ROOT_2 = math.sqrt(2)
 # Below this share of their size, the two levels have 2**15 float32s between them.

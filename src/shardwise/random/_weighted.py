@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from shardwise.random._elements import Site, Whole
-from shardwise.random._floats import near_one, unsigned
-from shardwise.random._spare import spare_bits
+from ._elements import Site, Whole
+from ._floats import near_one, unsigned
+from ._spare import spare_bits
 
 # Added to a larger logit, a float32 Gumbel variate keeps fewer than 16 bits.
 _LARGE_LOGIT = 2.0**7

@@ -3,7 +3,7 @@
 Import this package only when a store is asked for: it needs the `store` extra.
 """
 
-from shardwise._run.store.reader import Store
-from shardwise._run.store.writer import Writer, writing
+from .reader import Store
+from .writer import Writer, writing
 
 __all__ = ["Store", "Writer", "writing"]

@@ -16,9 +16,9 @@ import numpy as np
 import zarr
 from zarr.codecs import BytesCodec, Crc32cCodec
 
-from shardwise._run import files, names
-from shardwise._run.archive import DamagedError
-from shardwise._run.leaves import Leaf, as_bytes, blank, widened
+from .. import files, names
+from ..archive import DamagedError
+from ..leaves import Leaf, as_bytes, blank, widened
 
 METADATA = "zarr.json"
 

@@ -17,7 +17,8 @@ import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn
 
 from shardwise._compat import ClosedJaxpr
-from shardwise._run.digest import IGNORED_PARAMS, Hasher, Parts, text
+
+from ..digest import IGNORED_PARAMS, Hasher, Parts, text
 
 _CONSTANTS = (int, float, complex, str, tuple, np.ndarray, np.generic, jax.Array)
 _LIBRARIES = ("equinox", "jax", "jaxlib", "shardwise")

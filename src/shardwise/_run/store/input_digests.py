@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from shardwise._run.inputs import pieces
-from shardwise._run.leaves import as_bytes
+from ..inputs import pieces
+from ..leaves import as_bytes
 
 SIZE = 16
 

@@ -10,10 +10,10 @@ from typing import Any
 
 import jax
 
-from shardwise._run import names, structure
-from shardwise._run.leaves import Leaf, widened
-from shardwise._run.program import Program
-from shardwise._run.store.first_digest import first_digest
+from .. import names, structure
+from ..leaves import Leaf, widened
+from ..program import Program
+from .first_digest import first_digest
 
 Manifest = dict[str, Any]
 

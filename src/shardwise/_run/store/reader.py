@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from shardwise._run import archive, files, names, structure
-from shardwise._run.archive import DamagedError
-from shardwise._run.lazy import LazyRows
-from shardwise._run.leaves import Leaf
-from shardwise._run.statistics import Statistics
-from shardwise._run.store.columns import METADATA, Column
-from shardwise._run.store.manifest import Manifest, checksum, is_well_formed
+from .. import archive, files, names, structure
+from ..archive import DamagedError
+from ..lazy import LazyRows
+from ..leaves import Leaf
+from ..statistics import Statistics
+from .columns import METADATA, Column
+from .manifest import Manifest, checksum, is_well_formed
 
 FORMAT = 2
 PRIVATE = "_shardwise"

@@ -10,16 +10,16 @@ from typing import Any
 
 import numpy as np
 
-from shardwise._run import archive, files
-from shardwise._run.archive import DamagedError
-from shardwise._run.chunks import Chunk
-from shardwise._run.inputs import pieces
-from shardwise._run.program import Program
-from shardwise._run.statistics import Statistics
-from shardwise._run.store import lock, manifest
-from shardwise._run.store.columns import METADATA, Column
-from shardwise._run.store.input_digests import InputDigests
-from shardwise._run.store.reader import FORMAT, PRIVATE, PROGRESS, Store, find
+from .. import archive, files
+from ..archive import DamagedError
+from ..chunks import Chunk
+from ..inputs import pieces
+from ..program import Program
+from ..statistics import Statistics
+from . import lock, manifest
+from .columns import METADATA, Column
+from .input_digests import InputDigests
+from .reader import FORMAT, PRIVATE, PROGRESS, Store, find
 
 _GROUP = {"zarr_format": 3, "node_type": "group", "attributes": {}}
 _REMEDY = (

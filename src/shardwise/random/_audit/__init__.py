@@ -6,8 +6,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from shardwise.random._audit.findings import Finding
-from shardwise.random._audit.interpreter import Auditor
+from .findings import Finding
+from .interpreter import Auditor
 
 __all__ = ["Finding", "audit"]
 

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jax.extend.core import JaxprEqn
 
-from shardwise.random._audit.identities import Ids
+from .identities import Ids
 
 Action = Literal["draw", "split", "fold_in"]
 Kind = Literal["reused", "split_and_drawn", "loop", "fold_in", "shared"]

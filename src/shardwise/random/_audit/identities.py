@@ -16,7 +16,7 @@ import jax
 import numpy as np
 from jax.core import Tracer
 
-from shardwise.random._keys import is_key
+from .._keys import is_key
 
 Ids = np.ndarray
 

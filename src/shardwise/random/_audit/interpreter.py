@@ -16,20 +16,13 @@ import numpy as np
 from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
 
 from shardwise._compat import open_jaxpr, scan_counts
-from shardwise.random._audit import rules
-from shardwise.random._audit.findings import (
-    Action,
-    Finding,
-    Kind,
-    Ledger,
-    Place,
-    Repeat,
-    stack_of,
-)
-from shardwise.random._audit.guards import guards
-from shardwise.random._audit.identities import Value, mix, sources_of
-from shardwise.random._audit.witnesses import Witnesses, needs_witnesses
-from shardwise.random._keys import is_key
+
+from .._keys import is_key
+from . import rules
+from .findings import Action, Finding, Kind, Ledger, Place, Repeat, stack_of
+from .guards import guards
+from .identities import Value, mix, sources_of
+from .witnesses import Witnesses, needs_witnesses
 
 Values = list[Value]
 

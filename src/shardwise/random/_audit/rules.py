@@ -7,9 +7,10 @@ import numpy as np
 from jax.extend.core import JaxprEqn
 
 from shardwise import _compat, _generators
-from shardwise.random._audit import identities
-from shardwise.random._audit.identities import Ids, Value, digest, is_known, mix
-from shardwise.random._keys import is_key
+
+from .._keys import is_key
+from . import identities
+from .identities import Ids, Value, digest, is_known, mix
 
 # A rule takes an equation and its operands' identities. It gives the results', or
 # None where it cannot tell.

@@ -13,8 +13,9 @@ from jax.extend.core import JaxprEqn
 
 from shardwise import _generators
 from shardwise._compat import key_generator, no_mesh
-from shardwise.random._audit.identities import Ids, mix, positions
-from shardwise.random._keys import is_key
+
+from .._keys import is_key
+from .identities import Ids, mix, positions
 
 _COPIES = 2
 

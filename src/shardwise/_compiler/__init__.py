@@ -1,0 +1,30 @@
+"""The lane compiler: one member's jaxpr becomes a SIMD kernel that XLA calls.
+
+jaxpr -> graph -> lane IR (lowering, rules) -> passes -> plan -> llvm
+"""
+
+from .graph.definitions import error_callback, expand
+from .kernel import Faults, member_index, run_kernel
+from .llvm.disk import folder as cache_folder
+from .llvm.target import host, unsupported_platform
+from .settings import DEFAULT_SETTINGS, Settings, current_settings, settings
+from .support import Obstacle, may_fail, obstacle, too_large
+
+__all__ = [
+    "DEFAULT_SETTINGS",
+    "Faults",
+    "Obstacle",
+    "Settings",
+    "cache_folder",
+    "current_settings",
+    "error_callback",
+    "expand",
+    "host",
+    "may_fail",
+    "member_index",
+    "obstacle",
+    "run_kernel",
+    "settings",
+    "too_large",
+    "unsupported_platform",
+]

@@ -1,0 +1,152 @@
+"""Reductions and running totals along axes."""
+
+from collections.abc import Sequence
+from math import prod
+
+import numpy as np
+
+from ..graph.nodes import Node
+from ..ir import INDEX, Builder, Value
+from ..ir.bounds import limits
+from ..lower import indices
+from ..lower.arrays import SMALL, Array, Stored, part_dtypes
+from ..lower.context import Context, rule
+from ..lower.indices import Index, Position
+from ..lower.loops import LONG, each, fold
+from ..parameters import ANY_ORDER, accepts
+from .elementwise import binary, compare
+
+_OPERATIONS = {"sum": "add", "prod": "mul"}
+_FEW_VECTORS = 48
+
+
+def _identity(b: Builder, name: str, dtype: np.dtype) -> Value:
+    low, high = (-np.inf, np.inf) if dtype.kind == "f" else limits(dtype)
+    return b.const({"mul": 1, "and": -1, "max": low, "min": high}.get(name, 0), dtype)
+
+
+def _is_short(node: Node) -> bool:
+    return all(node.ins[0].shape[axis] < LONG for axis in node.params["axes"])
+
+
+def _merge(kept: Index, reduced: Index, axes: Sequence[int]) -> Index:
+    sources = (iter(kept), iter(reduced))
+    return tuple(next(sources[a in axes]) for a in range(len(kept) + len(reduced)))
+
+
+@rule(
+    *("reduce_sum", "reduce_prod", "reduce_max", "reduce_min"),
+    *("reduce_and", "reduce_or", "reduce_xor"),
+    access="compute",
+    sequential=_is_short,
+)
+@accepts("out_sharding", reduction_order=ANY_ORDER)
+def _reduce(cx: Context, node: Node, x: Array, *, axes: Sequence[int]) -> Array:
+    b, axes = cx.b, sorted(axes)
+    name = node.name.removeprefix("reduce_")
+    name, shape = _OPERATIONS.get(name, name), [x.shape[axis] for axis in axes]
+    identity = _identity(b, name, *part_dtypes(x.dtype))
+
+    # Where the order cannot matter, a shorter axis is worth vectorising.
+    any_order = name in ("max", "min") or x.dtype.kind != "f"
+    long = _FEW_VECTORS if any_order and cx.mode == "within" else LONG
+
+    def combine(left: list[Value], right: list[Value]) -> list[Value]:
+        # Only a sum's identity can change a value: it turns -0.0 into 0.0.
+        if left[0] is identity and name != "add":
+            return right
+        return [binary(b, name, left[0], right[0])]
+
+    def compute(kept: Index) -> Value:
+        def step(reduced: Index, totals: list[Value]) -> list[Value]:
+            return combine(totals, [x.get(_merge(kept, reduced, axes))])
+
+        if prod(shape) == 1:
+            total = x.get(_merge(kept, (0,) * len(axes), axes))
+        else:
+            (total,) = fold(b, shape, [identity], step, combine, long=long)
+        # Within one member `x` is in memory, where no constant shows. Modes must agree.
+        by_chance = isinstance(total.const, float) and x.size > SMALL
+        return b.opaque(total) if by_chance else total
+
+    return cx.computed(node.outs[0], compute, x)
+
+
+@rule("argmax", "argmin", access="compute", sequential=lambda node: True)
+@accepts("index_dtype")
+def _argument(cx: Context, node: Node, x: Array, *, axes: Sequence[int]) -> Array:
+    b, (out,) = cx.b, node.outs
+    size, largest = x.shape[axes[0]], node.name == "argmax"
+    worst = _identity(b, "max" if largest else "min", *part_dtypes(x.dtype))
+
+    def compute(kept: Index) -> Value:
+        def step(i: Position, best: Sequence[Value]) -> list[Value]:
+            value = x.get(_merge(kept, (indices.known(i),), axes))
+            # The first NaN wins: nothing beats one, and one is never "no better".
+            no_better = compare(b, "le" if largest else "ge", value, best[0])
+            wins = b.op("and", b.invert(no_better), compare(b, "eq", best[0], best[0]))
+            position = indices.as_value(b, i)
+            return [b.select(wins, value, best[0]), b.select(wins, position, best[1])]
+
+        best = [worst, b.const(0, INDEX)]
+        if size > SMALL:
+            best = b.loop(size, best, step)
+        else:
+            for i in range(size):
+                best = step(i, best)
+        return b.convert(best[1], *part_dtypes(out.dtype))
+
+    return cx.computed(out, compute, x)
+
+
+@rule(
+    "cumsum",
+    "cumprod",
+    "cummax",
+    "cummin",
+    access="store",
+    sequential=lambda node: True,
+)
+def _cumulative(
+    cx: Context, node: Node, x: Array, *, axis: int, reverse: bool
+) -> Array:
+    b, (out,) = cx.b, node.outs
+    name = node.name.removeprefix("cum")
+    name, size = _OPERATIONS.get(name, name), x.shape[axis]
+    identity = _identity(b, name, *part_dtypes(x.dtype))
+
+    def at(kept: Index, i: Position) -> Index:
+        if reverse:
+            i = indices.add(b, indices.times(b, i, -1), size - 1)
+        return _merge(kept, (indices.known(i),), [axis])
+
+    others = [n for a, n in enumerate(x.shape) if a != axis]
+    if x.size <= SMALL:
+        totals: dict[Index, Value] = {}
+        for kept in indices.all_indices(others):
+            total = identity
+            for i in range(size):
+                total = totals[at(kept, i)] = binary(b, name, total, x.get(at(kept, i)))
+        return cx.computed(out, totals.__getitem__)
+
+    empty = Stored.empty(b, x.shape, x.dtype)
+    # A long sum restarts every so often from a base, which bounds its rounding error.
+    stretch = 1 << (size.bit_length() // 2) if name == "add" and size > 1024 else 0
+
+    def row(kept: Index, parts: list[Value]) -> list[Value]:
+        def step(i: Value, carries: list[Value]) -> list[Value]:
+            memory, base, recent = carries
+            total = recent = binary(b, name, recent, x.get(at(kept, i)))
+            if stretch:
+                total = binary(b, name, base, recent)
+                restart = b.op("eq", b.op("and", i, stretch - 1), stretch - 1)
+                base, recent = b.select(restart, (total, identity), (base, recent))
+            return [
+                *empty.holding([memory]).set(at(kept, i), total).parts,
+                base,
+                recent,
+            ]
+
+        return b.loop(size, [*parts, identity, identity], step)[:1]
+
+    return empty.holding(each(b, others, empty.parts, row))

@@ -1,0 +1,6 @@
+"""One toolkit for jaxprs. It knows nothing of members, kernels or shards.
+
+To read one: `types`, `nesting`, `control`, `collectives`, `sources`.
+To analyse one: `dataflow`, `hashing`.
+To make one: `tracing`, `interpreter`, `editing`.
+"""

@@ -1,5 +1,0 @@
-"""A `shard_map` that accepts ordinary JAX code."""
-
-from shardwise._spmd.api import shard_map
-
-__all__ = ["shard_map"]

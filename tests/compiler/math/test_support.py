@@ -1,0 +1,61 @@
+import runpy
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+from shardwise import _compiler
+
+ROOT = Path(__file__).parents[3]
+
+
+def obstacles(function, *shapes, insist=False):
+    arguments = [jax.ShapeDtypeStruct(shape, np.float32) for shape in shapes]
+    equations = jax.make_jaxpr(function)(*arguments).eqns
+    return [found for eqn in equations if (found := _compiler.obstacle(eqn, insist))]
+
+
+def test_the_page_of_supported_primitives_is_current():
+    tool = runpy.run_path(str(ROOT / "tools/support_table.py"))
+    written = tool["TARGET"].read_text(encoding="utf-8")
+    assert written == tool["page"](), "run: python tools/support_table.py"
+
+
+def convolve(x, w):
+    return lax.conv(x, w, (1,), "SAME")
+
+
+@pytest.mark.parametrize(
+    ("function", "small", "large"),
+    [
+        (lax.linalg.lu, [(48, 48)], [(49, 49)]),
+        (jnp.linalg.eigvalsh, [(25, 25)], [(26, 26)]),
+        (jnp.linalg.qr, [(1000, 3)], [(20_000, 3)]),
+        (jnp.linalg.svd, [(100, 3)], [(1000, 3)]),
+        (lax.linalg.triangular_solve, [(99, 99), (2, 99)], [(99, 99), (99, 99)]),
+        (convolve, [(1, 8, 9), (8, 8, 3)], [(1, 32, 9), (32, 32, 3)]),
+        (jnp.fft.rfft, [(1024,)], [(2048,)]),
+    ],
+)
+def test_large_sizes_are_advised_against_but_not_refused(function, small, large):
+    assert obstacles(function, *small) == []
+    (found,) = obstacles(function, *large)
+    assert found.advisory
+    assert "XLA is faster" in found.reason
+    assert obstacles(function, *large, insist=True) == []
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lax.linalg.eig,
+        lax.linalg.schur,
+        lax.linalg.hessenberg,
+        lax.linalg.tridiagonal,
+    ],
+)
+def test_primitives_listed_as_left_to_xla_are_refused(function):
+    assert obstacles(function, (4, 4), insist=True)

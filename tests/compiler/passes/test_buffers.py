@@ -1,0 +1,79 @@
+"""Arrays are updated in place wherever that is safe, and only there."""
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from support.lanes import Case, assert_matches_vmap, plan_of, program_of
+
+from shardwise._compiler.ir import walk
+
+SIZE = 200
+ROWS = np.random.default_rng(0).integers(0, 99, (11, SIZE)).astype(np.int32)
+TRIPS = np.arange(11, dtype=np.int32)
+
+
+def _loop(step):
+    return lambda x, n: lax.fori_loop(0, n, step, x)
+
+
+def _pair(step):
+    return lambda x, n: lax.fori_loop(0, n, lambda i, s: step(i, *s), (x, -x))
+
+
+def _sometimes(i, x):
+    return lax.cond(x[i] % 2 == 0, lambda: x.at[i + 1].set(i), lambda: x)
+
+
+IN_PLACE = {
+    "element": _loop(lambda i, x: x.at[i].set(x[i + 1])),
+    "scatter": _loop(lambda i, x: x.at[x[:3]].add(i)),
+    "window": _loop(lambda i, x: lax.dynamic_update_slice(x, x[:20] + 1, (i,))),
+    "whole": _loop(lambda i, x: 3 * x + i),
+    "branch": _loop(_sometimes),
+    "accepted": _loop(lambda i, x: jnp.where(x[i] > 40, x.at[i + 1].set(i), x)),
+    "rejected": _loop(lambda i, x: jnp.where(x[i] > 40, x, x.at[x[:2]].add(i))),
+    "nested": _loop(lambda i, x: lax.fori_loop(0, x[i] % 3, _sometimes, x)),
+    "two arrays": _pair(lambda i, x, y: (x.at[i].set(y[i]), y.at[i].set(x[i]))),
+    "stacked": lambda x, n: lax.scan(lambda c, row: (c + row, c), n, x)[1],
+}
+# The old value is needed after the new one exists.
+NOT_IN_PLACE = {
+    "swapped": _pair(lambda i, x, y: (y.at[i].add(1), x)),
+    "duplicated": _pair(lambda i, x, y: (x.at[i].add(y[i]),) * 2),
+    "previous": _pair(lambda i, x, y: (x.at[i].add(y[i + 1]), x)),
+    "proposed": _pair(lambda i, x, y: (jnp.where(y[i] > 0, z := x.at[i].add(1), x), z)),
+    "reversed": _loop(lambda i, x: x[::-1] + i),
+    "rolled": _loop(lambda i, x: jnp.roll(x, 1) + x),
+    "reread": _loop(lambda i, x: (y := x.at[i].set(7)).at[0].add(x[y[i] % 5])),
+    "kept outside": lambda x, n: (_loop(_sometimes)(x, n), x),
+    "closed over": lambda x, n: _loop(lambda i, y: y.at[i + 1].set(x[i]))(x, n),
+}
+
+
+@pytest.mark.parametrize("name", IN_PLACE)
+def test_an_array_whose_old_value_is_dead_is_never_copied(name):
+    program = program_of(Case(IN_PLACE[name], (ROWS, TRIPS)))
+    assert [op.name for op in walk(program.body)].count("copy") == 0
+
+
+def test_updates_in_place_give_vmaps_results():
+    assert_matches_vmap(*(Case(f, (ROWS, TRIPS)) for f in IN_PLACE.values()))
+
+
+@pytest.mark.parametrize("name", NOT_IN_PLACE)
+def test_an_old_value_that_is_still_needed_survives(name):
+    layouts = [{"width": 1}, {"width": 8}]
+    assert_matches_vmap(Case(NOT_IN_PLACE[name], (ROWS, TRIPS), layouts=layouts))
+
+
+def test_arrays_that_never_live_together_share_memory():
+    def scratch(stages):
+        def member(x):
+            for _ in range(stages):
+                x = jnp.cumsum(x[::-1])
+            return x
+
+        return plan_of(Case(member, (ROWS,)), width=8).scratch
+
+    assert scratch(20) == scratch(3)
