@@ -22,7 +22,8 @@ from support.runs import (
 )
 
 import shardwise as sw
-from shardwise._run import chunks, engine, memory
+from shardwise._run.drive import chunks, engine
+from shardwise._run.results import memory
 
 
 def test_outputs_and_statistics_are_those_of_vmap():
@@ -317,7 +318,7 @@ def test_a_reader_may_reuse_its_buffer():
 
 @pytest.mark.parametrize("stored", [False, True])
 def test_replay_refuses_inputs_that_have_changed(tmp_path, monkeypatch, stored):
-    monkeypatch.setattr("shardwise._run.inputs._CHECKED_BYTES", 16)
+    monkeypatch.setattr("shardwise._run.tracing.inputs._CHECKED_BYTES", 16)
     rows, store = ROWS.copy(), tmp_path if stored else None
     for n in 3, 6:
         result = sw.run(identity, n, inputs=rows[:n], store=store, chunk=3)

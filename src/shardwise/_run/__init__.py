@@ -1,7 +1,12 @@
-"""Long runs: chunks, statistics, progress, the store, and checkpoints."""
+"""Long runs: chunks, statistics, progress, the store, and checkpoints.
+
+`api.run` has `tracing` make a job of its arguments. `drive` computes the job a chunk at
+a time, and hands each chunk to a record: one in memory (`results`), or a `store`.
+`results` shows that record to the user. `serialise` serves them all, and `checkpoint`.
+"""
 
 from .api import open_run, run
 from .checkpoint import load, save
-from .result import Result
+from .results.result import Result
 
 __all__ = ["Result", "load", "open_run", "run", "save"]

@@ -10,15 +10,16 @@ from typing import Any, Literal
 from jax.sharding import Mesh
 
 from . import arguments, extras
-from .chunks import Chunker
-from .engine import Engine
-from .files import as_path
-from .inputs import Inputs
-from .memory import MemoryRecord, require_room
-from .program import Key, Program, neutral_context
-from .result import Record, Result
-from .sweep import Sweep
+from .drive.chunks import Chunker
+from .drive.driver import Driver
+from .drive.engine import Engine
+from .results.memory import MemoryRecord, require_room
+from .results.records import Record
+from .results.result import Result
+from .serialise.files import as_path
 from .team import Team
+from .tracing.inputs import Inputs
+from .tracing.job import Job, Key, neutral_context
 
 _FAILURES_NAMED = 5
 
@@ -72,40 +73,40 @@ def run(
     path = None if store is None else _store_path(store)
     with neutral_context():
         seed = None if key is None else Key.of(key)
-        program = Program(member, seed, Inputs(inputs, n), valid)
+        job = Job(member, seed, Inputs(inputs, n), valid)
         devices = [] if mesh is None else mesh.devices.ravel()
         with Team(devices).together():
             here = 1 if mesh is None else len(mesh.local_devices)
             in_memory = bool(keep) and path is None
-            require_room(program.inputs.leaves, program.leaves, n, here, in_memory)
-        engine = Engine(member, program, mesh, backend)
+            require_room(job.inputs.leaves, job.leaves, n, here, in_memory)
+        engine = Engine(member, job, mesh, backend)
         if not engine.team.alone:
             options = {"n": n, "chunk": chunk, "store": path is None}
-            _require_same_call(engine, program, options | {"on_error": on_error}, force)
-        chunker = Chunker(program, engine, chunk, record=on_error == "record")
-        sweep = Sweep(program, engine, chunker, n, progress)
+            _require_same_call(engine, job, options | {"on_error": on_error}, force)
+        chunker = Chunker(job, engine, chunk, record=on_error == "record")
+        driver = Driver(job, engine, chunker, n, progress)
         if path is None:
             with engine.team.together():
-                record = MemoryRecord(program.leaves, n, keep)
+                record = MemoryRecord(job.leaves, n, keep)
             _warn_unless_reproducible(engine)
             # An unfinished result shows an interruption. A whole one would hide it.
-            if sweep.into(record) and record.statistics.done == n:
+            if driver.into(record) and record.statistics.done == n:
                 raise KeyboardInterrupt
             reproducible = engine.reproducible
         else:
             _warn_unless_reproducible(engine)
-            if sweep.into_store(path, keep=bool(keep), force=force):
+            if driver.into_store(path, keep=bool(keep), force=force):
                 raise KeyboardInterrupt(f"Repeat the call to resume from {path}.")
             with engine.team.together():
                 record = _open(path)
             reproducible = record.reproducible
         result = Result(
             record,
-            program.structure,
-            program.leaves,
+            job.structure,
+            job.leaves,
             n=n,
             reproducible=reproducible,
-            treedef=program.treedef,
+            treedef=job.treedef,
             recompute=engine.replay,
         )
     _warn_if_interrupted(result)
@@ -127,14 +128,14 @@ def open_run(store: str | os.PathLike[str]) -> Result:
 
 
 def _require_same_call(
-    engine: Engine, program: Program, options: dict[str, Any], force: bool
+    engine: Engine, job: Job, options: dict[str, Any], force: bool
 ) -> None:
     """Otherwise the processes would hang, or each contribute to a different run."""
     # A digest may gather an array, so all must take it, even if it is not compared.
-    functions = {"member": program.digest, "valid": program.valid_digest}
+    functions = {"member": job.digest, "valid": job.valid_digest}
     call = options | {
-        "key": program.key and (program.key.leaf, program.key.data.tolist()),
-        "inputs": program.inputs.leaves,
+        "key": job.key and (job.key.leaf, job.key.data.tolist()),
+        "inputs": job.inputs.leaves,
         **{name: force or digest for name, digest in functions.items()},
     }
     engine.team.require_same({name: [repr(x).encode()] for name, x in call.items()})

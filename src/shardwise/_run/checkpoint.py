@@ -10,9 +10,16 @@ import numpy as np
 from jax.core import Tracer
 from jax.sharding import NamedSharding
 
-from . import archive, files, statics, structure
-from .lazy import LazyRows
-from .leaves import Leaf, is_key, is_numeric, refuse_masked, to_host, widened
+from .results.lazy import LazyRows
+from .serialise import archive, files, statics, structure
+from .serialise.leaves import (
+    LeafType,
+    is_key,
+    is_numeric,
+    refuse_masked,
+    to_host,
+    widened,
+)
 from .team import Team, place
 
 FORMAT = 1
@@ -131,8 +138,8 @@ def _entry(x: Any, path: structure.Path) -> dict[str, Any]:
     refuse_masked(where, x)
     if isinstance(x, jax.Array):
         weak = getattr(x, "weak_type", False)
-        return {"kind": "jax", "weak": weak} | Leaf.of(x).to_json()
-    return {"kind": "numpy"} | Leaf.of(x).to_json()
+        return {"kind": "jax", "weak": weak} | LeafType.of(x).to_json()
+    return {"kind": "numpy"} | LeafType.of(x).to_json()
 
 
 def _storable(data: np.ndarray) -> np.ndarray:
@@ -162,12 +169,12 @@ def _read(source: Path) -> tuple[Any, dict[str, np.ndarray]]:
     return header, arrays
 
 
-def _data(leaf: Leaf, stored: np.ndarray) -> np.ndarray:
+def _data(leaf: LeafType, stored: np.ndarray) -> np.ndarray:
     native = widened(leaf.dtype) == leaf.dtype
     return stored.astype(leaf.dtype, copy=False) if native else stored.view(leaf.dtype)
 
 
-def _fits_jax(leaf: Leaf) -> bool:
+def _fits_jax(leaf: LeafType) -> bool:
     return jax.dtypes.canonicalize_dtype(leaf.dtype) == leaf.dtype
 
 
@@ -175,7 +182,7 @@ def _restore(entry: dict[str, Any], stored: Any) -> Any:
     if entry["kind"] == "python":
         value = entry["value"]
         return complex(*value) if isinstance(value, list) else value
-    leaf = Leaf.from_json(entry)
+    leaf = LeafType.from_json(entry)
     data = _data(leaf, stored)
     # With x64 off, JAX would round 64-bit values without a word.
     if entry["kind"] == "numpy" or not _fits_jax(leaf):
@@ -189,7 +196,7 @@ def _as_saved(entry: dict[str, Any], data: jax.Array) -> jax.Array:
         return jax.lax.convert_element_type_p.bind(
             data, new_dtype=data.dtype, weak_type=True, sharding=None
         )
-    return Leaf.from_json(entry).wrap(data)
+    return LeafType.from_json(entry).wrap(data)
 
 
 def _restore_like(entry: dict[str, Any], stored: Any, model: Any, where: str) -> Any:
@@ -197,7 +204,7 @@ def _restore_like(entry: dict[str, Any], stored: Any, model: Any, where: str) ->
         shape, expected = tuple(entry.get("shape", ())), getattr(model, "shape", ())
         _require(shape == expected, where, f"shape {expected}", f"shape {shape}")
         return _restore(entry, stored)
-    leaf, expected = Leaf.from_json(entry), Leaf.of(model)
+    leaf, expected = LeafType.from_json(entry), LeafType.of(model)
     _require(leaf == expected, where, f"type {expected}", f"type {leaf}")
     if isinstance(model, np.ndarray | np.generic):
         return _data(leaf, stored)

@@ -67,7 +67,7 @@ def test_lost_progress_is_made_again_from_the_rows(store, monkeypatch):
     run(store)
     before = snapshot(store)
     (store / PROGRESS).unlink()
-    monkeypatch.setattr("shardwise._run.engine.Engine.compute", None)
+    monkeypatch.setattr("shardwise._run.drive.engine.Engine.compute", None)
     run(store)
     assert snapshot(store) == before
 

@@ -16,7 +16,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from support.runs import python, result_bits, scaled, snapshot, unbroken, walk
 
 import shardwise as sw
-from shardwise._run import files
+from shardwise._run.serialise import files
 
 
 def resume(store, n=100, chunk=64, **options):
@@ -36,7 +36,7 @@ def test_a_larger_n_extends_a_run_on_any_layout(store):
 def test_a_finished_run_is_neither_computed_nor_written_again(store, monkeypatch):
     resume(store)
     monkeypatch.setattr(os, "replace", None)
-    monkeypatch.setattr("shardwise._run.engine.Engine.compute", None)
+    monkeypatch.setattr("shardwise._run.drive.engine.Engine.compute", None)
     assert result_bits(resume(store)) == unbroken(100)
 
 

@@ -4,6 +4,6 @@ Import this package only when a store is asked for: it needs the `store` extra.
 """
 
 from .reader import Store
-from .writer import Writer, writing
+from .writer import StoreWriter, writing
 
-__all__ = ["Store", "Writer", "writing"]
+__all__ = ["Store", "StoreWriter", "writing"]

@@ -16,9 +16,9 @@ import numpy as np
 import zarr
 from zarr.codecs import BytesCodec, Crc32cCodec
 
-from .. import files, names
-from ..archive import DamagedError
-from ..leaves import Leaf, as_bytes, blank, widened
+from ..serialise import files, names
+from ..serialise.archive import DamagedError
+from ..serialise.leaves import LeafType, as_bytes, blank, widened
 
 METADATA = "zarr.json"
 
@@ -28,7 +28,7 @@ class Column:
     """The rows of one leaf, `block` to a file. A sparse column omits zero blocks."""
 
     folder: Path
-    leaf: Leaf
+    leaf: LeafType
     block: int
     attributes: dict[str, Any]
     sparse: bool = False

@@ -18,7 +18,7 @@ from jax.extend.core import Jaxpr, JaxprEqn
 
 from shardwise._compat import ClosedJaxpr
 
-from ..digest import IGNORED_PARAMS, Hasher, Parts, text
+from ..tracing.digest import IGNORED_PARAMS, Hasher, Parts, text
 
 _CONSTANTS = (int, float, complex, str, tuple, np.ndarray, np.generic, jax.Array)
 _LIBRARIES = ("equinox", "jax", "jaxlib", "shardwise")

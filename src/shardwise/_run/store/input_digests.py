@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..inputs import pieces
-from ..leaves import as_bytes
+from ..serialise.leaves import as_bytes
+from ..tracing.inputs import pieces
 
 SIZE = 16
 

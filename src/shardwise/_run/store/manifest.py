@@ -10,9 +10,9 @@ from typing import Any
 
 import jax
 
-from .. import names, structure
-from ..leaves import Leaf, widened
-from ..program import Program
+from ..serialise import names, structure
+from ..serialise.leaves import LeafType, widened
+from ..tracing.job import Job
 from .first_digest import first_digest
 
 Manifest = dict[str, Any]
@@ -32,34 +32,34 @@ def checksum(content: object) -> str:
     return hashlib.sha256(text.encode()).hexdigest()
 
 
-def identify(program: Program, keep: bool) -> Manifest:
+def identify(job: Job, keep: bool) -> Manifest:
     """The parts of the manifest that the arguments of `run` determine."""
 
-    def describe(tree: structure.Structure, leaves: list[Leaf]) -> dict[str, Any]:
+    def describe(tree: structure.Structure, leaves: list[LeafType]) -> dict[str, Any]:
         return {"tree": tree, "leaves": [leaf.to_json() for leaf in leaves]}
 
-    inputs, key = program.inputs, program.key
+    inputs, key = job.inputs, job.key
     return {
         "key": key and {"generator": key.leaf.generator, "data": key.data.tolist()},
         "inputs": describe(inputs.structure, inputs.leaves) if inputs.given else None,
-        "outputs": describe(program.structure, program.leaves),
+        "outputs": describe(job.structure, job.leaves),
         "keep": keep,
-        "function": program.digest,
-        "valid": program.valid_digest,
+        "function": job.digest,
+        "valid": job.valid_digest,
     }
 
 
-def create(program: Program, keep: bool, reserved: list[str], fold: bool) -> Manifest:
+def create(job: Job, keep: bool, reserved: list[str], fold: bool) -> Manifest:
     """The manifest of a store that has no members yet."""
     sizes = [
         leaf.nbytes * widened(leaf.dtype).itemsize // leaf.dtype.itemsize
-        for leaf in program.leaves
+        for leaf in job.leaves
         if keep
     ]
     fit = min(BLOCK_BYTES // max([1, *sizes]), _ALL_BLOCKS_BYTES // max(sum(sizes), 1))
     rows = min(max(fit, 1), BLOCK_ROWS)
-    variables = names.variables(structure.paths(program.structure)) if keep else []
-    return identify(program, keep) | {
+    variables = names.variables(structure.paths(job.structure)) if keep else []
+    return identify(job, keep) | {
         "block": 1 << (rows.bit_length() - 1),
         "arrays": names.folders(variables, reserved, fold),
         "n": 0,
@@ -68,11 +68,11 @@ def create(program: Program, keep: bool, reserved: list[str], fold: bool) -> Man
     }
 
 
-def history_entry(program: Program, reproducible: bool) -> dict[str, Any]:
+def history_entry(job: Job, reproducible: bool) -> dict[str, Any]:
     """How this call computes its members."""
     versions = {name: _version(name) for name in _LIBRARIES}
     return {
-        "function": program.digest,
+        "function": job.digest,
         "reproducible": reproducible,
         "platform": jax.default_backend(),
         "versions": {"python": platform.python_version()} | versions,
@@ -91,12 +91,12 @@ def check(
     path: Path,
     stored: Manifest,
     version: int,
-    program: Program,
+    job: Job,
     keep: bool,
     force: bool,
 ) -> None:
     """Raise unless a call continues the run that is stored."""
-    called = identify(program, keep)
+    called = identify(job, keep)
     for field, subject, show in _FIXED:
         if (old := show(stored[field])) != (new := show(called[field])):
             raise ValueError(
@@ -105,7 +105,7 @@ def check(
             )
     if force:
         return
-    for name, identity in program.identities.items():
+    for name, identity in job.identities.items():
         if identity.unproven and stored["done"]:
             raise ValueError(
                 f"The store at {path} may have been made with another function: "
@@ -113,9 +113,9 @@ def check(
                 "proved unchanged. If it still computes the same thing, pass "
                 f"force=True. {ELSEWHERE}"
             )
-    for (field, subject), jaxpr in zip(_FORCIBLE, (program.traced, program.judge)):
+    for (field, subject), jaxpr in zip(_FORCIBLE, (job.traced, job.judge)):
         is_same = stored[field] == called[field]
-        if not is_same and version == 1 and jaxpr is not None and program.is_proven:
+        if not is_same and version == 1 and jaxpr is not None and job.is_proven:
             is_same = stored[field] == first_digest(jaxpr)
         if not is_same:
             raise ValueError(
@@ -153,7 +153,9 @@ def _show_tree(tree: Any) -> str:
     if tree is None:
         return "none"
     pairs = zip(structure.paths(tree["tree"]), tree["leaves"], strict=True)
-    shown = (f"{structure.show('', at)} {Leaf.from_json(x)}".strip() for at, x in pairs)
+    shown = (
+        f"{structure.show('', at)} {LeafType.from_json(x)}".strip() for at, x in pairs
+    )
     return ", ".join(shown) or "no arrays"
 
 

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from .. import archive, files, names, structure
-from ..archive import DamagedError
-from ..lazy import LazyRows
-from ..leaves import Leaf
-from ..statistics import Statistics
+from ..results.lazy import LazyRows
+from ..results.statistics import Statistics
+from ..serialise import archive, files, names, structure
+from ..serialise.archive import DamagedError
+from ..serialise.leaves import LeafType
 from .columns import METADATA, Column
 from .manifest import Manifest, checksum, is_well_formed
 
@@ -89,7 +89,7 @@ class Store:
         self.version = version
         self.block: int = manifest["block"]
         self.structure = manifest["outputs"]["tree"]
-        self.leaves = [Leaf.from_json(x) for x in manifest["outputs"]["leaves"]]
+        self.leaves = [LeafType.from_json(x) for x in manifest["outputs"]["leaves"]]
         self.columns = list(self._make_columns())
         self.reset()
 
@@ -184,5 +184,5 @@ class Store:
             if leaf.is_key:
                 attributes["generator"] = leaf.generator
             yield Column(self.path / folder, leaf, self.block, attributes)
-        flag = Leaf((), np.dtype(bool))
+        flag = LeafType((), np.dtype(bool))
         yield Column(self.path / names.FAILED, flag, self.block, {}, sparse=True)

@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from .. import archive, files
-from ..archive import DamagedError
-from ..chunks import Chunk
-from ..inputs import pieces
-from ..program import Program
-from ..statistics import Statistics
+from ..results.records import Chunk
+from ..results.statistics import Statistics
+from ..serialise import archive, files
+from ..serialise.archive import DamagedError
+from ..tracing.inputs import pieces
+from ..tracing.job import Job
 from . import lock, manifest
 from .columns import METADATA, Column
 from .input_digests import InputDigests
@@ -30,8 +30,8 @@ _REMEDY = (
 
 @contextlib.contextmanager
 def writing(
-    path: Path, program: Program, n: int, keep: bool, force: bool
-) -> Iterator["Writer"]:
+    path: Path, job: Job, n: int, keep: bool, force: bool
+) -> Iterator["StoreWriter"]:
     """Hold a store's lock, once sure that this call continues the run in it."""
     find(path)  # Refuse a stranger's folder before putting a lock in it.
     private = path / PRIVATE
@@ -43,13 +43,11 @@ def writing(
         if store is None:
             stack.callback(_remove_if_unused, private)
             fold = (path / PRIVATE.upper()).exists()
-            store = Store(
-                path, manifest.create(program, keep, [PRIVATE, METADATA], fold)
-            )
-        manifest.check(path, store.manifest, store.version, program, keep, force)
+            store = Store(path, manifest.create(job, keep, [PRIVATE, METADATA], fold))
+        manifest.check(path, store.manifest, store.version, job, keep, force)
         staged = files.Transaction(private)
         stack.callback(staged.discard)
-        yield Writer(store, staged, program, n, force)
+        yield StoreWriter(store, staged, job, n, force)
 
 
 def _remove_if_unused(private: Path) -> None:
@@ -60,7 +58,7 @@ def _remove_if_unused(private: Path) -> None:
             private.rmdir()
 
 
-class Writer:
+class StoreWriter:
     """The only writer of a store. Call `repair` on what is `damaged`, then `begin`.
 
     If the record of progress is lost or behind, members that the store has are run
@@ -71,13 +69,13 @@ class Writer:
         self,
         store: Store,
         staged: files.Transaction,
-        program: Program,
+        job: Job,
         n: int,
         force: bool,
     ):
         self._store = store
         self._staged = staged
-        self._program = program
+        self._job = job
         self._n = n
         self.lost_progress = False
         try:
@@ -96,7 +94,7 @@ class Writer:
         self._is_recorded = store.done == self._length
         digests = store.manifest.get("digests")
         # Format 1 has no second record of the inputs, so only the rows can vouch.
-        self._compares_rows = program.inputs.given and not (digests or force)
+        self._compares_rows = job.inputs.given and not (digests or force)
         if digests and store.done < self._length:
             self._recover(digests)
         else:
@@ -136,11 +134,11 @@ class Writer:
         self._tails = self._read_block(index) if rows else []
 
         store.manifest.setdefault("origin", store.manifest["function"])
-        store.manifest |= manifest.identify(self._program, store.manifest["keep"])
+        store.manifest |= manifest.identify(self._job, store.manifest["keep"])
         store.manifest["n"] = self._n
         if store.done < self._n or self._rows_changed:
             history = store.manifest["history"] if store.done else []
-            entry = manifest.history_entry(self._program, reproducible)
+            entry = manifest.history_entry(self._job, reproducible)
             if not history or history[-1] | entry != history[-1]:
                 history = [*history, {"from": store.done} | entry]
             store.manifest["history"] = history
@@ -199,7 +197,7 @@ class Writer:
     def _recover(self, digests: dict[str, str]) -> None:
         """Make up for the record of progress, from the manifest and the blocks."""
         store, inputs = self._store, InputDigests(self._store.block)
-        for rows in self._program.inputs.scan(self._length):
+        for rows in self._job.inputs.scan(self._length):
             inputs.add(rows)
         if _sha256(inputs.to_array()) != digests["inputs"]:
             raise ValueError(
@@ -226,9 +224,9 @@ class Writer:
     def _check_inputs(self) -> InputDigests:
         store = self._store
         digests = InputDigests(store.block)
-        if not (self._program.inputs.leaves and store.done):
+        if not (self._job.inputs.leaves and store.done):
             return digests
-        for rows in self._program.inputs.scan(store.done):
+        for rows in self._job.inputs.scan(store.done):
             digests.add(rows)
         differs = (digests.to_array() != store.input_digests).any(axis=1)
         if differs.any():

@@ -11,7 +11,7 @@ from jax.extend.core import JaxprEqn
 
 from shardwise._compat import callback_function
 
-from .leaves import as_bytes, to_host
+from ..serialise.leaves import as_bytes, to_host
 
 EFFECTS = frozenset({"io_callback", "debug_callback", "debug_print"})
 CALLBACKS = EFFECTS | {"pure_callback"}

@@ -15,11 +15,11 @@ from jax.ref import AbstractRef
 from shardwise._compat import ClosedJaxpr, callback_function
 from shardwise._jaxpr.nesting import find, primitives
 
-from . import structure
+from ..serialise import structure
+from ..serialise.leaves import LeafType, is_key, to_data, to_host
 from .callbacks import CALLBACKS, Journal
 from .digest import Identity, identify
 from .inputs import Inputs, batches_itself
-from .leaves import Leaf, is_key, to_data, to_host
 from .rewriting import map_equations, with_own_constants
 
 # Under vmap, the draws of these generators depend on the first key of the batch.
@@ -30,7 +30,7 @@ _SWITCHES = (jax.enable_x64, jax.threefry_partitionable)
 class Key(NamedTuple):
     """The run's key. Members get raw keys if this one was given raw."""
 
-    leaf: Leaf
+    leaf: LeafType
     data: np.ndarray
     raw: bool
 
@@ -39,7 +39,7 @@ class Key(NamedTuple):
         is_array = isinstance(key, jax.Array | np.ndarray)
         raw = is_array and not is_key(key)
         if not is_array or (raw and not _is_raw_key(key)):
-            found = Leaf.of(key) if is_array else type(key).__name__
+            found = LeafType.of(key) if is_array else type(key).__name__
             raise TypeError(
                 f"`key` must be a key, but got {found}. Use jax.random.key."
             )
@@ -49,7 +49,7 @@ class Key(NamedTuple):
                 f"`key` must be a single key, but got a batch of shape {typed.shape}. "
                 "`run` derives each member's key. To choose them, pass inputs=keys."
             )
-        return cls(Leaf.of(typed), to_host(typed), raw)
+        return cls(LeafType.of(typed), to_host(typed), raw)
 
 
 def _is_raw_key(array: Any) -> bool:
@@ -57,7 +57,7 @@ def _is_raw_key(array: Any) -> bool:
     return array.dtype == np.uint32 and array.shape[-len(words) :] == words
 
 
-class Program:
+class Job:
     """One member, from its index and its row of inputs to its outputs.
 
     `function(index, rows, shared)` returns the data of each output leaf, and whether
@@ -95,7 +95,7 @@ class Program:
         judge = _trace_valid(valid or _has_no_nan, outputs)
 
         types, self.treedef = jax.tree.flatten(outputs)
-        self.leaves = [Leaf.of(x) for x in types]
+        self.leaves = [LeafType.of(x) for x in types]
         self.structure = structure.describe(outputs)
         _check_types(self.structure, types, [*traced.consts, *judge.consts])
         self.traced, self.judge = traced, judge if valid else None
@@ -152,7 +152,7 @@ class Program:
 
     @contextlib.contextmanager
     def settings(self) -> Iterator[None]:
-        """Restore the settings of JAX under which the program was traced."""
+        """Restore the settings of JAX under which the job was traced."""
         with neutral_context(), contextlib.ExitStack() as stack:
             for switch, value in self._settings:
                 stack.enter_context(switch(value))
@@ -228,7 +228,9 @@ def _trace_valid(valid: Callable[[Any], Any], outputs: Any) -> ClosedJaxpr:
         hasattr(verdict, "dtype") and verdict.dtype == bool and verdict.shape == ()
     ):
         found = (
-            Leaf.of(verdict) if hasattr(verdict, "dtype") else type(verdict).__name__
+            LeafType.of(verdict)
+            if hasattr(verdict, "dtype")
+            else type(verdict).__name__
         )
         raise TypeError(
             "`valid` must return one boolean for one member's outputs, but it "
@@ -237,14 +239,16 @@ def _trace_valid(valid: Callable[[Any], Any], outputs: Any) -> ClosedJaxpr:
     return jaxpr
 
 
-def _member_key(leaf: Leaf, raw: bool, data: jax.Array, index: jax.Array) -> jax.Array:
+def _member_key(
+    leaf: LeafType, raw: bool, data: jax.Array, index: jax.Array
+) -> jax.Array:
     key = jax.random.fold_in(leaf.wrap(data), index)
     return to_data(key) if raw else key
 
 
 def _assemble(
     derive: Callable[..., jax.Array] | None,
-    row_types: Sequence[Leaf],
+    row_types: Sequence[LeafType],
     member: ClosedJaxpr,
     judge: ClosedJaxpr,
 ) -> Callable[..., Any]:

@@ -8,16 +8,16 @@ import xarray
 from xarray.backends import BackendArray
 from xarray.core import indexing
 
-from . import names
+from ..serialise import names
+from ..serialise.leaves import LeafType, to_host, widened
 from .lazy import LazyRows
-from .leaves import Leaf, to_host, widened
 from .statistics import Summary
 
 
 class _Stored(BackendArray):
     """Lets xarray index stored rows lazily, and still have them checked."""
 
-    def __init__(self, rows: LazyRows, leaf: Leaf):
+    def __init__(self, rows: LazyRows, leaf: LeafType):
         self._rows = rows
         self.shape = (len(rows), *leaf.data_shape)
         self.dtype = widened(leaf.dtype)
@@ -31,7 +31,7 @@ class _Stored(BackendArray):
         return np.asarray(self._rows.data(index), self.dtype)
 
 
-def _variable(dimensions: list[str], leaf: Leaf, rows: Any) -> xarray.Variable:
+def _variable(dimensions: list[str], leaf: LeafType, rows: Any) -> xarray.Variable:
     if isinstance(rows, LazyRows):
         data = indexing.LazilyIndexedArray(_Stored(rows, leaf))
     else:
@@ -41,7 +41,7 @@ def _variable(dimensions: list[str], leaf: Leaf, rows: Any) -> xarray.Variable:
 
 
 def of_members(
-    labels: Sequence[str], leaves: Sequence[Leaf], rows: Sequence[Any], failed: Any
+    labels: Sequence[str], leaves: Sequence[LeafType], rows: Sequence[Any], failed: Any
 ) -> xarray.Dataset:
     variables = {
         name: _variable(names.dimensions(name, leaf), leaf, x)
@@ -51,7 +51,7 @@ def of_members(
 
 
 def of_chains(
-    labels: Sequence[str], leaves: Sequence[Leaf], rows: Sequence[Any], failed: Any
+    labels: Sequence[str], leaves: Sequence[LeafType], rows: Sequence[Any], failed: Any
 ) -> xarray.Dataset:
     labels = names.apart_from(labels, "chain", "draw")
     sampled = [x for x in zip(labels, leaves, rows) if x[1].shape and not x[1].is_key]
@@ -73,9 +73,9 @@ def of_chains(
 
 
 def of_statistics(
-    labels: Sequence[str], leaves: Sequence[Leaf], summaries: Sequence[Summary]
+    labels: Sequence[str], leaves: Sequence[LeafType], summaries: Sequence[Summary]
 ) -> xarray.Dataset:
-    def stacked(leaf: Leaf, summary: Any) -> np.ndarray:
+    def stacked(leaf: LeafType, summary: Any) -> np.ndarray:
         fields = [np.full(leaf.shape, np.nan) if x is None else x for x in summary]
         return np.stack([np.asarray(x, summary.mean.dtype) for x in fields])
 

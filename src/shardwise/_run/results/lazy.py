@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from .leaves import Leaf
+from ..serialise.leaves import LeafType
 
 # One part of an index: a slice, None, an ellipsis, or an array of integers or booleans.
 _Part = slice | types.EllipsisType | np.ndarray | None
@@ -46,7 +46,7 @@ class LazyRows(NDArrayOperatorsMixin):
     """
 
     def __init__(
-        self, leaf: Leaf, rows: int, block: int, read: Callable[[int], np.ndarray]
+        self, leaf: LeafType, rows: int, block: int, read: Callable[[int], np.ndarray]
     ):
         self._leaf = leaf
         self._block = block

@@ -24,8 +24,8 @@ from shardwise import _compat, _compiler, _generators
 from shardwise._compat import ClosedJaxpr
 from shardwise._jaxpr.sources import is_known
 
+from ..serialise.leaves import as_bytes, to_host
 from .callbacks import CALLBACKS, EFFECTS, is_a_librarys
-from .leaves import as_bytes, to_host
 
 # Parameters of equations that name, place or differentiate, but do not compute.
 IGNORED_PARAMS = frozenset(

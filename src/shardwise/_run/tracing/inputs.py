@@ -11,8 +11,15 @@ import numpy as np
 
 from shardwise._compat import batching
 
-from . import structure
-from .leaves import Leaf, as_bytes, is_key, is_numeric, refuse_masked, to_host
+from ..serialise import structure
+from ..serialise.leaves import (
+    LeafType,
+    as_bytes,
+    is_key,
+    is_numeric,
+    refuse_masked,
+    to_host,
+)
 
 _SCAN_BYTES = 2**26
 # `replay` reads this much around a member's row, to see that it has not changed.
@@ -98,7 +105,7 @@ class Inputs:
         return [leaf[offset : offset + 1] for leaf in rows]
 
 
-def _row_treedef(treedef: Any, leaves: list[Leaf], n: int) -> Any:
+def _row_treedef(treedef: Any, leaves: list[LeafType], n: int) -> Any:
     """The structure that vmap gives one member: a sparse matrix records its shape."""
     found = []
 
@@ -108,7 +115,7 @@ def _row_treedef(treedef: Any, leaves: list[Leaf], n: int) -> Any:
     wholes = (dataclasses.replace(x, shape=(n, *x.shape)).abstract() for x in leaves)
     jax.eval_shape(jax.vmap(member), treedef.unflatten(wholes))
     rows, row_treedef = found
-    if list(map(Leaf.of, rows)) != leaves:
+    if list(map(LeafType.of, rows)) != leaves:
         raise TypeError(
             "`inputs` has a node that vmap does not split along the first axis of its "
             "arrays. Pass those arrays, and build the node inside `member`."
@@ -135,12 +142,12 @@ def _check(name: str, source: Any, n: int) -> None:
         )
 
 
-def _row_type(source: Any) -> Leaf:
-    leaf = Leaf.of(source, skip=1)
+def _row_type(source: Any) -> LeafType:
+    leaf = LeafType.of(source, skip=1)
     return dataclasses.replace(leaf, dtype=jax.dtypes.canonicalize_dtype(leaf.dtype))
 
 
-def _read(name: str, source: Any, members: range, leaf: Leaf) -> np.ndarray:
+def _read(name: str, source: Any, members: range, leaf: LeafType) -> np.ndarray:
     found, dtype = source[members.start : members.stop], leaf.dtype
     refuse_masked(name, found)
     rows = to_host(found)
@@ -148,8 +155,10 @@ def _read(name: str, source: Any, members: range, leaf: Leaf) -> np.ndarray:
         raise TypeError(
             f"`{name}` must be a dense array, but its rows are {type(found).__name__}."
         )
-    got = Leaf(rows.shape, jax.dtypes.canonicalize_dtype(rows.dtype.newbyteorder("=")))
-    if got != (promised := Leaf((len(members), *leaf.data_shape), dtype)):
+    got = LeafType(
+        rows.shape, jax.dtypes.canonicalize_dtype(rows.dtype.newbyteorder("="))
+    )
+    if got != (promised := LeafType((len(members), *leaf.data_shape), dtype)):
         raise ValueError(
             f"`{name}[{members.start}:{members.stop}]` must be {promised}, by the "
             f"shape and dtype of `{name}`, but it is {got}. If it reads a file, that "

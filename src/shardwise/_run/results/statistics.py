@@ -16,7 +16,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from .leaves import Leaf, widened
+from ..serialise.leaves import LeafType, widened
 
 # Values reduced at a time, so that the float64 temporaries stay in the cache.
 _TILE = 2**18
@@ -68,7 +68,7 @@ def _aligned_spans(start: int, stop: int, longest: int) -> Iterator[tuple[int, i
 class _Accumulator:
     """The unfinished tree and the extremes of one leaf."""
 
-    def __init__(self, leaf: Leaf):
+    def __init__(self, leaf: LeafType):
         self.leaf = leaf
         self.is_complex = jnp.issubdtype(leaf.dtype, jnp.complexfloating)
         self.columns = math.prod(leaf.shape) * (2 if self.is_complex else 1)
@@ -132,7 +132,7 @@ def _canonical(x: np.ndarray) -> np.ndarray:
 class Statistics:
     """Count, mean, variance and extremes of every leaf, over members given in order."""
 
-    def __init__(self, leaves: Sequence[Leaf]):
+    def __init__(self, leaves: Sequence[LeafType]):
         self.done = 0
         self.count = 0
         self._accumulators = {
@@ -166,7 +166,7 @@ class Statistics:
 
     @classmethod
     def from_arrays(
-        cls, leaves: Sequence[Leaf], arrays: Mapping[str, np.ndarray]
+        cls, leaves: Sequence[LeafType], arrays: Mapping[str, np.ndarray]
     ) -> "Statistics":
         """The inverse of `to_arrays`."""
         self = cls(leaves)

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
@@ -10,23 +10,15 @@ import numpy as np
 from shardwise._ensemble.faults import MemberError
 from shardwise._machine import available_cores, available_memory
 
+from ..results.records import Chunk
+from ..serialise.leaves import as_bytes, blank
+from ..tracing.job import Job
 from .engine import Batch, CallbackError, Engine
-from .leaves import as_bytes, blank
-from .program import Program
 from .sizing import QUICK_SECONDS, Sizer
 
 # The most members that one core runs side by side.
 _LANES = 32
 _RETRY_PARTS = 16
-
-
-class Chunk(NamedTuple):
-    """Consecutive members: the rows of each leaf, and which members failed."""
-
-    start: int
-    inputs: list[np.ndarray]
-    outputs: list[np.ndarray]
-    failed: np.ndarray
 
 
 def join(chunks: Sequence[Chunk]) -> Chunk:
@@ -43,10 +35,8 @@ def _concatenate(trees: Sequence[Any]) -> Any:
 class Chunker:
     """Cuts ranges of members into chunks of `chunk`, or of sizes that it chooses."""
 
-    def __init__(
-        self, program: Program, engine: Engine, chunk: int | None, record: bool
-    ):
-        self._program = program
+    def __init__(self, job: Job, engine: Engine, chunk: int | None, record: bool):
+        self._job = job
         self._engine = engine
         self._chunk = chunk
         self._record = record
@@ -64,7 +54,7 @@ class Chunker:
 
     def _timed(self, members: range) -> Iterator[Chunk]:
         engine, code = self._engine, self._engine.code
-        leaves = [*self._program.inputs.leaves, *self._program.leaves]
+        leaves = [*self._job.inputs.leaves, *self._job.leaves]
         first = self._agreed(_LANES * max(available_cores(), engine.devices))
         # On lanes, fewer members than fill them all would take just as long.
         least = first if engine.reproducible else 1
@@ -99,13 +89,13 @@ class Chunker:
 
     def _compute(self, members: range, size: int) -> Chunk:
         with self._engine.team.together():
-            inputs = self._program.inputs.read(members.start, members.stop)
+            inputs = self._job.inputs.read(members.start, members.stop)
         if inputs:
             self._engine.team.require_same({"inputs": map(as_bytes, inputs)})
         try:
             outputs, valid, raised = self._attempt(members, inputs, size)
         finally:
-            self._program.journal.clear()
+            self._job.journal.clear()
         if raised.any():
             outputs = [_blanked(rows, raised) for rows in outputs]
         return Chunk(members.start, inputs, outputs, raised | ~valid)
@@ -129,10 +119,10 @@ class Chunker:
     def _isolate(self, members: range, inputs: list[np.ndarray]) -> Batch:
         """A host callback that raises ends its whole batch, so retry that in parts."""
         if len(members) == 1:
-            leaves = self._program.leaves
+            leaves = self._job.leaves
             outputs = [np.zeros((1, *x.data_shape), x.dtype) for x in leaves]
             return Batch(outputs, valid=np.zeros(1, bool), raised=np.ones(1, bool))
-        self._program.journal.rewind()
+        self._job.journal.rewind()
         step = 1
         while step * _RETRY_PARTS < len(members):
             step *= _RETRY_PARTS
@@ -148,7 +138,7 @@ class Chunker:
 
     def _raise(self, index: int, row: list[np.ndarray]) -> None:
         remedy = 'To list such members in `failed` and go on, pass on_error="record".'
-        self._program.journal.rewind()
+        self._job.journal.rewind()
         try:
             self._engine.alone(index, row)
         except RuntimeError as error:

@@ -4,7 +4,7 @@ import re
 import unicodedata
 from collections.abc import Callable, Iterable
 
-from .leaves import Leaf
+from .leaves import LeafType
 from .structure import Path
 
 MEMBER = "member"
@@ -24,7 +24,7 @@ def label(path: Path) -> str:
     return ".".join(parts) or "output"
 
 
-def dimensions(name: str, leaf: Leaf) -> list[str]:
+def dimensions(name: str, leaf: LeafType) -> list[str]:
     """The names of a variable's axes, in the style of ArviZ."""
     return [MEMBER, *(f"{name}_dim_{i}" for i in range(len(leaf.data_shape)))]
 

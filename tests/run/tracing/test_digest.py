@@ -14,7 +14,7 @@ from jax.extend.core import Primitive
 from support.runs import python
 
 import shardwise as sw
-from shardwise._run.digest import identify
+from shardwise._run.tracing.digest import identify
 
 
 def identity(f):

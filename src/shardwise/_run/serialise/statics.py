@@ -11,8 +11,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from ..tracing.digest import text
 from . import structure
-from .digest import text
 from .leaves import as_bytes, to_host
 
 _LONGEST = 200

@@ -1,4 +1,4 @@
-"""A program as an ensemble on some devices, compiled for a few chunk sizes."""
+"""A job as an ensemble on some devices, compiled for a few chunk sizes."""
 
 import contextlib
 import dataclasses
@@ -15,9 +15,9 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from shardwise import _compiler, _ensemble
 from shardwise._ensemble.faults import MemberError
 
-from .leaves import Leaf, to_host
-from .program import Program
-from .team import Team, place
+from ..serialise.leaves import LeafType, to_host
+from ..team import Team, place
+from ..tracing.job import Job
 
 _IN_AXES = (0, 0, None)
 
@@ -36,7 +36,7 @@ class Batch(NamedTuple):
 
 @dataclasses.dataclass
 class Code:
-    """What compiling a program has given. It serves any key and any inputs."""
+    """What compiling a job has given. It serves any key and any inputs."""
 
     many: Any
     one: Any
@@ -50,16 +50,16 @@ _CODE: weakref.WeakKeyDictionary[Any, tuple[Any, Code]] = weakref.WeakKeyDiction
 
 
 class Engine:
-    """Runs any members of a program that was traced from `member`."""
+    """Runs any members of a job that was traced from `member`."""
 
-    def __init__(self, member: Any, program: Program, mesh: Mesh | None, backend: Any):
+    def __init__(self, member: Any, job: Job, mesh: Mesh | None, backend: Any):
         devices = () if mesh is None else mesh.devices.ravel()
         self.team = Team(devices)
         self.devices = len(devices) or 1
         # Members are split over all devices, whatever the mesh's axes and their types.
         self._mesh = None if mesh is None else Mesh(devices, ("member",))
-        self._program = program
-        self._shared = jax.tree.map(self._replicate, program.shared)
+        self._job = job
+        self._shared = jax.tree.map(self._replicate, job.shared)
         self.code = self._find_code(member, backend)
 
     @property
@@ -68,7 +68,7 @@ class Engine:
 
     def size_for(self, members: int, size: int) -> int:
         """The size to run some members at. Spare slots would repeat their effects."""
-        return members if self._program.has_effects else size
+        return members if self._job.has_effects else size
 
     def working_memory(self, size: int) -> int:
         """The bytes that a chunk of `size` members needs, beside its rows."""
@@ -95,9 +95,9 @@ class Engine:
 
     def replay(self, index: int) -> list[Any]:
         """One member's outputs, on this process alone. It raises if the member does."""
-        with self._program.settings():
-            self._program.journal.clear()
-            return self.alone(index, self._program.inputs.recall(index))
+        with self._job.settings():
+            self._job.journal.clear()
+            return self.alone(index, self._job.inputs.recall(index))
 
     def alone(self, index: int, row: list[np.ndarray]) -> list[Any]:
         """The same, given the member's inputs."""
@@ -111,11 +111,11 @@ class Engine:
             raise RuntimeError(
                 f"In this run, member {index} raised: {message}"
             ) from error.__cause__
-        leaves = self._program.leaves
+        leaves = self._job.leaves
         return [x.wrap(np.array(rows)[0]) for x, rows in zip(leaves, outputs)]
 
     def _finish(self, execute: Callable[..., Any], *arguments: object) -> Any:
-        journal = self._program.journal
+        journal = self._job.journal
         journal.begin()
         try:
             return jax.block_until_ready(execute(*arguments))
@@ -127,20 +127,20 @@ class Engine:
                 raise cause from None
             # A callback inside a rule or an inner ensemble is not in the journal.
             code = getattr(error, "error_code_string", None)
-            is_members = self._program.may_raise and code != "RESOURCE_EXHAUSTED"
+            is_members = self._job.may_raise and code != "RESOURCE_EXHAUSTED"
             if not (journal.error or is_members):
                 raise
             raise CallbackError(f"{type(cause).__name__}: {cause}") from cause
 
     def _find_code(self, member: Any, backend: Any) -> Code:
-        program = self._program
+        job = self._job
         # Compiled code would keep the callbacks and rules of the trace that made it.
-        if program.calls_python:
+        if job.calls_python:
             return self._compile(backend)
         signature = (
-            program.digest,
-            program.valid_digest,
-            program.key and program.key.leaf,
+            job.digest,
+            job.valid_digest,
+            job.key and job.key.leaf,
             self._mesh,
             backend,
             _compiler.current_settings(),
@@ -157,7 +157,7 @@ class Engine:
         return code
 
     def _compile(self, backend: Any) -> Code:
-        f = self._program.function
+        f = self._job.function
         one = _ensemble.ensemble(f, _IN_AXES, backend=backend)
         many = _ensemble.recording_ensemble(
             f, _IN_AXES, mesh=self._mesh, backend=backend
@@ -185,14 +185,14 @@ class Engine:
     def _replicate(self, x: Any) -> jax.Array:
         if self._mesh is None:
             return _local_copy(x)
-        return Leaf.of(x).wrap(place(to_host(x).copy(), self._sharding()))
+        return LeafType.of(x).wrap(place(to_host(x).copy(), self._sharding()))
 
     def _arguments(self, size: int) -> tuple[Any, ...]:
         def mapped(shape: tuple[int, ...], dtype: Any) -> jax.ShapeDtypeStruct:
             sharding = self._row_sharding(size)
             return jax.ShapeDtypeStruct((size, *shape), dtype, sharding=sharding)
 
-        rows = [mapped(x.data_shape, x.dtype) for x in self._program.inputs.leaves]
+        rows = [mapped(x.data_shape, x.dtype) for x in self._job.inputs.leaves]
         return mapped((), np.uint32), rows, self._shared
 
 
@@ -202,4 +202,4 @@ def _indices(members: range) -> np.ndarray:
 
 def _local_copy(x: Any) -> jax.Array:
     """On the default device, wherever it was, and safe from later changes to `x`."""
-    return Leaf.of(x).wrap(jax.device_put(to_host(x).copy()))
+    return LeafType.of(x).wrap(jax.device_put(to_host(x).copy()))

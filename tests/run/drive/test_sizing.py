@@ -1,6 +1,6 @@
 import pytest
 
-from shardwise._run.sizing import MOST_BYTES, Sizer
+from shardwise._run.drive.sizing import MOST_BYTES, Sizer
 
 
 def simulate(

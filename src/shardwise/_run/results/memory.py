@@ -8,13 +8,17 @@ import numpy as np
 
 from shardwise._machine import available_memory
 
-from .chunks import Chunk
-from .leaves import Leaf
+from ..serialise.leaves import LeafType
+from .records import Chunk
 from .statistics import Statistics
 
 
 def require_room(
-    inputs: Sequence[Leaf], outputs: Sequence[Leaf], n: int, devices: int, keep: bool
+    inputs: Sequence[LeafType],
+    outputs: Sequence[LeafType],
+    n: int,
+    devices: int,
+    keep: bool,
 ) -> None:
     """Refuse a run that cannot fit in memory, from its shapes alone."""
     row = sum(leaf.nbytes for leaf in outputs)
@@ -37,7 +41,7 @@ def require_room(
 class MemoryRecord:
     """The statistics, failures and outputs of a run that has no store."""
 
-    def __init__(self, leaves: Sequence[Leaf], n: int, keep: bool):
+    def __init__(self, leaves: Sequence[LeafType], n: int, keep: bool):
         self.statistics = Statistics(leaves)
         self._leaves = leaves
         self._rows = _allocate(leaves, n) if keep else None
@@ -65,7 +69,7 @@ class MemoryRecord:
             yield start + np.flatnonzero(bits)
 
 
-def _allocate(leaves: Sequence[Leaf], n: int) -> list[np.ndarray]:
+def _allocate(leaves: Sequence[LeafType], n: int) -> list[np.ndarray]:
     try:
         return [np.empty((n, *leaf.data_shape), leaf.dtype) for leaf in leaves]
     except MemoryError:

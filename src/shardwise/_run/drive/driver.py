@@ -6,35 +6,26 @@ import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING
 
-from .chunks import Chunk, Chunker, join
+from ..results.records import Chunk, Sink
+from ..team import Team
+from ..tracing.job import Job
+from .chunks import Chunker, join
 from .engine import Engine
-from .program import Program
 from .progress import deferred_interrupt, progress_bar
-from .statistics import Statistics
-from .team import Team
 
 if TYPE_CHECKING:
-    from .store import Writer
+    from ..store import StoreWriter
 
 
-class Sink(Protocol):
-    """What takes in finished chunks: a record in memory, or a store's writer."""
-
-    @property
-    def statistics(self) -> Statistics: ...
-
-    def append(self, chunk: Chunk) -> None: ...
-
-
-class Sweep:
+class Driver:
     """One call of `run`. Its methods return whether Ctrl-C was pressed."""
 
     def __init__(
-        self, program: Program, engine: Engine, chunker: Chunker, n: int, progress: bool
+        self, job: Job, engine: Engine, chunker: Chunker, n: int, progress: bool
     ):
-        self._program = program
+        self._job = job
         self._engine = engine
         self._team = engine.team
         self._chunker = chunker
@@ -43,10 +34,10 @@ class Sweep:
 
     def into(self, sink: Sink | None, done: int = 0) -> bool:
         """Run the members from `done` on. A process with no sink only computes."""
-        with progress_bar(self._program, done, self._n, self._progress) as show:
+        with progress_bar(self._job, done, self._n, self._progress) as show:
 
             def record(chunk: Chunk) -> None:
-                self._program.inputs.remember(chunk.start, chunk.inputs)
+                self._job.inputs.remember(chunk.start, chunk.inputs)
                 if sink is not None:
                     sink.append(chunk)
                     show(sink.statistics)
@@ -56,13 +47,13 @@ class Sweep:
 
     def into_store(self, path: Path, *, keep: bool, force: bool) -> bool:
         """Repair and continue the run in a store. Only the leader touches it."""
-        from . import store
+        from .. import store
 
         team, writer = self._team, None
         with contextlib.ExitStack() as stack:
             with team.together():
                 if team.leads:
-                    writing = store.writing(path, self._program, self._n, keep, force)
+                    writing = store.writing(path, self._job, self._n, keep, force)
                     writer = stack.enter_context(writing)
                 damaged = writer.damaged() if writer else []
             self._repair(writer, damaged)
@@ -72,7 +63,7 @@ class Sweep:
             (done,) = team.broadcast([writer.statistics.done if writer else 0])
             with team.together():
                 if not writer:  # The leader has read these, to check them.
-                    collections.deque(self._program.inputs.scan(done), maxlen=0)
+                    collections.deque(self._job.inputs.scan(done), maxlen=0)
             interrupted = self.into(writer, done)
         if writer and (damaged or writer.lost_progress) and not interrupted:
             what = (
@@ -82,7 +73,7 @@ class Sweep:
             warnings.warn(message, RuntimeWarning, stacklevel=3)
         return interrupted
 
-    def _repair(self, writer: "Writer | None", damaged: list[range]) -> None:
+    def _repair(self, writer: "StoreWriter | None", damaged: list[range]) -> None:
         bounds = self._team.broadcast([x for r in damaged for x in (r.start, r.stop)])
         for start, stop in zip(bounds[::2], bounds[1::2]):
             block = join(list(self._chunker.chunks(range(start, stop))))

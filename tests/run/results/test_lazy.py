@@ -7,8 +7,8 @@ import pytest
 from numpy import s_
 from numpy.testing import assert_array_equal
 
-from shardwise._run.lazy import LazyRows
-from shardwise._run.leaves import Leaf, to_host
+from shardwise._run.results.lazy import LazyRows
+from shardwise._run.serialise.leaves import LeafType, to_host
 
 ROWS = np.arange(10 * 3 * 2).reshape(10, 3, 2)
 INDICES = [
@@ -25,7 +25,7 @@ def lazy(array, reads=None):
         (reads if reads is not None else []).append(block)
         return to_host(array)[4 * block : 4 * block + 4]
 
-    return LazyRows(Leaf.of(array, skip=1), len(array), 4, read)
+    return LazyRows(LeafType.of(array, skip=1), len(array), 4, read)
 
 
 @pytest.mark.parametrize("index", INDICES, ids=range(len(INDICES)))
@@ -79,7 +79,7 @@ def test_only_the_blocks_that_are_needed_are_read():
 @pytest.mark.parametrize("index", [s_[:, np.int64(1)], s_[:, [0, 2]], s_[:, ..., 1]])
 def test_a_part_of_each_row_needs_no_memory_for_the_rest(index):
     block = np.zeros((4, 1000, 3))
-    huge = LazyRows(Leaf((1000, 3), block.dtype), 400, 4, lambda _: block)
+    huge = LazyRows(LeafType((1000, 3), block.dtype), 400, 4, lambda _: block)
     tracemalloc.start()
     try:
         part = huge[index]

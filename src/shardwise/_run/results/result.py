@@ -4,26 +4,18 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
-from . import extras, names, structure
-from .leaves import Leaf
-from .statistics import Statistics, Summary
+from .. import extras
+from ..serialise import names, structure
+from ..serialise.leaves import LeafType
+from .records import Record
+from .statistics import Summary
 
 _TABLE_ROWS = 12
 _ROWS_PER_LEAF = 4
-
-
-class Record(Protocol):
-    """Where a run is kept: in memory, or in a store."""
-
-    statistics: Statistics
-
-    def outputs(self) -> Sequence[Any] | None: ...
-
-    def failures(self) -> Iterator[np.ndarray]: ...
 
 
 class Result:
@@ -44,7 +36,7 @@ class Result:
         self,
         record: Record,
         tree: structure.Structure,
-        leaves: Sequence[Leaf],
+        leaves: Sequence[LeafType],
         *,
         n: int,
         reproducible: bool,
@@ -183,7 +175,7 @@ class Result:
         return self._unflatten([getattr(s, name) for s in self._summaries])
 
 
-def _table_rows(name: str, leaf: Leaf, summary: Summary) -> Iterator[list[str]]:
+def _table_rows(name: str, leaf: LeafType, summary: Summary) -> Iterator[list[str]]:
     columns = (summary.mean, 6), (summary.stderr, 2), (summary.min, 6), (summary.max, 6)
     shown = 0 if leaf.is_key else min(math.prod(leaf.shape), _ROWS_PER_LEAF)
     for position in range(shown):

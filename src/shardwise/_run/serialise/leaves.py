@@ -11,7 +11,7 @@ import numpy as np
 from shardwise import _generators
 from shardwise._compat import is_key_dtype
 
-from .team import gather
+from ..team import gather
 
 
 def is_key(x: Any) -> bool:
@@ -63,7 +63,7 @@ def blank(dtype: np.dtype) -> float:
 
 
 @dataclasses.dataclass(frozen=True)
-class Leaf:
+class LeafType:
     """The type of one array. For keys, `dtype` and `words` describe the hidden data."""
 
     shape: tuple[int, ...]
@@ -74,7 +74,7 @@ class Leaf:
     key_dtype: Any = dataclasses.field(default=None, compare=False, repr=False)
 
     @classmethod
-    def of(cls, x: Any, *, skip: int = 0) -> "Leaf":
+    def of(cls, x: Any, *, skip: int = 0) -> "LeafType":
         """Describe an array, without its first `skip` axes."""
         shape = tuple(map(int, x.shape[skip:]))
         if not is_key(x):
@@ -115,7 +115,7 @@ class Leaf:
         return entry
 
     @classmethod
-    def from_json(cls, entry: dict[str, Any]) -> "Leaf":
+    def from_json(cls, entry: dict[str, Any]) -> "LeafType":
         shape, words = tuple(entry["shape"]), tuple(entry.get("words", ()))
         return cls(shape, jnp.dtype(entry["dtype"]), entry.get("generator"), words)
 

@@ -7,14 +7,14 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from support.runs import bits
 
-from shardwise._run.leaves import Leaf
-from shardwise._run.statistics import Statistics
+from shardwise._run.results.statistics import Statistics
+from shardwise._run.serialise.leaves import LeafType
 
 
 def summarise(rows, failed=None, cuts=()):
     """Add rows piece by piece, saving and restoring the state between pieces."""
     failed = np.zeros(len(rows), bool) if failed is None else failed
-    leaves = [Leaf.of(rows, skip=1)]
+    leaves = [LeafType.of(rows, skip=1)]
     statistics = Statistics(leaves)
     for start, stop in itertools.pairwise([0, *cuts, len(rows)]):
         statistics.add([rows[start:stop]], failed[start:stop])
