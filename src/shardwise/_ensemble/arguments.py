@@ -13,7 +13,7 @@ import numpy as np
 from jax.tree_util import keystr
 
 from shardwise._compat import ARRAY_TYPES
-from shardwise._jaxpr.states import ATOMS, State
+from shardwise._jaxpr.closures import ATOMS, State
 
 from .vmappables import Spec, holds_vmappable, is_spec, is_vmappable, rebatched
 

@@ -12,10 +12,10 @@ from jax.core import ShapedArray, Tracer
 from jax.extend.core import ClosedJaxpr, Jaxpr
 
 from shardwise._compat import weakref_lru_cache
+from shardwise._jaxpr.closures import State, Watch
 from shardwise._jaxpr.editing import build
 from shardwise._jaxpr.hashing import closed_fingerprint
 from shardwise._jaxpr.nesting import primitives_in
-from shardwise._jaxpr.states import State, Watch
 from shardwise._jaxpr.tracing import trace
 from shardwise._jaxpr.types import plain_type
 
