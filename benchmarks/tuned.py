@@ -11,7 +11,7 @@ from unittest import mock
 import jax
 import numpy as np
 
-from shardwise._ensemble.sums import Sum
+from shardwise._regions.exchange.sums import Sum
 
 
 def example(name):

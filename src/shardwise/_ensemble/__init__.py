@@ -2,17 +2,17 @@
 
 A call goes through `arguments` (what is mapped), `staging` (trace one member) and
 `primitive` (one equation that JAX can transform). When that equation is lowered,
-`planning` cuts the member into steps and `execution` runs them on each device.
+`_regions` cuts the member into steps, and runs them on each device.
 """
 
 import os
 
 from shardwise._compat import hide_frames
+from shardwise._regions import Report
 
 from . import autodiff, batching, checks  # noqa: F401  (they register their rules)
 from .api import ensemble, recording_ensemble
 from .calling import Ensemble
-from .report import Report
 
 hide_frames(os.path.dirname(__file__))
 

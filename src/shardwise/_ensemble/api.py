@@ -6,8 +6,9 @@ from typing import Any, Literal, ParamSpec, TypeVar, overload
 import jax
 from jax.sharding import AbstractMesh, Mesh
 
+from shardwise._regions import BACKENDS
+
 from . import arguments
-from .backends import BACKENDS
 from .calling import Ensemble
 from .staging import Options
 from .vmappables import is_spec

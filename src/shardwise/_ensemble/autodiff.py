@@ -16,6 +16,7 @@ from jax.interpreters import ad
 from shardwise._jaxpr.editing import prune
 from shardwise._jaxpr.masks import Mask, invert, merge
 from shardwise._jaxpr.nesting import has_effects
+from shardwise._regions import Variation
 
 from .custom_gradients import has_custom_vjp, jvp_of_member
 from .keys import unused
@@ -23,7 +24,6 @@ from .layout import Layout
 from .primitive import bind, bind_pruned, ensemble_p
 from .repeats import without_repeats
 from .transposition import split_linear, transposed
-from .variation import Variation
 from .weights import better_left_to_jax, through_vmap
 
 

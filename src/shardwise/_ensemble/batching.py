@@ -16,13 +16,13 @@ from shardwise._jaxpr.interpreter import run_jaxpr
 from shardwise._jaxpr.masks import Mask, invert, merge
 from shardwise._jaxpr.tracing import retrace, struct
 from shardwise._jaxpr.types import is_inexact
+from shardwise._regions import collectives_of
 
 from .custom_gradients import has_shared_rules
 from .hoisting import has_shared_work
 from .keys import unused
 from .layout import Layout
 from .primitive import bind, ensemble_p
-from .variation import collectives_of
 
 # An ensemble this large fills the lanes of a few cores by itself.
 _FULL = 256

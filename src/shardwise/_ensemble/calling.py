@@ -14,12 +14,11 @@ from jax.sharding import Mesh, NamedSharding
 from shardwise import _compiler
 from shardwise._compat import api_boundary, trace_state_clean
 from shardwise._jaxpr.masks import invert, merge
+from shardwise._regions import Report, Verdict, describe_plain_vmap
 
 from . import arguments, hosts, placement
 from .arguments import PLAIN, Call, Mixed
-from .faults import Verdict
 from .layout import Placement
-from .report import Report, describe, describe_plain_vmap
 from .staging import Options, compiled_before, members_of, stage
 
 _P = ParamSpec("_P")
@@ -96,7 +95,7 @@ class Ensemble(Generic[_P, _R]):
         if isinstance(found, str):
             size = members_of(options, call, list(map(jax.typeof, traced)))[-1]
             return describe_plain_vmap(size, found)
-        return describe(found[0].plans())
+        return found[0].explain()
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)

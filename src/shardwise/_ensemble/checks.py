@@ -10,11 +10,12 @@ from shardwise._compat import checkify_through, track_keys_through
 from .layout import Layout
 from .placement import without_sharded_types
 from .primitive import ensemble_p
-from .regions import as_vmap
 
 
 def _plain(*args: Any, jaxpr: ClosedJaxpr, layout: Layout) -> ClosedJaxpr:
-    return jax.make_jaxpr(without_sharded_types(as_vmap(jaxpr, layout), layout))(*args)
+    return jax.make_jaxpr(without_sharded_types(layout.job(jaxpr).as_vmap(), layout))(
+        *args
+    )
 
 
 def _user_of_keys(eqn: JaxprEqn) -> ClosedJaxpr | None:

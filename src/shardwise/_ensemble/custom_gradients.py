@@ -25,13 +25,12 @@ from shardwise._jaxpr.nesting import constants_of, map_children, primitives_in, 
 from shardwise._jaxpr.sources import source_line
 from shardwise._jaxpr.tracing import retrace
 from shardwise._jaxpr.types import is_inexact
+from shardwise._regions import DEPENDENCE, Variation
 
 from .hoisting import MOVES
 from .layout import Layout
-from .regions import as_vmap
 from .totals import for_first_member
 from .transposition import pull_back, split_linear
-from .variation import DEPENDENCE, Variation
 
 _LINEAR = MOVES | {"convert_element_type", "psum", "all_gather", "ppermute", "fft"}
 _PRODUCTS = frozenset({"mul", "div", "dot_general", "conv_general_dilated"})
@@ -263,7 +262,8 @@ def _with_rules(jaxpr: Any, mapped: Mask, axis: Hashable, size: int) -> Any:
         floats = tuple(map(is_inexact, alone.in_avals))
         is_nested = eqn.primitive.name == "ensemble"
         if is_nested and _has_shared_rules(alone, own, floats, axis):
-            plain = retrace(as_vmap(**eqn.params), alone.in_avals, axis, size)
+            job = eqn.params["layout"].job(eqn.params["jaxpr"])
+            plain = retrace(job.as_vmap(), alone.in_avals, axis, size)
             return run_jaxpr(_with_rules(plain, own, axis, size), *args)
         if eqn.primitive.name != "cond":  # Keep its rules out of the shared work.
             args = [_with_tangent(_varying, x, axis) for x in args]

@@ -21,8 +21,7 @@ from shardwise._jaxpr.masks import Mask, invert, mask_of, merge
 from shardwise._jaxpr.nesting import constants_of
 from shardwise._jaxpr.tracing import retrace
 from shardwise._jaxpr.types import is_inexact
-
-from .variation import DEPENDENCE, Given, Variation
+from shardwise._regions import DEPENDENCE, Given, Variation
 
 _T = TypeVar("_T")
 

@@ -13,16 +13,13 @@ from jax.extend.core import Var
 
 from shardwise._jaxpr.editing import build
 from shardwise._jaxpr.nesting import constants_of
+from shardwise._regions import Job, Plan, Report, Sites, Verdict, describe, plan_for
 
 from . import keys
 from .arguments import Call, Mixed
-from .backends import plan_for
-from .execution import may_fault
-from .faults import Sites, Verdict
 from .layout import Layout
 from .prelude import Part
 from .primitive import bind_pruned, pruned
-from .steps import Plan
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -40,16 +37,22 @@ class Staged:
     def layout(self) -> Layout:
         return self.members.layout
 
-    def plans(self) -> list[tuple[Plan, Layout]]:
+    def _jobs(self) -> list[Job]:
         parts = filter(None, [self.prelude, self.members])
         needed = (pruned(*part, [True] * len(part.layout.out_mapped)) for part in parts)
-        return [
-            (plan_for(j, layout, layout.platform), layout) for j, layout, _ in needed
-        ]
+        return [layout.job(jaxpr) for jaxpr, layout, _ in needed]
+
+    def plans(self) -> list[Plan]:
+        return [plan_for(job, self.layout.platform) for job in self._jobs()]
+
+    def explain(self) -> Report:
+        layout = self.layout
+        devices = layout.placement.devices if layout.placement else 1
+        return describe(self._jobs(), layout.platform, devices, layout.heading())
 
     @functools.cached_property
     def _raises(self) -> bool:
-        return not self.layout.record and may_fault(self.plans()[-1][0])
+        return not self.layout.record and self.plans()[-1].may_fault
 
     def launcher(self, eager: bool) -> Callable[..., tuple[Any, Verdict | None]]:
         """The compiled function from the operands to all members' results.

@@ -6,11 +6,11 @@ from collections.abc import Hashable
 from typing import Any
 
 import jax
+from jax.extend.core import ClosedJaxpr
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from shardwise._jaxpr.masks import Mask
-
-from .faults import Sites
+from shardwise._regions import Job, Sites
 
 # Members without an `axis_name` still have an axis: gradients are summed over it.
 UNNAMED_AXIS = "shardwise.members"
@@ -96,6 +96,26 @@ class Layout:
             return mesh.devices.flat[0].platform
         default: Any = jax.default_device.value
         return getattr(default, "platform", default) or jax.default_backend()
+
+    def job(self, jaxpr: ClosedJaxpr) -> Job:
+        """What the regions need to know to run the member `jaxpr`."""
+        mapping = self.size, self.mapped, self.out_mapped, self.axis
+        return Job(
+            jaxpr, *mapping, self.backend, self.backward, self.record, self.sites
+        )
+
+    def heading(self) -> str:
+        """The first line of a report."""
+        size, placement, platform = self.size, self.placement, self.platform
+        members = f"{size} member{'' if size == 1 else 's'}"
+        if placement is None or placement.mesh.size == 1:
+            return f"{members} on one {platform} device"
+        results = "sharded" if placement.shards(size) else "replicated"
+        return (
+            f"{members} on {placement.devices} {platform} devices (mesh axes "
+            f"{placement.axes}), at most {-(-size // placement.devices)} on each; "
+            f"results are {results}"
+        )
 
     def replace(self, **changes: Any) -> "Layout":
         return dataclasses.replace(self, **changes)

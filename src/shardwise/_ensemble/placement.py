@@ -11,9 +11,9 @@ from jax.core import Tracer
 from jax.sharding import AxisType, NamedSharding
 
 from shardwise._compat import mesh_is_hidden, trace_state_clean
+from shardwise._regions import on_words
 
 from .layout import Layout, Placement
-from .shard import on_words
 
 
 def sharding_of(x: Any) -> NamedSharding | None:

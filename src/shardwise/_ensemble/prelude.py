@@ -12,11 +12,10 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, jaxprs_in_params
 
 from shardwise._jaxpr.editing import build
 from shardwise._jaxpr.nesting import constants_of, has_effects, variables
+from shardwise._regions import collectives_in, holds_guard
 
-from .guards import holds_guard
 from .keys import is_tracked
 from .layout import Layout
-from .variation import collectives_in
 
 # Less work than this, in numbers touched, is not worth a kernel of its own.
 _HEAVY = 4096

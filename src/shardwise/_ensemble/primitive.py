@@ -27,15 +27,12 @@ from shardwise._compat import (
 )
 from shardwise._jaxpr.editing import prune
 from shardwise._jaxpr.nesting import has_effects
+from shardwise._regions import MapPrimitive, Shard, execute, plan_for
 
-from .backends import plan_for
-from .execution import execute
 from .layout import Layout
 from .placement import constrain
-from .shard import Shard
 
-ensemble_p = Primitive("ensemble")
-ensemble_p.multiple_results = True
+ensemble_p = MapPrimitive("ensemble", lambda jaxpr, layout: layout.job(jaxpr))
 ensemble_p.def_impl(functools.partial(apply_primitive, ensemble_p))
 
 
@@ -121,7 +118,8 @@ mlir.register_lowering(_bare_p, lambda _, x: [x])
 
 
 def _run(*args: Any, jaxpr: ClosedJaxpr, layout: Layout, platform: str) -> list[Any]:
-    plan = plan_for(jaxpr, layout, platform)
+    job = layout.job(jaxpr)
+    plan = plan_for(job, platform)
     placement, size = layout.placement, layout.size
 
     def on_device(shard: Shard, whole: bool, *args: Any) -> list[Any]:
@@ -132,12 +130,12 @@ def _run(*args: Any, jaxpr: ClosedJaxpr, layout: Layout, platform: str) -> list[
                 shard.own_rows(x) if m and whole else x
                 for x, m in zip(bare, layout.mapped)
             ]
-            outs = zip(execute(plan, layout, shard, own), layout.out_mapped)
+            outs = zip(execute(job, plan, shard, own), layout.out_mapped)
             return [shard.all_members(x) if m and whole else x for x, m in outs]
 
     if placement is None:
-        return on_device(Shard(size, lanes=plan.lanes), False, *args)
-    shard = Shard(size, placement.devices if size else 1, placement.axes, plan.lanes)
+        return on_device(Shard(size), False, *args)
+    shard = Shard(size, placement.devices if size else 1, placement.axes)
     mesh = placement.mesh.abstract_mesh
     with jax.sharding.use_abstract_mesh(mesh):
         return jax.shard_map(

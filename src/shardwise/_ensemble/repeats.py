@@ -9,8 +9,7 @@ from shardwise._jaxpr.control import callee
 from shardwise._jaxpr.interpreter import evaluate, rebind
 from shardwise._jaxpr.nesting import equations, has_effects, map_children
 from shardwise._jaxpr.tracing import retrace
-
-from .hazards import is_callback, may_hang
+from shardwise._regions import is_callback, may_hang
 
 
 def without_repeats(

@@ -18,6 +18,7 @@ from shardwise._jaxpr.hashing import closed_fingerprint
 from shardwise._jaxpr.nesting import primitives_in
 from shardwise._jaxpr.tracing import trace
 from shardwise._jaxpr.types import plain_type
+from shardwise._regions import Variation
 
 from . import placement
 from .arguments import (
@@ -32,7 +33,6 @@ from .keys import is_tracked
 from .launching import Staged
 from .layout import UNNAMED_AXIS, Layout
 from .prelude import split_prelude
-from .variation import Variation
 
 # Closed-over arrays up to this size stay in the jaxpr, where a compiler can fold them.
 _SMALL = 256

@@ -26,12 +26,11 @@ from shardwise._jaxpr.editing import inline
 from shardwise._jaxpr.interpreter import evaluate, rebind, run_jaxpr
 from shardwise._jaxpr.masks import Mask, invert, mask_of, merge
 from shardwise._jaxpr.tracing import retrace
+from shardwise._regions import Variation, cuts
 
 from .hoisting import hoisted
 from .layout import Layout
-from .planning import Policy, is_barrier
 from .totals import for_first_member, with_totals
-from .variation import Variation
 
 # Members may each carry a cotangent of up to this many numbers from step to step.
 _LARGE = 256
@@ -54,9 +53,9 @@ def _summing_each_step(
     the first member before the scan, and spread by a `psum` inside it: that changes
     nothing going forward, and its transpose is what we want.
     """
-    axis, policy = layout.axis, Policy(layout.axis, layout.backend == "lanes")
+    axis, backend = layout.axis, layout.backend
     flat = inline(
-        closed, lambda eqn: eqn.primitive.name == "jit" and is_barrier(eqn, policy)
+        closed, lambda eqn: eqn.primitive.name == "jit" and cuts(eqn, axis, backend)
     )
     varying = set(compress(flat.jaxpr.invars, mapped))
     tangents = set(compress(flat.jaxpr.invars, linear))
@@ -67,7 +66,7 @@ def _summing_each_step(
             compress(eqn.outvars, Variation(axis, False).of_equation(eqn, own))
         )
         tangents.update(eqn.outvars if any(moving) else ())
-        if eqn.primitive.name == "scan" and is_barrier(eqn, policy):
+        if eqn.primitive.name == "scan" and cuts(eqn, axis, backend):
             avals: Any = [atom.aval for atom in eqn.invars]
             mask = tuple(
                 i < scan_counts(eqn.params)[0]

@@ -16,16 +16,16 @@ from jax.extend.core import ClosedJaxpr
 from shardwise._compat import is_key_dtype, key_generator
 from shardwise._jaxpr.masks import Mask, invert, merge
 from shardwise._jaxpr.nesting import has_effects, primitives_in, walk
+from shardwise._regions import (
+    collectives_of,
+    disturbed_by_vmap,
+    plan_for,
+)
 
-from .backends import plan_for
 from .custom_gradients import has_opaque_rules, has_shared_rules
 from .hoisting import split_shared
 from .layout import Layout
 from .placement import without_sharded_types
-from .pools import disturbed_by_vmap
-from .regions import as_vmap
-from .steps import Gathered, Region
-from .variation import collectives_of
 
 # With more shared parameters than this, an outer product for each member is too dear.
 _MANY = 1024
@@ -51,13 +51,9 @@ def better_left_to_jax(jaxpr: ClosedJaxpr, layout: Layout, moving: Mask) -> bool
         return False
     if disturbed_by_vmap(jaxpr.jaxpr):
         return False
-    plan = plan_for(jaxpr, layout, layout.platform)
+    plan = plan_for(layout.job(jaxpr), layout.platform)
     return not plan.lanes or any(
-        not _PRODUCTS.isdisjoint(primitives_in(eqn))
-        for step in plan.walk()
-        if isinstance(step, Region | Gathered) and step.reason
-        if step.reason.primitive != "ensemble"
-        for eqn in step.jaxpr.eqns
+        not _PRODUCTS.isdisjoint(primitives_in(eqn)) for eqn in plan.left_to_xla()
     )
 
 
@@ -85,12 +81,12 @@ def _in_groups(
         or layout.platform != "cpu"
         or not _independent(jaxpr, layout, moving)
     ):
-        return as_vmap(jaxpr, layout)
+        return layout.job(jaxpr).as_vmap()
     each, left = divmod(size, groups)
     # Work on shared values alone is differentiated once, not once for each group.
     parts = split_shared(jaxpr, mapped, moving, layout.axis, size)
     inner = layout.replace(mapped=(False,) * parts.count + mapped)
-    over = lambda n: as_vmap(parts.rest, inner.replace(size=n))
+    over = lambda n: inner.replace(size=n).job(parts.rest).as_vmap()
 
     def grouped(*args: Any) -> list[Any]:
         shared = list(compress(args, invert(mapped)))

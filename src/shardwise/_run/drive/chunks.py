@@ -7,8 +7,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from shardwise._ensemble.faults import MemberError
 from shardwise._machine import available_cores, available_memory
+from shardwise._regions import MemberError
 
 from ..results.records import Chunk
 from ..serialise.leaves import as_bytes, blank

@@ -13,7 +13,7 @@ from jax.errors import JaxRuntimeError
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from shardwise import _compiler, _ensemble
-from shardwise._ensemble.faults import MemberError
+from shardwise._regions import MemberError
 
 from ..serialise.leaves import LeafType, to_host
 from ..team import Team, place

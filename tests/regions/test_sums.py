@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from support.ensembles import assert_same_bits
 
-from shardwise._ensemble.sums import Sum
+from shardwise._regions.exchange.sums import Sum
 
 total = jax.jit(lambda x, lanes=True: Sum.of(x, lanes).value(), static_argnums=1)
 

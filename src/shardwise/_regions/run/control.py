@@ -16,8 +16,8 @@ from jax import lax
 from shardwise._compat import scan_counts
 from shardwise._jaxpr.masks import Mask
 
-from .shard import Shard, select_rows
-from .steps import Control, Plan
+from ..exchange.shard import Shard, select_rows
+from ..plan.steps import Control, Plan
 
 # Values, and the table of faults so far (None if no member can have failed).
 State = tuple[list[Any], Any]

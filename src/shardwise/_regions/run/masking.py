@@ -12,7 +12,7 @@ from jax import Array, lax
 from shardwise._jaxpr.interpreter import run_jaxpr
 from shardwise._jaxpr.masks import Mask, invert, merge
 
-from .shard import select_rows
+from ..exchange.shard import select_rows
 
 _T = TypeVar("_T")
 # Each size of batch is this many times the next, which bounds both calls and code.

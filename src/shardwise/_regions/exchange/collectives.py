@@ -9,9 +9,9 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn
 
+from ..analysis.variation import POOLS, axes_of
 from .shard import Shard, on_words, select_rows
 from .sums import Sum, across_devices
-from .variation import POOLS, axes_of
 
 
 def has_rule(eqn: JaxprEqn, axis: Hashable) -> bool:

@@ -6,15 +6,17 @@ from typing import Any, NamedTuple
 
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
 
+from shardwise import _compiler
 from shardwise._jaxpr.masks import Mask
 
 
 class Reason(NamedTuple):
-    """Why a region is left to XLA."""
+    """Why a region is left to XLA. `nests` says that `primitive` is an inner job."""
 
     text: str
     primitive: str | None = None
     source: str | None = None
+    nests: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,6 +27,11 @@ class Step:
     outvars: Sequence[Var]
     mapped: Mask
     out_mapped: Mask
+
+    @property
+    def may_fault(self) -> bool:
+        """Whether a member can reach an `equinox.error_if` here that we record."""
+        return False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,6 +47,10 @@ class Region(Step):
     reason: Reason | None
     summed: Mask
     for_each: bool
+
+    @property
+    def may_fault(self) -> bool:
+        return self.reason is None and _compiler.may_fail(self.jaxpr)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,6 +73,10 @@ class Check(Step):
     """An `equinox.error_if` outside any kernel, as `guards` leaves it."""
 
     callback: Any
+
+    @property
+    def may_fault(self) -> bool:
+        return True
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,3 +109,13 @@ class Plan:
             yield step
             for plan in step.plans if isinstance(step, Control) else ():
                 yield from plan.walk()
+
+    @property
+    def may_fault(self) -> bool:
+        return any(step.may_fault for step in self.walk())
+
+    def left_to_xla(self) -> Iterator[JaxprEqn]:
+        """The equations that no kernel runs, other than those of inner jobs."""
+        for step in self.walk():
+            if isinstance(step, Region | Gathered) and step.reason:
+                yield from () if step.reason.nests else step.jaxpr.eqns

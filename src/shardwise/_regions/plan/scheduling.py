@@ -12,8 +12,8 @@ from jax.extend.core import Jaxpr, JaxprEqn, Var
 
 from shardwise._jaxpr.nesting import has_effects, variables
 
-from .guards import fault_p, holds_guard
-from .hazards import calls_host, may_hang
+from ..analysis.guards import fault_p, holds_guard
+from ..analysis.hazards import calls_host, may_hang
 
 # A backward pass computes again the values with more numbers than this.
 _WORTH_KEEPING = 32

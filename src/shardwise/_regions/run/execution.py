@@ -15,48 +15,40 @@ from shardwise._jaxpr.interpreter import run_jaxpr
 from shardwise._jaxpr.masks import Mask
 from shardwise._jaxpr.nesting import constants_of, has_effects
 
-from . import collectives, control
+from ..analysis.guards import holds_guard
+from ..analysis.hazards import calls_host, may_hang
+from ..analysis.variation import POOLS
+from ..exchange import collectives
+from ..exchange.shard import Shard
+from ..job import Job, vmapped
+from ..plan.steps import Check, Control, Exchange, Gathered, Plan, Region, Step
+from ..verdicts import Sites
+from . import control
 from .control import State
-from .faults import FaultLog, Sites
-from .guards import holds_guard
-from .hazards import calls_host, may_hang
-from .layout import Layout
+from .faults import FaultLog
 from .masking import only_if, with_stand_ins
-from .regions import call_for_rows, run_region, vmapped
-from .shard import Shard
-from .steps import Check, Control, Exchange, Gathered, Plan, Region, Step
-from .variation import POOLS
+from .regions import call_for_rows, run_region
 
 
-def execute(plan: Plan, layout: Layout, shard: Shard, args: Sequence[Any]) -> list[Any]:
+def execute(job: Job, plan: Plan, shard: Shard, args: Sequence[Any]) -> list[Any]:
     """Run `plan` on `args`, whose mapped arrays hold this device's rows."""
-    log = FaultLog(shard, layout.sites or Sites())
-    executor = _Executor(shard, log, layout.axis, _failure_spreads(plan))
-    outs, faults = executor.run(plan, args, None, layout.out_mapped)
+    shard = dataclasses.replace(shard, lanes=plan.lanes)
+    log = FaultLog(shard, job.sites or Sites())
+    executor = _Executor(shard, log, job.axis, _failure_spreads(plan))
+    outs, faults = executor.run(plan, args, None, job.out_mapped)
     # A shared value that passes a member's `error_if` leaves a kernel once for each.
     outs = [
         shard.first_member(x) if had and not wanted else x
-        for x, had, wanted in zip(outs, plan.out_mapped, layout.out_mapped)
+        for x, had, wanted in zip(outs, plan.out_mapped, job.out_mapped)
     ]
-    if faults is None and not may_fault(plan):
+    if faults is None and not plan.may_fault:
         return outs
     faults = log.blank(shard.rows) if faults is None else faults
-    if layout.record:
+    if job.record:
         return [*outs[:-1], log.failed(faults)]
-    if layout.sites:
+    if job.sites:
         return [*outs[:-1], log.verdict(faults)]
     return log.raise_from_program(log.verdict(faults), outs)
-
-
-def may_fault(plan: Plan) -> bool:
-    """Whether a member can reach an `equinox.error_if` that we record."""
-    return any(map(_may_fault, plan.walk()))
-
-
-def _may_fault(step: Step) -> bool:
-    if isinstance(step, Region) and step.reason is None:
-        return _compiler.may_fail(step.jaxpr)
-    return isinstance(step, Check)
 
 
 def _needs_mask(region: Region) -> bool:
@@ -78,7 +70,7 @@ def _failure_spreads(plan: Plan) -> bool:
     return any(
         isinstance(step, Control | Gathered)
         or (isinstance(step, Region) and _needs_mask(step))
-        or _may_fault(step)
+        or step.may_fault
         for step in dropwhile(lambda step: not _talks(step), plan.walk())
     )
 
@@ -216,7 +208,7 @@ class _Executor:
         return [shard.own_rows(x) if m else x for x, m in outs], faults
 
     def control(self, step: Control, args: Sequence[Any], faults: Any) -> State:
-        if faults is None and any(map(may_fault, step.plans)):
+        if faults is None and any(plan.may_fault for plan in step.plans):
             faults = self.log.blank(self.shard.rows)
         # An effect on shared values happens on one device, which tells the others.
         shares = self.together and not step.ragged and has_effects(step.eqn)

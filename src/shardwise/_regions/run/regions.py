@@ -17,12 +17,12 @@ from shardwise._jaxpr.interpreter import run_jaxpr
 from shardwise._jaxpr.masks import Mask, invert, merge
 from shardwise._jaxpr.nesting import has_effects, primitives_in
 
+from ..exchange.shard import Shard, first_row
+from ..exchange.sums import Sum
+from ..job import vmapped
+from ..plan.steps import Region
 from .faults import FaultLog
-from .layout import Layout
 from .masking import batch_sizes, for_rows
-from .shard import Shard, first_row
-from .steps import Region
-from .sums import Sum
 
 # Results that are summed over members are made for about this many numbers at a time,
 # but never for too few members to keep the lanes of a few cores busy.
@@ -42,24 +42,6 @@ _BATCHING = ("expand_dims", "broadcast_all", "legacy_vectorized")
 
 # Takes a member count and operands. Gives results, and a table of faults or None.
 Compute = Callable[[int, Sequence[Any]], tuple[list[Any], Any]]
-
-
-def vmapped(
-    jaxpr: ClosedJaxpr, mapped: Mask, out_mapped: Mask, size: int, axis: Any = None
-) -> Callable[..., list[Any]]:
-    """`jax.vmap` of a jaxpr."""
-    return jax.vmap(
-        lambda *args: run_jaxpr(jaxpr, *args),
-        in_axes=tuple(0 if bit else None for bit in mapped),
-        out_axes=[0 if bit else None for bit in out_mapped],
-        axis_size=size,
-        axis_name=axis,
-    )
-
-
-def as_vmap(jaxpr: ClosedJaxpr, layout: Layout) -> Callable[..., list[Any]]:
-    """An `ensemble` equation as plain JAX code."""
-    return vmapped(jaxpr, layout.mapped, layout.out_mapped, layout.size, layout.axis)
 
 
 def run_region(

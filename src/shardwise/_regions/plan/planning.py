@@ -11,16 +11,23 @@ from shardwise._compat import weakref_lru_cache
 from shardwise._jaxpr.control import CONTROL_FLOW, callee
 from shardwise._jaxpr.editing import build, prune
 from shardwise._jaxpr.masks import Mask, invert, mask_of
-from shardwise._jaxpr.nesting import constants_of, has_effects, primitives_in, variables
+from shardwise._jaxpr.nesting import (
+    constants_of,
+    has_effects,
+    primitives_in,
+    variables,
+    walk,
+)
 from shardwise._jaxpr.sources import source_line
 
-from . import collectives
-from .guards import expose_guards, fault_p, holds_guard
-from .hazards import callbacks_for_all, calls_host, skips_a_loop
-from .pools import flattened
+from ..analysis.guards import expose_guards, fault_p, holds_guard
+from ..analysis.hazards import callbacks_for_all, calls_host, skips_a_loop
+from ..analysis.pools import flattened
+from ..analysis.variation import POOLS, Given, Variation, collectives_in
+from ..exchange import collectives
+from ..job import job_of
 from .scheduling import Schedule
 from .steps import Check, Control, Exchange, Gathered, Plan, Reason, Region, Step
-from .variation import POOLS, Given, Variation, collectives_in
 
 
 class Policy(NamedTuple):
@@ -99,6 +106,11 @@ def _find_barriers(closed: ClosedJaxpr, policy: Policy) -> list[bool]:
             escaping.update(variables(eqn.invars))
         barriers.append(barrier)
     return barriers[::-1]
+
+
+def _reason(eqn: JaxprEqn, text: str, primitive: str, source: str | None) -> Reason:
+    nests = any(job_of(e) and e.primitive.name == primitive for e in walk(eqn))
+    return Reason(text, primitive, source, nests)
 
 
 class _Planner:
@@ -209,17 +221,17 @@ class _Planner:
         jaxpr = build(self.closed.jaxpr, {}, invars, [eqn], eqn.outvars)
         if collectives_in(eqn, self.policy.axis):
             text = "its collective needs all members on each device"
-            reason = Reason(text, eqn.primitive.name, source_line(eqn))
+            reason = _reason(eqn, text, eqn.primitive.name, source_line(eqn))
             mapped = mask_of(invars, self.varying)
             out_mapped = Variation(self.policy.axis, True)(jaxpr, mapped)
             self.varying.update(compress(eqn.outvars, out_mapped))
             return Gathered(invars, eqn.outvars, mapped, out_mapped, jaxpr, reason)
         if self.policy.xla:
-            reason = Reason(self.policy.xla, eqn.primitive.name, source_line(eqn))
+            reason = _reason(eqn, self.policy.xla, eqn.primitive.name, source_line(eqn))
         else:
             found = _compiler.obstacle(eqn, insist=self.policy.insist)
             assert found is not None
-            reason = Reason(found.reason, str(found.primitive), found.source)
+            reason = _reason(eqn, found.reason, str(found.primitive), found.source)
         unsummed = (False,) * len(eqn.outvars)
         for_each = self._calls_for_each(eqn)
         return self._region(jaxpr, invars, eqn.outvars, reason, unsummed, for_each)

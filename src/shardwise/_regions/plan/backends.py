@@ -5,34 +5,33 @@ import functools
 import warnings
 
 import jax
-from jax.extend.core import ClosedJaxpr
+from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from shardwise import _compiler
+from shardwise._jaxpr.types import AxisName
 
-from .layout import Layout
+from ..analysis.pools import separated
+from ..analysis.variation import POOLS, axes_of
+from ..job import Job
 from .planning import Policy, RaggedCollectiveError, is_barrier, make_plan
-from .pools import separated
 from .steps import Exchange, Gathered, Plan, Region, Step
-from .variation import POOLS, axes_of
-
-BACKENDS = ("auto", "lanes", "xla")
 
 
-def plan_for(jaxpr: ClosedJaxpr, layout: Layout, platform: str) -> Plan:
-    """How `jaxpr` runs on `platform`. Raises if `backend="lanes"` cannot be met."""
-    insist = layout.backend == "lanes"
-    xla = _why_not_lanes(jaxpr, layout.backend, platform)
-    policy = Policy(layout.axis, insist, xla, recompute=layout.backward and not xla)
+def plan_for(job: Job, platform: str) -> Plan:
+    """How `job` runs on `platform`. Raises if `backend="lanes"` cannot be met."""
+    jaxpr, insist = job.jaxpr, job.backend == "lanes"
+    xla = _why_not_lanes(jaxpr, job.backend, platform)
+    policy = Policy(job.axis, insist, xla, recompute=job.recompute and not xla)
     # Kernels keep members apart by themselves, even with collectives between them.
     if xla or any(is_barrier(eqn, policy) and not axes_of(eqn) for eqn in jaxpr.eqns):
-        jaxpr = separated(jaxpr, layout.axis, results=True)
-    plan = _planned(jaxpr, layout, policy)
-    if layout.record and any(map(_is_pool, plan.walk())):
+        jaxpr = separated(jaxpr, job.axis, results=True)
+    plan = _planned(jaxpr, job, policy)
+    if job.record and any(map(_is_pool, plan.walk())):
         # These members are a chunk of a longer run, which must not show in its results.
-        plan = _planned(separated(jaxpr, layout.axis, results=False), layout, policy)
+        plan = _planned(separated(jaxpr, job.axis, results=False), job, policy)
     for step in plan.walk() if insist else ():
         reason = step.reason if isinstance(step, Region | Gathered) else None
-        if reason is None or reason.primitive == "ensemble":
+        if reason is None or reason.nests:
             continue
         what = (
             f"`{reason.primitive}` at {reason.source}"
@@ -46,12 +45,17 @@ def plan_for(jaxpr: ClosedJaxpr, layout: Layout, platform: str) -> Plan:
     return plan
 
 
-def _planned(jaxpr: ClosedJaxpr, layout: Layout, policy: Policy) -> Plan:
+def cuts(eqn: JaxprEqn, axis: AxisName, backend: str) -> bool:
+    """Whether a kernel would have to end at `eqn`."""
+    return is_barrier(eqn, Policy(axis, backend == "lanes"))
+
+
+def _planned(jaxpr: ClosedJaxpr, job: Job, policy: Policy) -> Plan:
     with contextlib.suppress(RaggedCollectiveError):
-        return make_plan(jaxpr, layout.mapped, policy, layout.out_mapped)
+        return make_plan(jaxpr, job.mapped, policy, job.out_mapped)
     # The predicate may only have passed a member's check.
     policy = policy._replace(expose=True)
-    return make_plan(jaxpr, layout.mapped, policy, layout.out_mapped)
+    return make_plan(jaxpr, job.mapped, policy, job.out_mapped)
 
 
 def _is_pool(step: Step) -> bool:

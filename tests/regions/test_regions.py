@@ -11,7 +11,7 @@ from support.ensembles import assert_close, mesh_of
 
 import shardwise as sw
 from shardwise import _compiler
-from shardwise._ensemble import backends
+from shardwise._regions.plan import backends
 
 X = np.linspace(0.2, 2.0, 7, dtype=np.float32)
 

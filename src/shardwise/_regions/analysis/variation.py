@@ -13,6 +13,7 @@ from shardwise._jaxpr.masks import Mask, mask_of
 from shardwise._jaxpr.nesting import closed_over
 from shardwise._jaxpr.types import AnyJaxpr
 
+from ..job import job_of
 from .guards import is_guard
 
 # Each collective: the parameter that names its axes, and whether its result is shared.
@@ -44,8 +45,8 @@ def collectives_in(eqn: JaxprEqn, axis: Hashable) -> tuple[JaxprEqn, ...]:
     """The collectives over `axis` among `eqn` and the equations nested in it."""
     if axis in axes_of(eqn):
         return (eqn,)
-    if eqn.primitive.name == "ensemble" and eqn.params["layout"].axis == axis:
-        return ()  # The inner ensemble's axis hides ours.
+    if (job := job_of(eqn)) and job.axis == axis:
+        return ()  # The inner job's axis hides ours.
     inner = jaxprs_in_params(eqn.params)
     return tuple(found for jaxpr in inner for found in collectives_of(jaxpr, axis))
 

@@ -8,9 +8,9 @@ from jax.extend.core import ClosedJaxpr
 from shardwise._jaxpr.nesting import walk
 from shardwise._jaxpr.sources import source_line
 
-from .backends import plan_for
-from .layout import Layout
-from .steps import Control, Exchange, Gathered, Plan, Region, Step
+from .job import Job, job_of
+from .plan.backends import plan_for
+from .plan.steps import Control, Exchange, Gathered, Plan, Region, Step
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,19 +69,15 @@ def _region(step: Region | Gathered) -> RegionReport:
     operations = sum(1 for eqn in jaxpr.eqns for _ in walk(eqn))
     if step.reason is None:
         return RegionReport("lanes", None, None, next(sources, "?"), operations, True)
-    text, primitive, source = step.reason
+    text, primitive, source, _ = step.reason
     source = source or next(sources, "?")
     # A region with no results, such as a print, cannot change any bits.
     return RegionReport("xla", text, primitive, source, operations, not step.outvars)
 
 
-def _nested_plan(step: Step, platform: str) -> Plan | None:
-    if not isinstance(step, Region) or not step.reason:
-        return None
-    if step.reason.primitive != "ensemble":
-        return None
-    params = step.jaxpr.eqns[0].params
-    return plan_for(params["jaxpr"], params["layout"], platform)
+def _inner_job(step: Step) -> Job | None:
+    nests = isinstance(step, Region) and step.reason and step.reason.nests
+    return job_of(step.jaxpr.eqns[0]) if isinstance(step, Region) and nests else None
 
 
 def _entries(
@@ -95,9 +91,9 @@ def _entries(
             )
             for inner in step.plans:
                 yield from _entries(inner, platform, depth + 1)
-        elif nested := _nested_plan(step, platform):
+        elif job := _inner_job(step):
             yield depth, "an inner ensemble:"
-            yield from _entries(nested, platform, depth + 1)
+            yield from _entries(plan_for(job, platform), platform, depth + 1)
         elif isinstance(step, Exchange):
             yield depth, step
         elif isinstance(step, Region | Gathered):
@@ -112,25 +108,11 @@ def _line(entry: RegionReport | Exchange | str) -> str:
     return f"{'all':<6}`{first.primitive.name}` at {source_line(first)}{joined}"
 
 
-def _heading(layout: Layout, platform: str) -> str:
-    size, placement = layout.size, layout.placement
-    members = f"{size} member{'' if size == 1 else 's'}"
-    if placement is None or placement.mesh.size == 1:
-        return f"{members} on one {platform} device"
-    results = "sharded" if placement.shards(size) else "replicated"
-    return (
-        f"{members} on {placement.devices} {platform} devices (mesh axes "
-        f"{placement.axes}), at most {-(-size // placement.devices)} on each; results "
-        f"are {results}"
-    )
-
-
-def describe(parts: Sequence[tuple[Plan, Layout]]) -> Report:
-    """Report on the plan for the members, after that for their shared work, if any."""
-    *preludes, (plan, layout) = parts
-    platform = layout.platform
+def describe(jobs: Sequence[Job], platform: str, devices: int, heading: str) -> Report:
+    """Report on the last of `jobs`, after any that do its members' shared work."""
+    *preludes, plan = (plan_for(job, platform) for job in jobs)
     entries: list[tuple[int, RegionReport | Exchange | str]] = []
-    for prelude, _ in preludes:
+    for prelude in preludes:
         entries += [(1, "once, for all members:"), *_entries(prelude, platform, 2)]
     entries += _entries(plan, platform)
     regions = tuple(e for _, e in entries if isinstance(e, RegionReport))
@@ -139,14 +121,15 @@ def describe(parts: Sequence[tuple[Plan, Layout]]) -> Report:
     )
     reproducible = all(region.reproducible for region in regions)
     lines = [
-        _heading(layout, platform),
+        heading,
         *("  " * depth + _line(entry) for depth, entry in entries),
         "Results have the same bits on any layout."
         if reproducible
         else "Regions left to XLA may round differently on another layout.",
     ]
-    devices = layout.placement.devices if layout.placement else 1
-    return Report(layout.size, devices, regions, names, reproducible, "\n".join(lines))
+    return Report(
+        jobs[-1].size, devices, regions, names, reproducible, "\n".join(lines)
+    )
 
 
 def describe_plain_vmap(members: int, reason: str) -> Report:

@@ -7,7 +7,7 @@ calls no callback. All devices raise together at the end.
 
 from collections.abc import Callable
 from itertools import compress, count
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,39 +17,11 @@ from jax.experimental import io_callback
 
 from shardwise._jaxpr.masks import invert, merge
 
-from .shard import Shard, select_rows
+from ..exchange.shard import Shard, select_rows
+from ..verdicts import Sites, Verdict
 
 # The site of a member that has not failed, but has heard from one that has.
 _STOPPED = -1
-
-
-class MemberError(RuntimeError):
-    """A member reached an `equinox.error_if`."""
-
-
-@jax.tree_util.register_static
-class Sites:
-    """The places at which a member can fail. Lowering finds them, and numbers them."""
-
-    def __init__(self) -> None:
-        self.messages: dict[int, Callable[[np.ndarray], str]] = {}
-
-    def __repr__(self) -> str:
-        return "Sites()"
-
-
-class Verdict(NamedTuple):
-    """The failed member with the lowest index: its row of faults, then that index."""
-
-    row: Any
-    sites: Sites
-
-    def enforce(self) -> None:
-        """Wait for the ensemble, and raise if a member failed."""
-        row = np.asarray(self.row)
-        if row[0]:
-            text = self.sites.messages[row[0]](row[1:3])
-            raise MemberError(f"member {row[3]} raised: {text}")
 
 
 class FaultLog:

@@ -1,0 +1,60 @@
+"""Cut one member's jaxpr into kernels and XLA parts, run them, and explain them.
+
+A front end states a `Job`. `plan_for` cuts it into steps (`plan/`), by what `analysis/`
+finds in it. `execute` turns those into JAX code for the rows of one device (`run/`),
+where members meet through `exchange/`. `describe` tells the user what runs where.
+
+The other names are questions to `analysis/`, for a front end that transforms members.
+"""
+
+import os
+
+from shardwise._compat import hide_frames
+
+from .analysis.guards import holds_guard
+from .analysis.hazards import is_callback, may_hang
+from .analysis.pools import disturbed_by_vmap
+from .analysis.variation import (
+    DEPENDENCE,
+    Given,
+    Variation,
+    collectives_in,
+    collectives_of,
+)
+from .exchange.shard import Shard, on_words
+from .job import BACKENDS, Job, MapPrimitive
+from .plan.backends import cuts, plan_for
+from .plan.steps import Plan
+from .report import RegionReport, Report, describe, describe_plain_vmap
+from .run.execution import execute
+from .verdicts import MemberError, Sites, Verdict
+
+hide_frames(os.path.dirname(__file__))
+
+__all__ = [
+    "BACKENDS",
+    "DEPENDENCE",
+    "Given",
+    "Job",
+    "MapPrimitive",
+    "MemberError",
+    "Plan",
+    "RegionReport",
+    "Report",
+    "Shard",
+    "Sites",
+    "Variation",
+    "Verdict",
+    "collectives_in",
+    "collectives_of",
+    "cuts",
+    "describe",
+    "describe_plain_vmap",
+    "disturbed_by_vmap",
+    "execute",
+    "holds_guard",
+    "is_callback",
+    "may_hang",
+    "on_words",
+    "plan_for",
+]

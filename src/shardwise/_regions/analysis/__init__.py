@@ -1,0 +1,1 @@
+"""What a member's equations do: which vary, fail, call the host or pool members."""

@@ -1,0 +1,1 @@
+"""What passes between members and devices, with the same bits on any layout."""

@@ -1,0 +1,77 @@
+"""What a front end asks for: one member's jaxpr, mapped over an axis."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Primitive
+
+from shardwise._jaxpr.interpreter import run_jaxpr
+from shardwise._jaxpr.masks import Mask
+from shardwise._jaxpr.types import AxisName
+
+from .verdicts import Sites
+
+BACKENDS = ("auto", "lanes", "xla")
+
+
+class Job(NamedTuple):
+    """A jaxpr, and how it is mapped. A member that fails raises, unless told otherwise.
+
+    Attributes:
+        jaxpr: One member.
+        size: The member count, over all devices.
+        mapped: Which inputs have a leading member axis. The others are shared.
+        out_mapped: The same for the results.
+        axis: The name by which the member's collectives refer to the members.
+        backend: One of `BACKENDS`.
+        recompute: Compute large values again, rather than pass them between kernels.
+        record: Instead of raising, set the last result for members that fail.
+        sites: If given, instead of raising, make the last result a `Verdict`'s row.
+    """
+
+    jaxpr: ClosedJaxpr
+    size: int
+    mapped: Mask
+    out_mapped: Mask
+    axis: AxisName
+    backend: str = "auto"
+    recompute: bool = False
+    record: bool = False
+    sites: Sites | None = None
+
+    def as_vmap(self) -> Callable[..., list[jax.Array]]:
+        """The job as plain JAX code."""
+        return vmapped(self.jaxpr, self.mapped, self.out_mapped, self.size, self.axis)
+
+
+class MapPrimitive(Primitive):
+    """A front end's primitive, whose equations each run the job `job(**params)`.
+
+    Inside a member, such an equation hides the axis that it binds and has its own plan.
+    """
+
+    multiple_results = True
+
+    def __init__(self, name: str, job: Callable[..., Job]):
+        super().__init__(name)
+        self.job = job
+
+
+def job_of(eqn: JaxprEqn) -> Job | None:
+    """The job that `eqn` runs, if it maps a jaxpr over an axis."""
+    primitive = eqn.primitive
+    return primitive.job(**eqn.params) if isinstance(primitive, MapPrimitive) else None
+
+
+def vmapped(
+    jaxpr: ClosedJaxpr, mapped: Mask, out_mapped: Mask, size: int, axis: AxisName = None
+) -> Callable[..., list[jax.Array]]:
+    """`jax.vmap` of a jaxpr."""
+    return jax.vmap(
+        lambda *args: run_jaxpr(jaxpr, *args),
+        in_axes=tuple(0 if bit else None for bit in mapped),
+        out_axes=[0 if bit else None for bit in out_mapped],
+        axis_size=size,
+        axis_name=axis,
+    )

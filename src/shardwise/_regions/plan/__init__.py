@@ -1,0 +1,1 @@
+"""Cut a member into steps: `backends`, then `planning`, which asks `scheduling`."""

@@ -1,0 +1,1 @@
+"""Turn a plan into JAX code for one device, starting from `execution`."""
