@@ -27,7 +27,7 @@ SIGNATURES = {
     ),
     "open_run": "(store)",
     "save": "(path, tree)",
-    "load": "(path, *, like=None)",
+    "load": "(path, *, like=None, force=False)",
     "Result.replay": "(self, i)",
     "Result.to_xarray": "(self, *, chains=False)",
     "random.audit": "(f, /, *args, **kwargs)",

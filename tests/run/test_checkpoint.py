@@ -161,8 +161,14 @@ STATICS = {
 def test_like_must_have_the_saved_static_fields(path, make):
     sw.save(path, make(1))
     assert bits(sw.load(path, like=make(1))) == bits(make(1))
-    with pytest.raises(ValueError, match="static field"):
+    with pytest.raises(ValueError, match=r"static field.*force=True"):
         sw.load(path, like=make(2))
+
+
+def test_force_keeps_the_static_fields_of_like(path):
+    sw.save(path, Stepper(X, 0.1))
+    loaded = sw.load(path, like=Stepper(0 * X, 0.2), force=True)
+    assert (loaded.x.tolist(), loaded.dt) == ([1, 1], 0.2)
 
 
 def test_labels_are_not_dropped(path):

@@ -65,7 +65,7 @@ def save(path: str | os.PathLike[str], tree: Any) -> None:
                 archive.write(file, header, arrays)
 
 
-def load(path: str | os.PathLike[str], *, like: Any = None) -> Any:
+def load(path: str | os.PathLike[str], *, like: Any = None, force: bool = False) -> Any:
     """Read a pytree that `save` wrote.
 
     Args:
@@ -75,6 +75,8 @@ def load(path: str | os.PathLike[str], *, like: Any = None) -> Any:
             its shardings, which may be on another mesh. Without it, custom nodes come
             back as dictionaries of their children, and JAX's arrays on the default
             device.
+        force: Take the static fields of `like` although they differ from the saved
+            ones, as to go on training with another optimiser's settings.
     """
     source = files.as_path(path, "path")
     header, arrays = _read(source)
@@ -96,7 +98,8 @@ def load(path: str | os.PathLike[str], *, like: Any = None) -> Any:
         _restore_like(*by_path[at], model, structure.show("like", at))
         for at, model in zip(wanted, models)
     )
-    _require_same_statics(header.get("static", {}), tree)
+    if not force:
+        _require_same_statics(header.get("static", {}), tree)
     return tree
 
 
@@ -108,7 +111,7 @@ def _require_same_statics(saved: dict[str, dict[str, str]], tree: object) -> Non
                 raise ValueError(
                     f"`like{at}` has the static field {name}={fields.get(name)}, but "
                     f"the saved node has {name}={value}. Give `like` the saved value, "
-                    "or load without `like` to get the arrays alone."
+                    "or pass force=True to keep its own."
                 )
 
 
