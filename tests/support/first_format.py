@@ -64,6 +64,10 @@ def _solve(solver):
     return member
 
 
+def _reduced(x):
+    return jax.lax.reduce(jnp.stack([x, x]), 0.0, lambda a, b: jnp.maximum(a, b), (0,))
+
+
 def _on_host(x):
     return jax.pure_callback(np.negative, x, x, vmap_method="expand_dims")
 
@@ -75,6 +79,7 @@ CALLS = {
     "error_if": {"member": _checked},
     "explicit solve": {"member": _solve(diffrax.Heun())},
     "implicit solve": {"member": _solve(diffrax.ImplicitEuler())},
+    "reduction": {"member": _reduced},
     "callback": {"member": _on_host},
 }
 

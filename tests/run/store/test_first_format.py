@@ -49,6 +49,15 @@ def test_another_function_is_still_refused(old):
         run("error_if", STORED, old / "error_if", member=lambda x: 3 * x)
 
 
+def test_a_refusal_names_what_was_upgraded(old):
+    path = old / "error_if/zarr.json"
+    root = json.loads(path.read_text())
+    root["attributes"]["shardwise"]["history"][0]["versions"]["jax"] = "0.0.1"
+    path.write_text(json.dumps(root))
+    with pytest.raises(ValueError, match=r"jax 0\.0\.1.*`sw.random`.*force=True"):
+        run("error_if", STORED, path.parent, member=lambda x: 3 * x)
+
+
 def test_without_its_progress_a_store_is_kept_from_other_inputs(old):
     store = old / "error_if"
     (store / "_shardwise/progress.npz").unlink()

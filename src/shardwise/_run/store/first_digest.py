@@ -17,6 +17,8 @@ import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn
 
 from shardwise._compat import ClosedJaxpr
+from shardwise._jaxpr.closures import Place, parts_of
+from shardwise._jaxpr.sources import is_library
 
 from ..tracing.digest import IGNORED_PARAMS, Hasher, Parts, text
 
@@ -62,15 +64,20 @@ def _constants(values: Iterable[object]) -> list[object]:
 
 
 def _function(f: types.FunctionType) -> Iterable[object]:
-    held = [*(f.__defaults__ or ()), *(f.__kwdefaults__ or {}).values()]
-    held += [x.cell_contents for x in f.__closure__ or () if x != types.CellType()]
-    named = map(f.__globals__.get, dict.fromkeys(_globals_read(f.__code__)))
+    parts = parts_of(f)
+    places = Place.DEFAULT, Place.CELL
+    held = [x.value for place in places for x in parts if x.place is place]
+    named = list(map(f.__globals__.get, dict.fromkeys(_globals_read(f.__code__))))
+    if not (_is_a_librarys(f) or is_library(f.__code__.co_filename)):
+        # A reduction's function. The last list held what it read in the user's modules.
+        return f.__code__, held, named, []
     home = f.__module__
     near = (x for x in named if not callable(x) or getattr(x, "__module__", 0) == home)
     return f.__code__, _constants(held) if _is_a_librarys(f) else held, _constants(near)
 
 
 def _globals_read(code: types.CodeType) -> Iterator[str]:
+    """In the order of the code, which the digest depends on."""
     for instruction in dis.get_instructions(code):
         if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
             yield instruction.argval

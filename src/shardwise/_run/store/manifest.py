@@ -120,9 +120,26 @@ def check(
         if not is_same:
             raise ValueError(
                 f"The store at {path} was made with {subject}: its code, a value that "
-                "it closes over, a JAX setting or a library has changed. If it still "
-                f"computes the same thing, pass force=True. {ELSEWHERE}"
+                "it closes over, a JAX setting or a library has changed. "
+                f"{_upgrades(stored, version)}If it still computes the same thing, "
+                f"pass force=True. {ELSEWHERE}"
             )
+
+
+def _upgrades(stored: Manifest, version: int) -> str:
+    """What may have changed a digest although the user's code is as it was."""
+    then = stored["history"][-1].get("versions", {}) if stored["history"] else {}
+    notes = [
+        f"It was written with {name} {then[name]}, and this is {_version(name)}. "
+        for name in ("jax", "shardwise")
+        if then.get(name, _version(name)) != _version(name)
+    ]
+    if version == 1:
+        notes.append(
+            "Since the release that wrote it, many samplers of `sw.random` trace to "
+            "other programs, even where their draws are the same (see docs/keys.md). "
+        )
+    return "".join(notes)
 
 
 def is_well_formed(stored: Manifest) -> bool:
