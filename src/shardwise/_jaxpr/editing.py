@@ -1,5 +1,7 @@
 """Make a jaxpr from the equations of others, without tracing."""
 
+import functools
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from itertools import compress
 
@@ -16,7 +18,7 @@ from shardwise._compat import (
 from .control import callee
 from .interpreter import interpret
 from .masks import Mask
-from .nesting import variables
+from .nesting import children, map_children, variables
 from .types import Atom
 
 
@@ -78,3 +80,33 @@ def inline(
 
     outvars = interpret(closed, closed.jaxpr.invars, copy, constant)
     return build(closed.jaxpr, consts, closed.jaxpr.invars, eqns, outvars)
+
+
+def with_children(eqn: JaxprEqn, f: Callable[[ClosedJaxpr], ClosedJaxpr]) -> JaxprEqn:
+    """`eqn` with `f` applied to each jaxpr in it, or `eqn` itself if none changes."""
+    changes = []
+
+    def noting(child: ClosedJaxpr) -> ClosedJaxpr:
+        new = f(child)
+        changes.append(new is not child)
+        return new
+
+    params = map_children(eqn, noting) if children(eqn) else eqn.params
+    return eqn.replace(params=params) if any(changes) else eqn
+
+
+def map_equations(
+    closed: ClosedJaxpr, change: Callable[[JaxprEqn], JaxprEqn]
+) -> ClosedJaxpr:
+    """Apply `change` to every equation, at any depth. It must keep their types."""
+
+    # JAX's caches go by identity, so a jaxpr with no change stays the same object.
+    @functools.cache
+    def visit(jaxpr: ClosedJaxpr) -> ClosedJaxpr:
+        old = jaxpr.jaxpr.eqns
+        eqns = [change(with_children(eqn, visit)) for eqn in old]
+        if all(map(operator.is_, eqns, old)):
+            return jaxpr
+        return ClosedJaxpr(jaxpr.jaxpr.replace(eqns=eqns), jaxpr.consts)
+
+    return visit(closed)
