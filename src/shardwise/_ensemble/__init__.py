@@ -10,9 +10,9 @@ import os
 from shardwise._compat import hide_frames
 from shardwise._regions import Report
 
-from . import autodiff, batching, checks  # noqa: F401  (they register their rules)
-from .api import ensemble, recording_ensemble
-from .calling import Ensemble
+from .call.api import ensemble, recording_ensemble
+from .call.dispatch import Ensemble
+from .transforms import autodiff, batching, checks  # noqa: F401  (they register rules)
 
 hide_frames(os.path.dirname(__file__))
 

@@ -29,8 +29,8 @@ from shardwise._jaxpr.editing import prune
 from shardwise._jaxpr.nesting import has_effects
 from shardwise._regions import MapPrimitive, Shard, execute, plan_for
 
+from .devices.placement import constrain
 from .layout import Layout
-from .placement import constrain
 
 ensemble_p = MapPrimitive("ensemble", lambda jaxpr, layout: layout.job(jaxpr))
 ensemble_p.def_impl(functools.partial(apply_primitive, ensemble_p))

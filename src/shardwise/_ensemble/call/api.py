@@ -9,7 +9,7 @@ from jax.sharding import AbstractMesh, Mesh
 from shardwise._regions import BACKENDS
 
 from . import arguments
-from .calling import Ensemble
+from .dispatch import Ensemble
 from .staging import Options
 from .vmappables import is_spec
 

@@ -7,9 +7,9 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from shardwise._compat import checkify_through, track_keys_through
 
-from .layout import Layout
-from .placement import without_sharded_types
-from .primitive import ensemble_p
+from ..devices.placement import without_sharded_types
+from ..layout import Layout
+from ..primitive import ensemble_p
 
 
 def _plain(*args: Any, jaxpr: ClosedJaxpr, layout: Layout) -> ClosedJaxpr:

@@ -18,10 +18,10 @@ from shardwise._jaxpr.masks import Mask, invert, merge
 from shardwise._jaxpr.nesting import has_effects
 from shardwise._regions import Variation
 
+from ..keys import unused
+from ..layout import Layout
+from ..primitive import bind, bind_pruned, ensemble_p
 from .custom_gradients import has_custom_vjp, jvp_of_member
-from .keys import unused
-from .layout import Layout
-from .primitive import bind, bind_pruned, ensemble_p
 from .repeats import without_repeats
 from .transposition import split_linear, transposed
 from .weights import better_left_to_jax, through_vmap

@@ -20,7 +20,9 @@ from shardwise._jaxpr.tracing import trace
 from shardwise._jaxpr.types import plain_type
 from shardwise._regions import Variation
 
-from . import placement
+from ..devices import placement
+from ..keys import is_tracked
+from ..layout import UNNAMED_AXIS, Layout
 from .arguments import (
     Call,
     Leaf,
@@ -29,9 +31,7 @@ from .arguments import (
     find_members,
     split_result,
 )
-from .keys import is_tracked
 from .launching import Staged
-from .layout import UNNAMED_AXIS, Layout
 from .prelude import split_prelude
 
 # Closed-over arrays up to this size stay in the jaxpr, where a compiler can fold them.

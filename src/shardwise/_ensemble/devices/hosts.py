@@ -8,7 +8,7 @@ import jax.core
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from .layout import Layout
+from ..layout import Layout
 
 
 @functools.lru_cache(maxsize=16)

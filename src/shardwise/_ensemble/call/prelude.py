@@ -14,8 +14,8 @@ from shardwise._jaxpr.editing import build
 from shardwise._jaxpr.nesting import constants_of, has_effects, variables
 from shardwise._regions import collectives_in, holds_guard
 
-from .keys import is_tracked
-from .layout import Layout
+from ..keys import is_tracked
+from ..layout import Layout
 
 # Less work than this, in numbers touched, is not worth a kernel of its own.
 _HEAVY = 4096

@@ -18,11 +18,11 @@ from shardwise._jaxpr.tracing import retrace, struct
 from shardwise._jaxpr.types import is_inexact
 from shardwise._regions import collectives_of
 
+from ..keys import unused
+from ..layout import Layout
+from ..primitive import bind, ensemble_p
 from .custom_gradients import has_shared_rules
 from .hoisting import has_shared_work
-from .keys import unused
-from .layout import Layout
-from .primitive import bind, ensemble_p
 
 # An ensemble this large fills the lanes of a few cores by itself.
 _FULL = 256

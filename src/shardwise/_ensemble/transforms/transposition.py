@@ -28,8 +28,8 @@ from shardwise._jaxpr.masks import Mask, invert, mask_of, merge
 from shardwise._jaxpr.tracing import retrace
 from shardwise._regions import Variation, cuts
 
+from ..layout import Layout
 from .hoisting import hoisted
-from .layout import Layout
 from .totals import for_first_member, with_totals
 
 # Members may each carry a cotangent of up to this many numbers from step to step.

@@ -13,7 +13,7 @@ from jax.sharding import AxisType, NamedSharding
 from shardwise._compat import mesh_is_hidden, trace_state_clean
 from shardwise._regions import on_words
 
-from .layout import Layout, Placement
+from ..layout import Layout, Placement
 
 
 def sharding_of(x: Any) -> NamedSharding | None:

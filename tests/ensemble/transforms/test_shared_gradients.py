@@ -115,7 +115,7 @@ def test_vmap_of_an_ensemble_sums_before_shared_work():
 
 
 def test_groups_of_members_sum_before_shared_work(monkeypatch):
-    monkeypatch.setattr("shardwise._ensemble.weights._GROUP_NUMBERS", 1)
+    monkeypatch.setattr("shardwise._ensemble.transforms.weights._GROUP_NUMBERS", 1)
     x = np.append(np.tile(X[:2], 63), np.float32([1, 0]))
     member = lambda w, x: (jnp.exp(w) * x).sum()
     actual = gradient(sw.ensemble, member, np.full(1025, 80), x, backend="xla")

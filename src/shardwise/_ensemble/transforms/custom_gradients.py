@@ -27,8 +27,8 @@ from shardwise._jaxpr.tracing import retrace
 from shardwise._jaxpr.types import is_inexact
 from shardwise._regions import DEPENDENCE, Variation
 
+from ..layout import Layout
 from .hoisting import MOVES
-from .layout import Layout
 from .totals import for_first_member
 from .transposition import pull_back, split_linear
 

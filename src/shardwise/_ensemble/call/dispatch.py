@@ -16,9 +16,10 @@ from shardwise._compat import api_boundary, trace_state_clean
 from shardwise._jaxpr.masks import invert, merge
 from shardwise._regions import Report, Verdict, describe_plain_vmap
 
-from . import arguments, hosts, placement
+from ..devices import hosts, placement
+from ..layout import Placement
+from . import arguments
 from .arguments import PLAIN, Call, Mixed
-from .layout import Placement
 from .staging import Options, compiled_before, members_of, stage
 
 _P = ParamSpec("_P")

@@ -22,10 +22,10 @@ from shardwise._regions import (
     plan_for,
 )
 
+from ..devices.placement import without_sharded_types
+from ..layout import Layout
 from .custom_gradients import has_opaque_rules, has_shared_rules
 from .hoisting import split_shared
-from .layout import Layout
-from .placement import without_sharded_types
 
 # With more shared parameters than this, an outer product for each member is too dear.
 _MANY = 1024

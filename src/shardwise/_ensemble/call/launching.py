@@ -15,11 +15,11 @@ from shardwise._jaxpr.editing import build
 from shardwise._jaxpr.nesting import constants_of
 from shardwise._regions import Job, Plan, Report, Sites, Verdict, describe, plan_for
 
-from . import keys
+from .. import keys
+from ..layout import Layout
+from ..primitive import bind_pruned, pruned
 from .arguments import Call, Mixed
-from .layout import Layout
 from .prelude import Part
-from .primitive import bind_pruned, pruned
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

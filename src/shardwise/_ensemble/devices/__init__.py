@@ -1,0 +1,1 @@
+"""Where an ensemble runs: on which devices, of which hosts."""

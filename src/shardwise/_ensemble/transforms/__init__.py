@@ -1,0 +1,1 @@
+"""JAX's transformations of an `ensemble` equation. Importing this registers them."""
