@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass
 
-from .ir import BOOL, INDEX, Op, Program, Value, walk
+from .ir import BOOL, INDEX, Op, Opcode, Program, Value, walk
 from .llvm.target import Target
 from .passes import checking
 from .passes.access import Stride, strides
@@ -13,7 +13,7 @@ from .passes.uniformity import Uniformity, analyse
 
 # Threefry and polynomials are bound by latency, which several vectors in flight hide.
 IN_FLIGHT = 4
-_WRITES = ("store", "copy", "read")
+_WRITES = (Opcode.STORE, Opcode.COPY, Opcode.READ)
 
 
 @dataclass
@@ -43,14 +43,16 @@ def _direct(
 ) -> dict[Value, int]:
     """For a lone member: the arguments and results that need no copy in scratch."""
     ops = list(walk(program.body))
-    changed = Counter(op.args[op.name == "read"] for op in ops if op.name in _WRITES)
+    changed = Counter(
+        op.args[op.code is Opcode.READ] for op in ops if op.code in _WRITES
+    )
     # A masked scatter needs a spare element, which XLA's buffers lack.
     masked = {op.args[0] for op in uniformity.masked}
     found = {}
     for op in ops:
-        if op.name == "read" and changed[op.args[1]] == 1:
+        if op.code is Opcode.READ and changed[op.args[1]] == 1:
             found[op.args[1]] = op.attr
-        elif op.name == "write" and op.args[1] not in masked:
+        elif op.code is Opcode.WRITE and op.args[1] not in masked:
             life = lives.get(op.args[1])
             if life and life.depth > 0:
                 found.setdefault(op.args[1], program.arguments + op.attr)

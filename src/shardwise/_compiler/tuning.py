@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from shardwise._machine import available_cores
 
-from .ir import BOOL, Mode, Op, Program, walk
+from .ir import BOOL, Mode, Op, Opcode, Program, walk
 from .ir.editing import nested
 from .llvm.target import host
 from .passes.access import scattered
@@ -40,7 +40,8 @@ def _may_run_long(program: Program, members: int) -> bool:
     def loops(ops: list[Op]) -> bool:
         # Branches are left out: math functions keep loops there for rare arguments.
         return any(
-            op.name == "while" or (op.name == "for" and loops(op.blocks[0].ops))
+            op.code is Opcode.WHILE
+            or (op.code is Opcode.FOR and loops(op.blocks[0].ops))
             for op in ops
         )
 
@@ -50,7 +51,9 @@ def _may_run_long(program: Program, members: int) -> bool:
 def _transposed(plan: Plan) -> int:
     """The elements that each member reads and writes."""
     ops = walk(plan.program.body)
-    return sum(op.args[1].size or 0 for op in ops if op.name in ("read", "write"))
+    return sum(
+        op.args[1].size or 0 for op in ops if op.code in (Opcode.READ, Opcode.WRITE)
+    )
 
 
 def _block_cost(plan: Plan) -> float:
@@ -70,7 +73,7 @@ def _time(plan: Plan, members: int, cores: int) -> float:
 def _may_gain_within(plan: Plan) -> bool:
     """Whether one member at a time might be quicker. Finding out costs a lowering."""
     ops = walk(plan.program.body)
-    if not any(op.name == "for" and op.attr >= NARROWEST for op in ops):
+    if not any(op.code is Opcode.FOR and op.attr >= NARROWEST for op in ops):
         return plan.block > 1 and _transposed(plan) > 64
     moving = _transposed(plan) * plan.block / 2
     return (
@@ -82,7 +85,9 @@ def _may_gain_within(plan: Plan) -> bool:
 
 def _scattered(plan: Plan) -> int:
     ops, varying = walk(plan.program.body), plan.uniformity.varying
-    return sum(op.name in ("load", "store") and op.args[1] in varying for op in ops)
+    return sum(
+        op.code in (Opcode.LOAD, Opcode.STORE) and op.args[1] in varying for op in ops
+    )
 
 
 def _choose(

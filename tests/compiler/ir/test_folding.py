@@ -8,7 +8,7 @@ import pytest
 from support import rule_cases
 from support.lanes import Case, assert_same_bits, on_lanes
 
-from shardwise._compiler.ir import Builder, Value, bounds, folding
+from shardwise._compiler.ir import Builder, Opcode, Value, bounds, folding
 from shardwise._compiler.math import fma
 
 
@@ -85,11 +85,11 @@ def test_inferred_bounds_hold_every_result(name):
     for ranges in product(RANGES, repeat=2):
         args = [Value(dtype, b.root), Value(dtype, b.root)]
         args[0].bounds, args[1].bounds = ranges
-        if found := bounds.infer(name, args, dtype):
+        if found := bounds.infer(Opcode[name.upper()], args, dtype):
             proved += 1
             for pair in product(*(range(low, high + 1) for low, high in ranges)):
                 result = folding.evaluate(
-                    name, [b.const(x, dtype) for x in pair], dtype
+                    Opcode[name.upper()], [b.const(x, dtype) for x in pair], dtype
                 )
                 assert found[0] <= folding.wrap(result, dtype) <= found[1]
     assert proved

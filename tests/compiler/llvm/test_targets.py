@@ -90,14 +90,14 @@ def test_the_checked_build_stops_at_an_index_out_of_range():
     script = """
         import resource, jax, numpy as np
         from shardwise import _compiler
-        from shardwise._compiler.ir import walk
+        from shardwise._compiler.ir import Opcode, walk
         from shardwise._compiler.kernel import program_of
 
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         x, i = np.zeros((1, 20), np.int32), np.array([20], np.uint32)
         jaxpr = jax.make_jaxpr(jax.lax.dynamic_index_in_dim)(x[0], i[0])
         for op in walk(program_of(jaxpr.jaxpr, [True, True]).body):
-            op.name = "max" if op.name == "min" else op.name
+            op.code = Opcode.MAX if op.code is Opcode.MIN else op.code
         print("calling", flush=True)
         print(_compiler.run_kernel(jaxpr, [x, i], [True, True], 1))
     """

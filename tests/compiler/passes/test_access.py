@@ -6,7 +6,7 @@ import pytest
 from jax import lax
 from support.lanes import Case, assert_matches_vmap, avx2, on_lanes, plan_of
 
-from shardwise._compiler.ir import walk
+from shardwise._compiler.ir import Opcode, walk
 from shardwise._compiler.passes.access import scattered
 
 LAYOUTS = [{"width": 1}, {"width": 1, "target": avx2()}, {"width": 4}]
@@ -89,5 +89,5 @@ def test_one_members_stencil_is_vectorised_without_gathers(member, shape):
     assert_matches_vmap(case)
     plan = plan_of(case, width=1)
     ops, varying = list(walk(plan.program.body)), plan.uniformity.varying
-    assert all(op.args[1] in varying for op in ops if op.name == "store")
+    assert all(op.args[1] in varying for op in ops if op.code is Opcode.STORE)
     assert not scattered(ops, varying, plan.strides)

@@ -6,7 +6,7 @@ import pytest
 from jax import lax
 from support.lanes import Case, assert_matches_vmap, plan_of, program_of
 
-from shardwise._compiler.ir import walk
+from shardwise._compiler.ir import Opcode, walk
 
 SIZE = 200
 ROWS = np.random.default_rng(0).integers(0, 99, (11, SIZE)).astype(np.int32)
@@ -54,7 +54,7 @@ NOT_IN_PLACE = {
 @pytest.mark.parametrize("name", IN_PLACE)
 def test_an_array_whose_old_value_is_dead_is_never_copied(name):
     program = program_of(Case(IN_PLACE[name], (ROWS, TRIPS)))
-    assert [op.name for op in walk(program.body)].count("copy") == 0
+    assert [op.code for op in walk(program.body)].count(Opcode.COPY) == 0
 
 
 def test_updates_in_place_give_vmaps_results():

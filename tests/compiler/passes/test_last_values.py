@@ -6,7 +6,7 @@ import pytest
 from jax import lax
 from support.lanes import Case, assert_matches_vmap, program_of
 
-from shardwise._compiler.ir import walk
+from shardwise._compiler.ir import Opcode, walk
 
 ROWS = np.random.default_rng(0).integers(0, 99, (11, 60)).astype(np.int32)
 
@@ -41,6 +41,6 @@ KEPT = {
 @pytest.mark.parametrize("name", DEFERRED | KEPT)
 def test_only_unread_carries_wait_for_the_last_trip(name):
     case = Case((DEFERRED | KEPT)[name], (ROWS,))
-    has_branch = any(op.name == "if" for op in walk(program_of(case).body))
+    has_branch = any(op.code is Opcode.IF for op in walk(program_of(case).body))
     assert has_branch == (name in DEFERRED)
     assert_matches_vmap(case)

@@ -16,7 +16,7 @@ from support.lanes import (
 )
 from support.rule_cases import primitives
 
-from shardwise._compiler.ir import walk
+from shardwise._compiler.ir import Opcode, walk
 
 RNG = np.random.default_rng(0)
 ROWS = RNG.integers(0, 99, (5, 60)).astype(np.int32)
@@ -24,7 +24,7 @@ LAYOUTS = [{"width": 1}, {"width": 1, "target": avx2()}, {"width": 4}]
 
 
 def _count(case, name):
-    return sum(op.name == name for op in walk(program_of(case).body))
+    return sum(str(op.code) == name for op in walk(program_of(case).body))
 
 
 def test_readers_of_one_array_share_the_loop_that_makes_it():
@@ -57,7 +57,7 @@ def test_lanes_that_start_a_loop_late_keep_one_counter():
     late, stop = np.arange(10) % 2 == 0, np.arange(10, dtype=np.int32) // 2
     case = Case(member, (ROWS.repeat(2, 0), late, stop), layouts=LAYOUTS)
     plan = plan_of(case, width=4)
-    loads = [op for op in walk(plan.program.body) if op.name == "load"]
+    loads = [op for op in walk(plan.program.body) if op.code is Opcode.LOAD]
     assert plan.uniformity.varying.isdisjoint(op.args[1] for op in loads)
     assert_matches_vmap(case)
 

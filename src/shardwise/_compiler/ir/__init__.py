@@ -13,6 +13,8 @@ from .nodes import (
     carries,
     walk,
 )
+from .opcodes import Opcode
+from .verify import InvalidProgram, verify
 
 __all__ = [
     "BOOL",
@@ -21,11 +23,14 @@ __all__ = [
     "Block",
     "Builder",
     "Element",
+    "InvalidProgram",
     "Mode",
     "Op",
+    "Opcode",
     "Program",
     "Value",
     "carries",
     "parts_of",
+    "verify",
     "walk",
 ]

@@ -6,6 +6,7 @@ from functools import cache
 import numpy as np
 
 from .nodes import Value
+from .opcodes import Opcode
 
 Bounds = tuple[int, int]
 
@@ -46,24 +47,24 @@ def _shifted(a: Bounds, b: Bounds) -> Bounds | None:
     return (a[0] >> min(b[1], 64), a[1] >> min(b[0], 64)) if min(*a, *b) >= 0 else None
 
 
-_RULES: dict[str, Callable[..., Bounds | None]] = {
-    "add": lambda a, b: (a[0] + b[0], a[1] + b[1]),
-    "sub": lambda a, b: (a[0] - b[1], a[1] - b[0]),
-    "mul": _product,
-    "div": _quotient,
-    "rem": _remainder,
-    "and": _masked,
-    "lshr": _shifted,
-    "min": lambda a, b: (min(a[0], b[0]), min(a[1], b[1])),
-    "max": lambda a, b: (max(a[0], b[0]), max(a[1], b[1])),
-    "select": lambda _, a, b: (min(a[0], b[0]), max(a[1], b[1])),
-    "convert": lambda a: a,
+_RULES: dict[Opcode, Callable[..., Bounds | None]] = {
+    Opcode.ADD: lambda a, b: (a[0] + b[0], a[1] + b[1]),
+    Opcode.SUB: lambda a, b: (a[0] - b[1], a[1] - b[0]),
+    Opcode.MUL: _product,
+    Opcode.DIV: _quotient,
+    Opcode.REM: _remainder,
+    Opcode.AND: _masked,
+    Opcode.LSHR: _shifted,
+    Opcode.MIN: lambda a, b: (min(a[0], b[0]), min(a[1], b[1])),
+    Opcode.MAX: lambda a, b: (max(a[0], b[0]), max(a[1], b[1])),
+    Opcode.SELECT: lambda _, a, b: (min(a[0], b[0]), max(a[1], b[1])),
+    Opcode.CONVERT: lambda a: a,
 }
 
 
-def infer(name: str, args: Sequence[Value], dtype: np.dtype) -> Bounds | None:
+def infer(code: Opcode, args: Sequence[Value], dtype: np.dtype) -> Bounds | None:
     """The bounds of an operation's integer result, unless it may wrap round."""
-    rule = _RULES.get(name)
+    rule = _RULES.get(code)
     if rule is None or args[0].dtype.kind == "f":
         return None
     found = rule(*map(bounds_of, args))

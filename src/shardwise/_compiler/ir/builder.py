@@ -12,12 +12,10 @@ import numpy as np
 
 from . import bounds, folding
 from .nodes import BOOL, INDEX, UNDEFINED, Block, Op, Value
+from .opcodes import Opcode
 
 # One element of a JAX array. Keys and complex numbers have several parts.
 Element = Any
-
-_COMMUTATIVE = {"add", "mul", "and", "or", "xor", "eq", "ne"}
-_COMPARISONS = {"eq", "ne", "lt", "le"}
 
 
 def parts_of(element: Element) -> tuple[Value, ...]:
@@ -28,7 +26,7 @@ def _conjuncts(value: Value) -> set[Value]:
     found, pending = set(), [value]
     while pending:
         value = pending.pop()
-        if value.op and value.op.name == "and":
+        if value.op and value.op.code is Opcode.AND:
             pending += value.op.args
         elif value.const != 1:
             found.add(value)
@@ -41,7 +39,7 @@ def _implies(premise: Value, conclusion: Value) -> bool:
 
 class Builder:
     def __init__(self) -> None:
-        self.root = Block("root", 0)
+        self.root = Block(None, 0)
         self.stack = [self.root]
         self._made: dict[Any, Value] = {}
         self._facts: dict[Value, bool] = {}
@@ -78,47 +76,47 @@ class Builder:
 
     # Scalars
 
-    def op(self, name: str, *operands: Any, dtype: np.dtype | None = None) -> Value:
+    def op(self, code: Opcode, *operands: Any, dtype: np.dtype | None = None) -> Value:
         """Scalar arithmetic. A Python number takes the dtype of the other operands."""
         like = next(a for a in operands if type(a) is Value).dtype
         args = [a if type(a) is Value else self.const(a, like) for a in operands]
         if dtype is None:
-            dtype = BOOL if name in _COMPARISONS else like
+            dtype = BOOL if code.signature.gives_bool else like
         if self._facts and like.kind == "b":
             args = [self.known(a) for a in args]
         floating = like.kind == "f"
         if all(a.const is not None for a in args):
-            number = folding.evaluate(name, args, dtype)
+            number = folding.evaluate(code, args, dtype)
             if number is not None:
                 return self.const(number, dtype)
             # LLVM would fold it after all, and not as the CPU computes it.
             args = list(map(self.opaque, args))
-        elif floating and name not in folding.SIGN_OPERATIONS:
+        elif floating and code not in folding.SIGN_OPERATIONS:
             args = [self.opaque(a) if folding.is_subnormal(a) else a for a in args]
-        if name in _COMMUTATIVE and args[0].const is not None:
+        if code.signature.commutes and args[0].const is not None:
             args.reverse()
         table = folding.FLOAT_IDENTITIES if floating else folding.INTEGER_IDENTITIES
-        if name in table and (simple := table[name](*args)) is not None:
+        if code in table and (simple := table[code](*args)) is not None:
             return simple if type(simple) is Value else self.const(simple, dtype)
-        return self.pure(name, args, dtype)
+        return self.pure(code, args, dtype)
 
     def opaque(self, value: Value) -> Value:
         """A float of which neither this builder nor LLVM knows anything."""
-        return self.pure("opaque", [value], value.dtype)
+        return self.pure(Opcode.OPAQUE, [value], value.dtype)
 
     def invert(self, value: Value) -> Value:
-        return self.op("xor", value, -1)
+        return self.op(Opcode.XOR, value, -1)
 
     def convert(self, value: Value, dtype: np.dtype) -> Value:
         if value.dtype == dtype:
             return value
-        if value.op and value.op.name == "convert" and dtype.kind != "f":
+        if value.op and value.op.code is Opcode.CONVERT and dtype.kind != "f":
             (source,) = value.op.args
             if source.dtype.kind != "f" and value.bounds == bounds.bounds_of(source):
                 return self.convert(source, dtype)
         if dtype == BOOL:
-            return self.op("ne", value, 0)
-        return self.op("convert", value, dtype=dtype)
+            return self.op(Opcode.NE, value, 0)
+        return self.op(Opcode.CONVERT, value, dtype=dtype)
 
     def bitcast(self, value: Value, dtype: np.dtype) -> Value:
         if value.dtype == dtype:
@@ -127,7 +125,7 @@ class Builder:
             number = np.array(value.const, value.dtype).view(dtype)
             if not np.isnan(number):
                 return self.const(number, dtype)
-        return self.pure("bitcast", [value], dtype)
+        return self.pure(Opcode.BITCAST, [value], dtype)
 
     def select(self, predicate: Value, yes: Element, no: Element) -> Element:
         if isinstance(yes, tuple):
@@ -136,16 +134,16 @@ class Builder:
         if predicate.const is not None or yes is no:
             return no if predicate.const == 0 else yes
         if yes.dtype == BOOL and no.const == 0:
-            return self.op("and", predicate, yes)
+            return self.op(Opcode.AND, predicate, yes)
         if yes.dtype == BOOL and yes.const == 1:
-            return self.op("or", predicate, no)
-        return self.pure("select", [predicate, yes, no], yes.dtype)
+            return self.op(Opcode.OR, predicate, no)
+        return self.pure(Opcode.SELECT, [predicate, yes, no], yes.dtype)
 
     def clamp(self, value: Value, low: int, high: int) -> Value:
         """An integer of any dtype as an index between `low` and `high`."""
         if value.dtype.itemsize < INDEX.itemsize:
             value = self.convert(value, INDEX)
-        value = self.op("min", self.op("max", value, low), high)
+        value = self.op(Opcode.MIN, self.op(Opcode.MAX, value, low), high)
         return self.convert(value, INDEX)
 
     # Arrays. Every index is clamped unless its bounds show it to be safe, so no rule
@@ -154,18 +152,18 @@ class Builder:
     def load(self, array: Value, index: Value) -> Value:
         assert array.size
         index = self.clamp(index, 0, array.size - 1)
-        if array.op and array.op.name == "store" and array.op.args[1] is index:
+        if array.op and array.op.code is Opcode.STORE and array.op.args[1] is index:
             return array.op.args[2]
         if array.const is UNDEFINED:
             return self.const(0, array.dtype)
         if array.const is not None and index.const is not None:
             return self.const(array.const[index.const], array.dtype)
-        return self.pure("load", [array, index], array.dtype)
+        return self.pure(Opcode.LOAD, [array, index], array.dtype)
 
     def store(self, array: Value, index: Value, value: Value) -> Value:
         assert array.size
         index = self.clamp(index, 0, array.size - 1)
-        return self.pure("store", [array, index, value], array.dtype, array.size)
+        return self.pure(Opcode.STORE, [array, index, value], array.dtype, array.size)
 
     # Control flow
 
@@ -178,11 +176,11 @@ class Builder:
     ) -> list[Value]:
         if count <= 1:
             return list(body(self.const(0), list(initial)) if count else initial)
-        block = self._enter("for", [self.const(0), *initial])
+        block = self._enter(Opcode.FOR, [self.const(0), *initial])
         index = block.params[0]
         index.bounds, index.counted = (0, count - 1), True
         self._leave(body(index, block.params[1:]))
-        op = Op("for", initial, count, [block])
+        op = Op(Opcode.FOR, initial, count, [block])
         op.period = period
         return self._finish_loop(op, initial, block.params[1:], block.results)
 
@@ -203,7 +201,7 @@ class Builder:
             return list(initial)
         flags = [k for k in flags if _implies(go, self.known(initial[k]))]
         facts = dict(self._facts)
-        block = self._enter("while", initial)
+        block = self._enter(Opcode.WHILE, initial)
         block.effects.add("loops")
         for k in flags:
             self.assume(block.params[k])
@@ -213,7 +211,7 @@ class Builder:
         self._facts = facts
         if proved != flags:
             return self.repeat(go, initial, body, proved)
-        op = Op("while", [go, *initial], None, [block])
+        op = Op(Opcode.WHILE, [go, *initial], 0, [block])
         return self._finish_loop(op, initial, block.params, carried)
 
     def branch(
@@ -228,27 +226,27 @@ class Builder:
         blocks = []
         for holds, body in ((True, yes), (False, no)):
             facts = dict(self._facts)
-            blocks.append(self._enter("if", []))
+            blocks.append(self._enter(Opcode.IF, []))
             self.assume(predicate, holds)
             self._leave(body())
             self._facts = facts
-        results = self._place(Op("if", [predicate], None, blocks), blocks[0].results)
+        results = self._place(Op(Opcode.IF, [predicate], 0, blocks), blocks[0].results)
         pairs = zip(blocks[0].results, blocks[1].results, results)
         return [a if a is b else result for a, b, result in pairs]
 
     def members(self, body: Callable[[Value], None]) -> None:
-        block = self._enter("members", [self.const(0)])
+        block = self._enter(Opcode.MEMBERS, [self.const(0)])
         block.params[0].bounds = (0, bounds.limits(INDEX)[1])
         body(block.params[0])
         self._leave([])
-        self.root.ops.append(Op("members", [], None, [block]))
+        self.root.ops.append(Op(Opcode.MEMBERS, [], 0, [block]))
 
-    def effect(self, name: str, args: Sequence[Value], attr: Any) -> None:
+    def effect(self, code: Opcode, args: Sequence[Value], attr: int) -> None:
         """An operation that stays where it is, and is never removed."""
         block = self.stack[-1]
         block.effects.add("writes")
-        self._may_fail |= name == "fail"
-        block.ops.append(Op(name, args, attr))
+        self._may_fail |= code is Opcode.FAIL
+        block.ops.append(Op(code, args, attr))
         for arg in args:
             block.refs |= 1 << arg.block.depth
 
@@ -256,45 +254,45 @@ class Builder:
         """Records what is true for the rest of the current `while` or `if` block."""
         self._facts[predicate] = holds
         op = predicate.op
-        if op and op.name == ("and" if holds else "or"):
+        if op and op.code == (Opcode.AND if holds else Opcode.OR):
             for arg in op.args:
                 self.assume(arg, holds)
-        elif op and op.name == "xor" and op.args[1].const == 1:
+        elif op and op.code is Opcode.XOR and op.args[1].const == 1:
             self.assume(op.args[0], not holds)
 
     # Placement
 
     def pure(
         self,
-        name: str,
+        code: Opcode,
         args: Sequence[Value],
         dtype: np.dtype,
         size: int | None = None,
-        attr: Any = None,
+        attr: int = 0,
     ) -> Value:
-        key = (name, dtype, attr, *args)
+        key = (code, dtype, attr, *args)
         value = self._made.get(key)
         if value is not None and value.block.open:
             return value
         refs = 0
         for arg in args:
             refs |= 1 << arg.block.depth
-        block = self._home(refs, ("if",))
-        op = Op(name, args, attr)
+        block = self._home(refs, (Opcode.IF,))
+        op = Op(code, args, attr)
         value = self._made[key] = Value(dtype, block, size)
         value.op = op
         op.results.append(value)
         block.ops.append(op)
         if size is None and dtype.kind != "f":
             value.counted = all(arg.counted for arg in args)
-            value.bounds = bounds.infer(name, args, dtype)
+            value.bounds = bounds.infer(code, args, dtype)
         return value
 
     def known(self, predicate: Value) -> Value:
         holds = self._facts.get(predicate)
         return predicate if holds is None else self.const(holds, BOOL)
 
-    def _home(self, refs: int, barriers: tuple[str, ...]) -> Block:
+    def _home(self, refs: int, barriers: tuple[Opcode | None, ...]) -> Block:
         """The outermost block that sees `refs`, without leaving a barrier block."""
         depth, needed = len(self.stack) - 1, max(refs.bit_length() - 1, 0)
         while depth > needed and self.stack[depth].kind not in barriers:
@@ -302,7 +300,7 @@ class Builder:
         self.stack[depth].refs |= refs
         return self.stack[depth]
 
-    def _enter(self, kind: str, like: Sequence[Value]) -> Block:
+    def _enter(self, kind: Opcode, like: Sequence[Value]) -> Block:
         block = Block(kind, len(self.stack))
         block.params = [Value(v.dtype, block, v.size) for v in like]
         self.stack.append(block)
@@ -321,12 +319,12 @@ class Builder:
         for inner in op.blocks:
             refs |= inner.refs & ((1 << inner.depth) - 1)
             effects |= inner.effects
-        barriers: tuple[str, ...] = ("if",)
+        barriers: tuple[Opcode | None, ...] = (Opcode.IF,)
         if "writes" in effects or ("loops" in effects and self._may_fail):
             barriers = (self.stack[-1].kind,)
         elif "loops" in effects:
             # It might never end, so it must not run where the program would skip it.
-            barriers = ("if", "while")
+            barriers = (Opcode.IF, Opcode.WHILE)
         block = self._home(refs, barriers)
         block.effects |= effects
         block.ops.append(op)

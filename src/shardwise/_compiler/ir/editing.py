@@ -1,11 +1,11 @@
 """Small tools for passes that change a finished program."""
 
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
 
 from .nodes import BOOL, Block, Op, Value, walk
+from .opcodes import Opcode
 
 
 def literal(block: Block, number: int, dtype: np.dtype) -> Value:
@@ -15,13 +15,13 @@ def literal(block: Block, number: int, dtype: np.dtype) -> Value:
 
 
 def append(
-    block: Block, name: str, *args: Value, dtype: Any = None, attr: Any = None
+    block: Block, code: Opcode, *args: Value, dtype: np.dtype | None = None
 ) -> Value:
     """Adds a scalar operation to the end of a block."""
     if dtype is None:
-        dtype = BOOL if name in ("eq", "ne", "lt", "le") else args[-1].dtype
+        dtype = BOOL if code.signature.gives_bool else args[-1].dtype
     result = Value(dtype, block)
-    result.op = Op(name, args, attr)
+    result.op = Op(code, args)
     result.op.results.append(result)
     block.ops.append(result.op)
     return result
@@ -38,9 +38,9 @@ def branch(
     block: Block, test: Value, ops: list[Op], yes: list[Value], no: list[Value]
 ) -> list[Value]:
     """Adds an `if` to the end of a block: `ops` and then `yes`, or else `no`."""
-    sides = Block("if", block.depth + 1), Block("if", block.depth + 1)
+    sides = Block(Opcode.IF, block.depth + 1), Block(Opcode.IF, block.depth + 1)
     sides[0].ops, sides[0].results, sides[1].results = ops, list(yes), list(no)
-    block.ops.append(op := Op("if", [test], None, sides))
+    block.ops.append(op := Op(Opcode.IF, [test], 0, sides))
     op.results = values_like(no, block)
     return list(op.results)
 
@@ -74,12 +74,16 @@ def affine(value: Value, index: Value) -> tuple[int, int] | None:
     if value.const is not None:
         return 0, value.const
     # Bounds are known only where the operation cannot wrap round.
-    if not (value.bounds and value.op and value.op.name in ("add", "sub", "mul")):
+    if not (
+        value.bounds
+        and value.op
+        and value.op.code in (Opcode.ADD, Opcode.SUB, Opcode.MUL)
+    ):
         return None
     left, right = (affine(arg, index) for arg in value.op.args)
     if not (left and right):
         return None
-    if value.op.name == "mul":
+    if value.op.code is Opcode.MUL:
         return None if right[0] else (left[0] * right[1], left[1] * right[1])
-    sign = 1 if value.op.name == "add" else -1
+    sign = 1 if value.op.code is Opcode.ADD else -1
     return left[0] + sign * right[0], left[1] + sign * right[1]

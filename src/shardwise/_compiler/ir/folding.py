@@ -11,34 +11,42 @@ import numpy as np
 
 from .bounds import bounds_of, limits
 from .nodes import Value
+from .opcodes import Opcode
 
 
 def _divide(a: int, b: int) -> int:
     return -1 if b == 0 else abs(a) // abs(b) * (1 if (a < 0) == (b < 0) else -1)
 
 
-_COMMON: dict[str, Callable[..., Any]] = {
-    name: getattr(operator, name)
-    for name in ("add", "sub", "mul", "neg", "abs", "eq", "ne", "lt", "le")
+_COMMON: dict[Opcode, Callable[..., Any]] = {
+    Opcode.ADD: operator.add,
+    Opcode.SUB: operator.sub,
+    Opcode.MUL: operator.mul,
+    Opcode.NEG: operator.neg,
+    Opcode.ABS: operator.abs,
+    Opcode.EQ: operator.eq,
+    Opcode.NE: operator.ne,
+    Opcode.LT: operator.lt,
+    Opcode.LE: operator.le,
 }
 _INTEGER = _COMMON | {
-    "and": operator.and_,
-    "or": operator.or_,
-    "xor": operator.xor,
-    "min": min,
-    "max": max,
-    "div": _divide,
-    "rem": lambda a, b: a if b == 0 else a - b * _divide(a, b),
-    "shl": operator.lshift,
-    "convert": lambda a: a,
+    Opcode.AND: operator.and_,
+    Opcode.OR: operator.or_,
+    Opcode.XOR: operator.xor,
+    Opcode.MIN: min,
+    Opcode.MAX: max,
+    Opcode.DIV: _divide,
+    Opcode.REM: lambda a, b: a if b == 0 else a - b * _divide(a, b),
+    Opcode.SHL: operator.lshift,
+    Opcode.CONVERT: lambda a: a,
 }
 # These take the width in bits first.
-_BITWISE: dict[str, Callable[..., int]] = {
-    "lshr": lambda bits, a, b: a % (1 << bits) >> b,
-    "ashr": lambda bits, a, b: wrap(a, np.dtype(f"int{bits}")) >> b,
-    "mulhi": lambda bits, a, b: a * b >> bits,
-    "clz": lambda bits, a: bits - (a % (1 << bits)).bit_length(),
-    "population_count": lambda bits, a: (a % (1 << bits)).bit_count(),
+_BITWISE: dict[Opcode, Callable[..., int]] = {
+    Opcode.LSHR: lambda bits, a, b: a % (1 << bits) >> b,
+    Opcode.ASHR: lambda bits, a, b: wrap(a, np.dtype(f"int{bits}")) >> b,
+    Opcode.MULHI: lambda bits, a, b: a * b >> bits,
+    Opcode.CLZ: lambda bits, a: bits - (a % (1 << bits)).bit_length(),
+    Opcode.POPULATION_COUNT: lambda bits, a: (a % (1 << bits)).bit_count(),
 }
 
 
@@ -64,22 +72,22 @@ def _extreme(choose: Callable[..., np.floating]) -> Callable[..., np.floating]:
 
 
 # These change a sign bit and nothing else, whatever the operand.
-SIGN_OPERATIONS: dict[str, Callable[..., object]] = {
-    "neg": operator.neg,
-    "abs": abs,
-    "copysign": math.copysign,
+SIGN_OPERATIONS: dict[Opcode, Callable[..., object]] = {
+    Opcode.NEG: operator.neg,
+    Opcode.ABS: abs,
+    Opcode.COPYSIGN: math.copysign,
 }
 _FLOAT = _COMMON | {
-    "div": operator.truediv,
-    "rem": np.fmod,
-    "fma": _fused,
-    "sqrt": np.sqrt,
-    "floor": np.floor,
-    "ceil": np.ceil,
-    "round_even": np.rint,
-    "round": lambda a: np.trunc(a) + np.copysign(abs(a - np.trunc(a)) >= 0.5, a),
-    "min": _extreme(min),
-    "max": _extreme(max),
+    Opcode.DIV: operator.truediv,
+    Opcode.REM: np.fmod,
+    Opcode.FMA: _fused,
+    Opcode.SQRT: np.sqrt,
+    Opcode.FLOOR: np.floor,
+    Opcode.CEIL: np.ceil,
+    Opcode.ROUND_EVEN: np.rint,
+    Opcode.ROUND: lambda a: np.trunc(a) + np.copysign(abs(a - np.trunc(a)) >= 0.5, a),
+    Opcode.MIN: _extreme(min),
+    Opcode.MAX: _extreme(max),
 }
 
 
@@ -95,36 +103,38 @@ def is_subnormal(value: Value) -> bool:
     return bool(value.const) and abs(value.const) < float(np.finfo(value.dtype).tiny)
 
 
-def _on_floats(name: str, args: Sequence[Value], dtype: np.dtype) -> Any:
-    if name in SIGN_OPERATIONS:
-        return SIGN_OPERATIONS[name](*(a.const for a in args))
+def _on_floats(code: Opcode, args: Sequence[Value], dtype: np.dtype) -> Any:
+    if code in SIGN_OPERATIONS:
+        return SIGN_OPERATIONS[code](*(a.const for a in args))
     # Kernels flush subnormals and NumPy does not. A NaN's bits are the CPU's choice.
     numbers = [a.dtype.type(a.const) for a in args]
     if any(map(is_subnormal, args)):
         return None
     if dtype.kind == "b":
-        return _FLOAT[name](*numbers)
+        return _FLOAT[code](*numbers)
     if any(map(math.isnan, numbers)):
         return None
     if dtype.kind != "f":
         low, high = limits(dtype)
         return min(max(args[0].const, low), high)
     with np.errstate(all="ignore"):
-        result = dtype.type(numbers[0] if name == "convert" else _FLOAT[name](*numbers))
+        result = dtype.type(
+            numbers[0] if code is Opcode.CONVERT else _FLOAT[code](*numbers)
+        )
     # Even the least normal number may be what a flushed one would have rounded to.
     return result if result == 0 or abs(result) > np.finfo(dtype).tiny else None
 
 
-def evaluate(name: str, args: Sequence[Value], dtype: np.dtype) -> Any:
+def evaluate(code: Opcode, args: Sequence[Value], dtype: np.dtype) -> Any:
     """The result of an operation on constants, or None to leave it to run time."""
     source = args[0].dtype
     if source.kind == "f":
-        return _on_floats(name, args, dtype)
-    if name in _BITWISE:
-        return _BITWISE[name](8 * source.itemsize, *(a.const for a in args))
-    if name == "convert" and dtype.kind == "f":
+        return _on_floats(code, args, dtype)
+    if code in _BITWISE:
+        return _BITWISE[code](8 * source.itemsize, *(a.const for a in args))
+    if code is Opcode.CONVERT and dtype.kind == "f":
         return source.type(args[0].const).astype(dtype)
-    return _INTEGER[name](*(a.const for a in args))
+    return _INTEGER[code](*(a.const for a in args))
 
 
 # An identity returns an operand, a number, or None when it does not apply. The builder
@@ -144,7 +154,7 @@ def _or(a: Value, b: Value) -> Any:
 
 
 def _xor(a: Value, b: Value) -> Any:
-    if b.const is not None and a.op and a.op.name == "xor" and a.op.args[1] is b:
+    if b.const is not None and a.op and a.op.code is Opcode.XOR and a.op.args[1] is b:
         return a.op.args[0]
     return a if b.const == 0 else None
 
@@ -175,23 +185,23 @@ def _unless_one(a: Value, b: Value) -> Any:
     return a if b.const == 1 else None
 
 
-INTEGER_IDENTITIES: dict[str, Callable[..., Any]] = {
-    "add": _unless_zero,
-    "sub": _unless_zero,
-    "shl": _unless_zero,
-    "lshr": _unless_zero,
-    "ashr": _unless_zero,
-    "mul": lambda a, b: b if b.const == 0 else _unless_one(a, b),
-    "div": _unless_one,
-    "rem": _remainder,
-    "and": _and,
-    "or": _or,
-    "xor": _xor,
-    "lt": lambda a, b: _less(a, b, 0),
-    "le": lambda a, b: _less(a, b, 1),
-    "eq": _equal,
-    "ne": _unequal,
-    "min": lambda a, b: a if _less(a, b, 1) else b if _less(b, a, 1) else None,
-    "max": lambda a, b: b if _less(a, b, 1) else a if _less(b, a, 1) else None,
+INTEGER_IDENTITIES: dict[Opcode, Callable[..., Any]] = {
+    Opcode.ADD: _unless_zero,
+    Opcode.SUB: _unless_zero,
+    Opcode.SHL: _unless_zero,
+    Opcode.LSHR: _unless_zero,
+    Opcode.ASHR: _unless_zero,
+    Opcode.MUL: lambda a, b: b if b.const == 0 else _unless_one(a, b),
+    Opcode.DIV: _unless_one,
+    Opcode.REM: _remainder,
+    Opcode.AND: _and,
+    Opcode.OR: _or,
+    Opcode.XOR: _xor,
+    Opcode.LT: lambda a, b: _less(a, b, 0),
+    Opcode.LE: lambda a, b: _less(a, b, 1),
+    Opcode.EQ: _equal,
+    Opcode.NE: _unequal,
+    Opcode.MIN: lambda a, b: a if _less(a, b, 1) else b if _less(b, a, 1) else None,
+    Opcode.MAX: lambda a, b: b if _less(a, b, 1) else a if _less(b, a, 1) else None,
 }
-FLOAT_IDENTITIES: dict[str, Callable[..., Any]] = {"mul": _unless_one}
+FLOAT_IDENTITIES: dict[Opcode, Callable[..., Any]] = {Opcode.MUL: _unless_one}

@@ -2,25 +2,16 @@
 
 A program describes one member and knows nothing of lanes. It is in SSA form, arrays
 included: `store` returns a new array, and a later pass decides what is updated in
-place. Beside scalar arithmetic there are these operations:
-
-    load(array, index) -> scalar
-    store(array, index, scalar) -> array
-    for(*carries) -> carries           block: (index, *carries) -> carries
-    while(go, *carries) -> carries     block: (*carries) -> (go, *carries)
-    if(predicate) -> results           blocks: () -> results, for true and for false
-    members()                          block: (member) -> (); what precedes it is shared
-    shared() -> array                  an argument that all members share
-    read(member) -> array              a member's row of an argument
-    write(member, array)               a member's row of a result
-    fail(predicate, detail)            records an error, and ends the member's loops
+place.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
+
+from .opcodes import Opcode
 
 BOOL = np.dtype(bool)
 INDEX = np.dtype(np.int32)
@@ -35,8 +26,8 @@ class Block:
 
     __slots__ = ("depth", "effects", "kind", "open", "ops", "params", "refs", "results")
 
-    def __init__(self, kind: str, depth: int) -> None:
-        self.kind = kind
+    def __init__(self, kind: Opcode | None, depth: int) -> None:
+        self.kind = kind  # of the operation that it belongs to
         self.params: list[Value] = []
         self.ops: list[Op] = []
         self.results: list[Value] = []
@@ -68,16 +59,25 @@ UNDEFINED = object()
 class Op:
     """One operation. `attr` is its static parameter: a trip count, a position."""
 
-    __slots__ = ("args", "attr", "blocks", "name", "period", "results", "role")
+    __slots__ = (
+        "args",
+        "attr",
+        "blocks",
+        "code",
+        "period",
+        "results",
+        "role",
+        "unread",
+    )
 
     def __init__(
         self,
-        name: str,
+        code: Opcode,
         args: Sequence[Value],
-        attr: Any = None,
+        attr: int = 0,
         blocks: Sequence[Block] = (),
     ) -> None:
-        self.name = name
+        self.code = code
         self.args = list(args)
         self.attr = attr
         self.blocks = blocks
@@ -86,6 +86,8 @@ class Op:
         self.period = 1
         # The two loops of a lane that is refilled: see `passes.refill`.
         self.role: Literal["feeds", "pauses"] | None = None
+        # The buffers that a `while` carries and nothing reads after it.
+        self.unread: Collection[Value] = ()
 
 
 @dataclass(eq=False)
@@ -111,6 +113,6 @@ def walk(block: Block) -> Iterator[Op]:
 def carries(op: Op) -> list[tuple[Value, Value, Value, Value]]:
     """A loop's carries, each as (initial value, parameter, next value, result)."""
     (body,) = op.blocks
-    if op.name == "for":
+    if op.code is Opcode.FOR:
         return list(zip(op.args, body.params[1:], body.results, op.results))
     return list(zip(op.args[1:], body.params, body.results[1:], op.results))

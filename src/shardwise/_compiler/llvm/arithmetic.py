@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ..ir import BOOL, Op
+from ..ir import BOOL, Op, Opcode
 from ..ir.bounds import limits
 from .text import Operand, Writer, constant
 
@@ -85,36 +85,56 @@ def _high_product(w: Writer, x: Operand, y: Operand) -> Operand:
     return x._replace(text=w.let(f"trunc {wide} {high} to {x.type}"))
 
 
-OPERATIONS: dict[str, Callable[..., Operand]] = {
-    "add": _instruction("fadd", "add"),
-    "sub": _instruction("fsub", "sub"),
-    "mul": _instruction("fmul", "mul"),
-    "div": _divide,
-    "rem": lambda w, x, y: _divide(w, x, y, remainder=True),
-    "mulhi": _high_product,
-    "neg": _negate,
-    "abs": _absolute,
-    "min": _intrinsic("minimum", "smin", "umin"),
-    "max": _intrinsic("maximum", "smax", "umax"),
-    "eq": _comparison("oeq", "eq"),
-    "ne": _comparison("une", "ne"),
-    "lt": _comparison("olt", "slt", "ult"),
-    "le": _comparison("ole", "sle", "ule"),
-    "opaque": _intrinsic("arithmetic.fence"),
-    "round_even": _intrinsic("roundeven"),
-    "population_count": _intrinsic("ctpop"),
-    "clz": lambda w, x: w.intrinsic("ctlz", x, constant(False, BOOL)),
-    **{n: _instruction(n, n) for n in ("and", "or", "xor", "shl", "lshr", "ashr")},
-    **{n: _intrinsic(n) for n in ("fma", "sqrt", "floor", "ceil", "round", "copysign")},
+OPERATIONS: dict[Opcode, Callable[..., Operand]] = {
+    Opcode.ADD: _instruction("fadd", "add"),
+    Opcode.SUB: _instruction("fsub", "sub"),
+    Opcode.MUL: _instruction("fmul", "mul"),
+    Opcode.DIV: _divide,
+    Opcode.REM: lambda w, x, y: _divide(w, x, y, remainder=True),
+    Opcode.MULHI: _high_product,
+    Opcode.NEG: _negate,
+    Opcode.ABS: _absolute,
+    Opcode.MIN: _intrinsic("minimum", "smin", "umin"),
+    Opcode.MAX: _intrinsic("maximum", "smax", "umax"),
+    Opcode.EQ: _comparison("oeq", "eq"),
+    Opcode.NE: _comparison("une", "ne"),
+    Opcode.LT: _comparison("olt", "slt", "ult"),
+    Opcode.LE: _comparison("ole", "sle", "ule"),
+    Opcode.OPAQUE: _intrinsic("arithmetic.fence"),
+    Opcode.ROUND_EVEN: _intrinsic("roundeven"),
+    Opcode.POPULATION_COUNT: _intrinsic("ctpop"),
+    Opcode.CLZ: lambda w, x: w.intrinsic("ctlz", x, constant(False, BOOL)),
+    **{
+        n: _instruction(str(n), str(n))
+        for n in (
+            Opcode.AND,
+            Opcode.OR,
+            Opcode.XOR,
+            Opcode.SHL,
+            Opcode.LSHR,
+            Opcode.ASHR,
+        )
+    },
+    **{
+        n: _intrinsic(str(n))
+        for n in (
+            Opcode.FMA,
+            Opcode.SQRT,
+            Opcode.FLOOR,
+            Opcode.CEIL,
+            Opcode.ROUND,
+            Opcode.COPYSIGN,
+        )
+    },
 }
 
 
 def operation(w: Writer, op: Op, args: list[Operand]) -> Operand:
     bounds = op.args[0].bounds
-    by_count = op.name in ("div", "rem") and (op.args[1].const or 0) > 0
+    by_count = op.code in (Opcode.DIV, Opcode.REM) and (op.args[1].const or 0) > 0
     if by_count and bounds and bounds[0] >= 0:  # Without a sign it is shorter.
-        return w.binary(f"u{op.name}", *args)
-    return OPERATIONS[op.name](w, *args)
+        return w.binary(f"u{op.code}", *args)
+    return OPERATIONS[op.code](w, *args)
 
 
 def _saturate(w: Writer, x: Operand, dtype: np.dtype) -> Operand:

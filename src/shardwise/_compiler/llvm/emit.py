@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..ir import BOOL, INDEX, Block, Op, Value, carries, walk
+from ..ir import BOOL, INDEX, Block, Op, Opcode, Value, carries, walk
 from ..passes.access import may_overlap
 from ..plan import Plan
 from . import structure
@@ -19,7 +19,6 @@ from .memory import Memory
 from .text import I32, I64, Operand, Writer, constant, sequence
 from .values import Values
 
-_COMPARISONS = ("eq", "ne", "lt", "le")
 # A branch of so few operations costs less to run than to test for.
 _CHEAP = 8
 # LLVM's time grows faster than a basic block's length. A rotation is never cut in two.
@@ -52,12 +51,15 @@ class _Emitter:
         outer, self.mask, target = self.mask, mask, self.plan.target
         tied = meeting_points(block) if target.registers <= 16 else set()
         for op in block.ops:
-            if self.w.since_label > _LONGEST_BLOCK and op.name not in ("or", "lshr"):
+            if self.w.since_label > _LONGEST_BLOCK and op.code not in (
+                Opcode.OR,
+                Opcode.LSHR,
+            ):
                 self._break_block()
-            if op.name in OPERATIONS:
+            if op.code in OPERATIONS:
                 self.arithmetic(op)
             else:
-                getattr(self, f"_{op.name}")(op)
+                getattr(self, f"_{op.code}")(op)
             for result in tied.intersection(op.results):
                 x = self.values.get(result)
                 self.bind([result], [tie(self.w, x, target.vector_bytes)])
@@ -83,7 +85,7 @@ class _Emitter:
         values, (result,) = self.values, op.results
         lanes = values.lanes(result)
         x = operation(self.w, op, [values.get(arg, lanes) for arg in op.args])
-        values.operands[result] = values.held(x) if op.name in _COMPARISONS else x
+        values.operands[result] = values.held(x) if op.code.signature.gives_bool else x
 
     def _select(self, op: Op) -> None:
         which, yes, no = self.all_like(op.args, op.results * 3)
@@ -187,6 +189,8 @@ class _Emitter:
             feed.run(self.values.lanes(body.params[0]), block)
         else:
             feed.run(lambda: self.block(body, None))
+
+    _lanes = _members
 
     def _next_member(self, op: Op) -> None:
         assert isinstance(self.feed, Lanes)
@@ -315,7 +319,7 @@ class _Emitter:
         def masked(block: Block, taken: Operand) -> list[Operand]:
             mask = values.both(self.mask, taken)
             simple = not any(
-                inner.blocks or inner.name == "copy" for inner in block.ops
+                inner.blocks or inner.code is Opcode.COPY for inner in block.ops
             )
             if simple and len(block.ops) <= _CHEAP:
                 return side(block, mask)

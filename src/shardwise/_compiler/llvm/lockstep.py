@@ -4,19 +4,29 @@ Short of registers, LLVM finishes a long chain of operations for one vector befo
 starts the next. An empty instruction that needs all of them at once prevents that.
 """
 
-from ..ir import Block, Op, Value
+from ..ir import Block, Op, Opcode, Value
 from .text import Operand, Writer
 
-_CYCLES = {"fma": 4, "mul": 3, "div": 11, "sqrt": 14, "bitcast": 0}
+_CYCLES = {
+    Opcode.FMA: 4,
+    Opcode.MUL: 3,
+    Opcode.DIV: 11,
+    Opcode.SQRT: 14,
+    Opcode.BITCAST: 0,
+}
 # About the longest chain that a CPU overlaps with the next one by itself.
 _LONGEST = 24
 # After any other operation, a tie could hide a pattern that is one instruction.
-_TIED = ("fma", "mul", "add", "sub", "xor")
+_TIED = (Opcode.FMA, Opcode.MUL, Opcode.ADD, Opcode.SUB, Opcode.XOR)
 
 
 def _cycles(op: Op) -> int:
     floating = op.results[0].dtype.kind == "f"
-    return 3 if floating and op.name in ("add", "sub") else _CYCLES.get(op.name, 1)
+    return (
+        3
+        if floating and op.code in (Opcode.ADD, Opcode.SUB)
+        else _CYCLES.get(op.code, 1)
+    )
 
 
 def meeting_points(block: Block) -> set[Value]:
@@ -34,7 +44,7 @@ def meeting_points(block: Block) -> set[Value]:
         behind[result] = max((behind.get(a, 0) for a in op.args), default=0)
         behind[result] += _cycles(op)
         worth = behind[result] >= _LONGEST and ahead.get(result, 0) >= _LONGEST // 2
-        if worth and op.name in _TIED and result.dtype.itemsize >= 4:
+        if worth and op.code in _TIED and result.dtype.itemsize >= 4:
             found.add(result)
             behind[result] = 0
     return found

@@ -6,7 +6,7 @@ access. It has one spare element at its end, where idle lanes scatter to.
 
 import numpy as np
 
-from ..ir import BOOL, Op, Value
+from ..ir import BOOL, Op, Opcode, Value
 from ..passes.access import FEW, Stride
 from ..plan import Plan
 from . import structure
@@ -155,7 +155,7 @@ class Memory:
         x = self._encode(buffer, values.get(value, values.lanes(buffer) or index.lanes))
         self._check(buffer, index)
         assert buffer.size
-        blended = value.op is not None and value.op.name == "select"
+        blended = value.op is not None and value.op.code is Opcode.SELECT
         if not index.lanes:
             self._put(x, self._element(buffer, index), mask, blended)
         elif stride and stride.step == 1:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ..ir import BOOL, Value
+from ..ir import BOOL, Opcode, Value
 from ..plan import Plan
 from .arithmetic import convert, operation
 from .text import Operand, Writer, constant
@@ -47,7 +47,7 @@ class Values:
             return self.get(value)
         assert value.op
         args = map(self.first, value.op.args)
-        if value.op.name == "convert":
+        if value.op.code is Opcode.CONVERT:
             return convert(self.w, next(args), value.dtype)
         return operation(self.w, value.op, list(args))
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from shardwise import _compat
 
-from ..ir import Builder, Element, Value, parts_of
+from ..ir import Builder, Element, Opcode, Value, parts_of
 from . import indices
 from .indices import Index, all_indices
 
@@ -148,7 +148,9 @@ class Scalars(Array):
         picked = self._pick(index[1:], flat * size)
         for option in range(1, size):
             other = self._pick(index[1:], flat * size + option)
-            picked = self.b.select(self.b.op("eq", position, option), other, picked)
+            picked = self.b.select(
+                self.b.op(Opcode.EQ, position, option), other, picked
+            )
         return picked
 
     def _is_constant(self) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import product
 from math import prod
 
-from ..ir import Builder, Value
+from ..ir import Builder, Opcode, Value
 
 Position = int | Value
 Index = tuple[Position, ...]
@@ -26,20 +26,20 @@ def as_value(b: Builder, position: Position) -> Value:
 
 def add(b: Builder, x: Position, y: Position) -> Position:
     if isinstance(x, Value) or isinstance(y, Value):
-        return known(b.op("add", x, y))
+        return known(b.op(Opcode.ADD, x, y))
     return x + y
 
 
 def times(b: Builder, x: Position, factor: int) -> Position:
-    return known(b.op("mul", x, factor)) if isinstance(x, Value) else x * factor
+    return known(b.op(Opcode.MUL, x, factor)) if isinstance(x, Value) else x * factor
 
 
 def divide(b: Builder, x: Position, divisor: int) -> Position:
-    return known(b.op("div", x, divisor)) if isinstance(x, Value) else x // divisor
+    return known(b.op(Opcode.DIV, x, divisor)) if isinstance(x, Value) else x // divisor
 
 
 def modulo(b: Builder, x: Position, divisor: int) -> Position:
-    return known(b.op("rem", x, divisor)) if isinstance(x, Value) else x % divisor
+    return known(b.op(Opcode.REM, x, divisor)) if isinstance(x, Value) else x % divisor
 
 
 def ravel(b: Builder, index: Sequence[Position], shape: Sequence[int]) -> Position:

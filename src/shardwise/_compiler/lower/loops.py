@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from math import prod
 
-from ..ir import Builder, Value
+from ..ir import Builder, Opcode, Value
 from .arrays import SMALL, Array, Scalars, Stored
 from .indices import Index, Position, all_indices, as_value, known
 
@@ -122,7 +122,8 @@ def _by_ways(
     def way(k: Value, totals: list[Value], first: int, terms: int) -> Sequence[Value]:
         def term(i: Value, partial: list[Value]) -> Sequence[Value]:
             return advance(
-                b.op("add", b.op("mul", i, ways), b.op("add", k, first)), partial
+                b.op(Opcode.ADD, b.op(Opcode.MUL, i, ways), b.op(Opcode.ADD, k, first)),
+                partial,
             )
 
         return combine(totals, b.loop(terms, identity, term))
@@ -145,7 +146,7 @@ def _interleaved(
         return [b.store(array, i, value) for array, value in zip(arrays, values)]
 
     def body(i: Value, arrays: list[Value]) -> list[Value]:
-        way = b.op("and", i, ways - 1)
+        way = b.op(Opcode.AND, i, ways - 1)
         return put(arrays, way, advance(i, [b.load(a, way) for a in arrays]))
 
     def merge(index: Index, totals: list[Value]) -> Sequence[Value]:

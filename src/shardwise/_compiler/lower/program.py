@@ -6,7 +6,7 @@ import numpy as np
 
 from ..graph.nodes import Graph, Var
 from ..graph.rolls import view_rolls
-from ..ir import BOOL, Element, Mode, Program, Value, parts_of
+from ..ir import BOOL, Element, Mode, Opcode, Program, Value, parts_of
 from . import indices
 from .arrays import SMALL, Array, Lazy, Stored, element_of, part_dtypes
 from .constants import hide_chance_constants
@@ -26,9 +26,9 @@ def _argument(cx: Context, var: Var, position: int, member: Value | None) -> Arr
     if var.const is not None:
         return cx.constant(var.const, var.shape, var.dtype)
     dtypes = part_dtypes(var.dtype)
-    name, args = ("read", [member]) if member else ("shared", [])
+    code, args = (Opcode.READ, [member]) if member else (Opcode.SHARED, [])
     held = _BYTE if var.dtype == BOOL else dtypes[0]
-    memory = cx.b.pure(name, args, held, var.size * len(dtypes), position)
+    memory = cx.b.pure(code, args, held, var.size * len(dtypes), position)
     if dtypes == (held,):
         return Stored(cx.b, var.shape, var.dtype, [memory])
     words = Stored(cx.b, (*var.shape, len(dtypes)), held, [memory])
@@ -73,7 +73,7 @@ def lower(graph: Graph, mapped: Sequence[bool], mode: Mode = "across") -> Progra
         ]
         for position, array in enumerate(cx.run(graph, args)):
             if array.size:
-                cx.b.effect("write", [member, _result(array)], position)
+                cx.b.effect(Opcode.WRITE, [member, _result(array)], position)
 
     cx.b.members(body)
     return Program(cx.b.root, len(graph.ins), len(graph.outs), cx.errors, mode)

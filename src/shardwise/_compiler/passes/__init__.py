@@ -2,14 +2,13 @@
 
 import os
 
-from ..ir import Program
+from ..ir import Program, verify
 from .buffers import assign_buffers
 from .counters import align_counters
 from .dead_code import remove_dead_code
 from .last_values import defer_last_values
 from .loop_fusion import fuse_loops
 from .refill import refill_lanes
-from .verify import verify
 
 _PASSES = (
     remove_dead_code,

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from ..ir import Op, Value, walk
+from ..ir import Op, Opcode, Value, walk
 
 _MAX_STRIDE = 8
 # Up to this size, choosing among all elements is quicker than a gather or a scatter.
@@ -27,9 +27,9 @@ def may_overlap(loop: Op) -> bool:
     Otherwise the trips that fill no vector run as scalar code.
     """
     ops = list(walk(loop.blocks[0]))
-    written = {op.args[0] for op in ops if op.name in ("store", "copy")}
-    read = {op.args[0] for op in ops if op.name == "load"}
-    read |= {op.args[1] for op in ops if op.name == "copy"}
+    written = {op.args[0] for op in ops if op.code in (Opcode.STORE, Opcode.COPY)}
+    read = {op.args[0] for op in ops if op.code is Opcode.LOAD}
+    read |= {op.args[1] for op in ops if op.code is Opcode.COPY}
     return loop.period >= loop.attr and written.isdisjoint(read)
 
 
@@ -37,20 +37,22 @@ def _slope(op: Op, slopes: list[Stride], width: int, aligned: bool) -> Stride | 
     """How an integer changes from lane to lane, given how its operands do."""
     (step, _, seam), (other, _, other_seam) = slopes[0], slopes[-1]
     number = op.args[-1].const
-    if op.name == "convert":
+    if op.code is Opcode.CONVERT:
         return slopes[0]
-    if op.name == "add" and not (step and other):
+    if op.code is Opcode.ADD and not (step and other):
         return slopes[0] if step else slopes[1]
     if seam or other_seam:
         return None
-    if op.name in ("add", "sub"):
-        return Stride(step + other if op.name == "add" else step - other)
-    if op.name == "mul" and number is not None:
+    if op.code in (Opcode.ADD, Opcode.SUB):
+        return Stride(step + other if op.code is Opcode.ADD else step - other)
+    if op.code is Opcode.MUL and number is not None:
         return Stride(step * number)
-    if op.name == "rem" and step == 1 and (number or 0) >= width:
+    if op.code is Opcode.REM and step == 1 and (number or 0) >= width:
         never_negative = op.args[0].bounds and op.args[0].bounds[0] >= 0
         return Stride(1, 0, op.results[0]) if never_negative else None
-    if op.name == "and" and aligned and number is not None:  # an interleaved reduction
+    if (
+        op.code is Opcode.AND and aligned and number is not None
+    ):  # an interleaved reduction
         return Stride(1) if (number + 1) % width == 0 else None
     return None
 
@@ -58,7 +60,7 @@ def _slope(op: Op, slopes: list[Stride], width: int, aligned: bool) -> Stride | 
 def _fitted(op: Op, slope: Stride) -> Stride | None:
     size, bounds = op.args[0].size or 0, op.args[1].bounds
     if slope.step == 1:
-        return None if slope.seam and op.name == "store" else slope
+        return None if slope.seam and op.code is Opcode.STORE else slope
     if not (bounds and 1 < slope.step <= _MAX_STRIDE):
         return None
     # Neighbouring accesses, such as those of x, y and z, then share their rows.
@@ -72,7 +74,7 @@ def strides(loop: Op, width: int, varying: set[Value]) -> dict[Op, Stride]:
     aligned = loop.attr % width == 0 or not may_overlap(loop)
     slopes, found = {index: Stride(1)}, {}
     for op in walk(loop.blocks[0]):
-        if op.name in ("load", "store"):
+        if op.code in (Opcode.LOAD, Opcode.STORE):
             slope = None if op.args[0] in varying else slopes.get(op.args[1])
             if stride := slope and _fitted(op, slope):
                 found[op] = stride
@@ -91,6 +93,6 @@ def scattered(ops: list[Op], varying: set[Value], regular: dict[Op, Stride]) -> 
     return {
         op
         for op in ops
-        if op.name in ("load", "store") and op.args[1] in varying
+        if op.code in (Opcode.LOAD, Opcode.STORE) and op.args[1] in varying
         if op not in regular and (op.args[0].size or 0) > FEW
     }

@@ -5,14 +5,14 @@ Afterwards blocks pass only scalars, and arrays are buffers that operations chan
     store(buffer, index, scalar)    copy(target, source)    read(member, buffer)
     hold(buffer)                    marks a buffer as living across the next loop
 
-A `while` lists in its `attr` the carried buffers that nothing reads after it.
+A `while` lists as `unread` the carried buffers that nothing reads after it.
 """
 
 from collections import defaultdict
 from collections.abc import Iterable
 from itertools import compress
 
-from ..ir import UNDEFINED, Block, Op, Program, Value, carries, walk
+from ..ir import UNDEFINED, Block, Op, Opcode, Program, Value, carries, walk
 
 
 def is_scratch(buffer: Value) -> bool:
@@ -27,21 +27,27 @@ def _arrays(values: Iterable[Value]) -> list[Value]:
 def _overwrites_in_step(op: Op, old: Value, new: Value, names: "_Assigner") -> bool:
     """Whether a loop fills `new`, and reads `old` only where it then writes."""
     ops = [op, *(inner for block in op.blocks for inner in walk(block))]
-    if any(inner.name == "for" and inner.period < inner.attr for inner in ops):
+    if any(inner.code is Opcode.FOR and inner.period < inner.attr for inner in ops):
         return False
     written: set[Value] = set()
     read: set[Value] = set()
     for inner in ops:
         buffers = [names.final(buffer) for buffer in _arrays(inner.args)]
-        if inner.name == "while":
+        if inner.code is Opcode.WHILE:
             return False
-        if inner.name == "load" and buffers == [old] and inner.args[1] not in written:
+        if (
+            inner.code is Opcode.LOAD
+            and buffers == [old]
+            and inner.args[1] not in written
+        ):
             read.add(inner.args[1])
         elif (
-            inner.name == "store" and buffers == [new] and inner.args[1] not in written
+            inner.code is Opcode.STORE
+            and buffers == [new]
+            and inner.args[1] not in written
         ):
             written.add(inner.args[1])
-        elif old in buffers or (new in buffers and inner.name != "hold"):
+        elif old in buffers or (new in buffers and inner.code is not Opcode.HOLD):
             return False
     return len(written) == 1 and read <= written and op.attr == new.size
 
@@ -79,23 +85,23 @@ class _Assigner:
         for op in ops:
             dying = {a for a in self.uses(op) if a in owned and last.get(a) is op}
             made = _arrays(op.results)
-            if op.name in ("for", "while"):
+            if op.code in (Opcode.FOR, Opcode.WHILE):
                 self.loop(block, op, dying - self.inner_uses(op), last)
-            elif op.name == "if":
+            elif op.code is Opcode.IF:
                 self.branch(block, op, dying)
-            elif op.name == "members":
+            elif op.code in (Opcode.MEMBERS, Opcode.LANES):
                 self.block(op.blocks[0], set())
-            elif op.name == "store":
+            elif op.code is Opcode.STORE:
                 op.args[0] = self.home[op.results.pop()] = self.take(
                     block, op.args[0], dying
                 )
-            elif op.name == "read":
+            elif op.code is Opcode.READ:
                 array = op.results.pop()
                 self.home[array] = self.fresh(block, array)
                 op.args.append(self.home[array])
             else:
                 op.args = [self.buffer(a) if a.size else a for a in op.args]
-            if op.name != "shared":
+            if op.code is not Opcode.SHARED:
                 owned.update(made)
             block.ops.append(op)
 
@@ -109,7 +115,7 @@ class _Assigner:
             return self.buffer(array)
         buffer = self.fresh(block, array)
         if array.const is not UNDEFINED:
-            block.ops.append(Op("copy", [buffer, self.buffer(array)]))
+            block.ops.append(Op(Opcode.COPY, [buffer, self.buffer(array)]))
         return buffer
 
     def loop(
@@ -118,10 +124,10 @@ class _Assigner:
         (body,), rows = op.blocks, [row for row in carries(op) if row[0].size]
         for first, param, _, result in rows:
             self.home[param] = self.home[result] = self.take(block, first, dying)
-        block.ops += [Op("hold", [self.home[row[1]]]) for row in rows]
-        if op.name == "while":
+        block.ops += [Op(Opcode.HOLD, [self.home[row[1]]]) for row in rows]
+        if op.code is Opcode.WHILE:
             unread = [r for *_, r in rows if r not in last and r not in block.results]
-            op.attr = [self.home[result] for result in unread]
+            op.unread = [self.home[result] for result in unread]
         self.block(body, {row[1] for row in rows})
         self.deliver(body, [(self.home[param], after) for _, param, after, _ in rows])
         for values in (op.args, op.results, body.params, body.results):
@@ -159,17 +165,17 @@ class _Assigner:
             if target is None:  # The moves form a cycle, which a spare buffer breaks.
                 saved = next(iter(moves))
                 spare = self.fresh(block, saved)
-                block.ops.append(Op("copy", [spare, saved]))
+                block.ops.append(Op(Opcode.COPY, [spare, saved]))
                 moves = {t: spare if s is saved else s for t, s in moves.items()}
             else:
-                block.ops.append(Op("copy", [target, moves.pop(target)]))
+                block.ops.append(Op(Opcode.COPY, [target, moves.pop(target)]))
 
     def build_in_place(self, block: Block, moves: dict[Value, Value]) -> None:
         """Saves a move where the block can make its source in the target at once."""
         touches: dict[Value, list[int]] = defaultdict(list)
         for position, op in enumerate(block.ops):
             for inner in (op, *(o for b in op.blocks for o in walk(b))):
-                if inner.name != "hold":
+                if inner.code is not Opcode.HOLD:
                     for buffer in _arrays(inner.args):
                         touches[self.final(buffer)].append(position)
         for target, source in list(moves.items()):
@@ -180,7 +186,7 @@ class _Assigner:
             born, freed = touches[source][0], max(touches[target], default=-1)
             if freed < born or (
                 freed == born
-                and block.ops[born].name == "for"
+                and block.ops[born].code is Opcode.FOR
                 and _overwrites_in_step(block.ops[born], target, source, self)
             ):
                 self.merged[source] = target
@@ -193,6 +199,6 @@ def assign_buffers(program: Program) -> None:
     assigner.block(program.body, set())
     for op in walk(program.body):
         op.args = [assigner.final(arg) for arg in op.args]
-        if op.name == "while":
-            op.attr = {assigner.final(buffer) for buffer in op.attr}
+        if op.code is Opcode.WHILE:
+            op.unread = {assigner.final(buffer) for buffer in op.unread}
     program.in_place = True

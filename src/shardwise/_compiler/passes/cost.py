@@ -2,14 +2,14 @@
 
 from collections.abc import Container, Iterable, Mapping
 
-from ..ir import Op
+from ..ir import Op, Opcode
 from .access import may_overlap
 
 _WHILE_TRIPS = 32  # a guess, for a loop whose length is unknown
 
 
 def _trips(op: Op) -> float:
-    return {"for": op.attr, "while": _WHILE_TRIPS}.get(op.name, 1)
+    return {Opcode.FOR: op.attr, Opcode.WHILE: _WHILE_TRIPS}.get(op.code, 1)
 
 
 def _vectors(loop: Op, width: int, native: int) -> float:
@@ -34,7 +34,7 @@ def cost(
                 trips = _vectors(op, spread[op], native)
             inside = (cost(b.ops, spread, native, scattered) for b in op.blocks)
             total += trips * sum(inside)
-        elif op.name in ("copy", "read", "write"):
+        elif op.code in (Opcode.COPY, Opcode.READ, Opcode.WRITE):
             size = op.args[-1].size or op.results[0].size or 1
             total += size if spread is None else size / native
         elif op in scattered:
@@ -50,7 +50,7 @@ def cost_of_sums(ops: Iterable[Op], least: int) -> float:
     for op in (op for op in ops if op.blocks):
         body, sums = op.blocks[0].ops, len(op.results)
         tight = not any(o.blocks for o in body) and cost(body) <= 5 * sums
-        if op.name == "for" and sums >= least and tight:
+        if op.code is Opcode.FOR and sums >= least and tight:
             total += cost([op])
         else:
             total += _trips(op) * sum(cost_of_sums(b.ops, least) for b in op.blocks)

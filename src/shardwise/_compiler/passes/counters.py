@@ -5,7 +5,7 @@ Left so, every access by stage would be a gather. Instead all lanes count from t
 lowest start, and each sits out the trips before its own.
 """
 
-from ..ir import BOOL, Block, Op, Program, Value, carries, walk
+from ..ir import BOOL, Block, Op, Opcode, Program, Value, carries, walk
 from ..ir.editing import append, literal
 
 _MAX_WAIT = 2
@@ -14,7 +14,7 @@ _MAX_WAIT = 2
 def _counts(param: Value, following: Value) -> bool:
     op = following.op
     return bool(
-        op and op.name == "add" and op.args[0] is param and op.args[1].const == 1
+        op and op.code is Opcode.ADD and op.args[0] is param and op.args[1].const == 1
     )
 
 
@@ -22,34 +22,41 @@ def _align(outer: Block, loop: Op, position: int) -> None:
     (body,), (first, counter, _, result) = loop.blocks, carries(loop)[position]
     assert first.bounds
     dtype, (low, high) = counter.dtype, first.bounds
-    working, waiting = Block("if", body.depth + 1), Block("if", body.depth + 1)
+    working, waiting = (
+        Block(Opcode.IF, body.depth + 1),
+        Block(Opcode.IF, body.depth + 1),
+    )
     working.ops, working.results = body.ops, body.results
     waiting.results = [literal(body, True, BOOL), *body.params]
     body.ops = []
     # The counter may wrap round, so lanes wait for a twin that stops at the last start.
     twin = Value(dtype, body)
-    branch = Op("if", [append(body, "le", first, twin)], None, [working, waiting])
+    branch = Op(
+        Opcode.IF, [append(body, Opcode.LE, first, twin)], 0, [working, waiting]
+    )
     branch.results = [Value(v.dtype, body, v.size) for v in working.results]
     body.ops.append(branch)
     body.results = list(branch.results)
     one = literal(body, 1, dtype)
-    body.results[1 + position] = append(body, "add", counter, one)
+    body.results[1 + position] = append(body, Opcode.ADD, counter, one)
     loop.args[1 + position] = literal(body, low, dtype)
-    stopped = append(body, "min", twin, literal(body, high - 1, dtype))
+    stopped = append(body, Opcode.MIN, twin, literal(body, high - 1, dtype))
     body.params.append(twin)
-    body.results.append(append(body, "add", stopped, one))
+    body.results.append(append(body, Opcode.ADD, stopped, one))
     loop.args.append(literal(body, low, dtype))
     loop.results.append(Value(dtype, outer))
     # A loop that never runs must still return the lane's own start.
     loop.results[position] = Value(dtype, outer)
-    result.op = Op("select", [loop.args[0], loop.results[position], first])
+    result.op = Op(Opcode.SELECT, [loop.args[0], loop.results[position], first])
     result.op.results.append(result)
     outer.ops.insert(outer.ops.index(loop) + 1, result.op)
 
 
 def align_counters(program: Program) -> None:
     blocks = [inner for op in walk(program.body) for inner in op.blocks]
-    loops = [(block, op) for block in blocks for op in block.ops if op.name == "while"]
+    loops = [
+        (block, op) for block in blocks for op in block.ops if op.code is Opcode.WHILE
+    ]
     for block, loop in reversed(loops):  # Inner loops first, as their blocks will move.
         for position, (first, param, following, _) in enumerate(carries(loop)):
             low, high = first.bounds or (0, 0)

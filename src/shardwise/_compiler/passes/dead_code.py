@@ -2,9 +2,9 @@
 
 from itertools import compress
 
-from ..ir import Block, Op, Program, Value, carries
+from ..ir import Block, Op, Opcode, Program, Value, carries
 
-_EFFECTS = ("write", "fail")
+_EFFECTS = (Opcode.WRITE, Opcode.FAIL)
 
 
 def _collect(
@@ -12,18 +12,18 @@ def _collect(
 ) -> None:
     for op in block.ops:
         if not op.blocks:
-            if op.name in _EFFECTS:
+            if op.code in _EFFECTS:
                 roots += [op, *op.args, parent]
             else:
                 needs[op.results[0]] = op.args
             continue
         needs[op] = [parent]
-        if op.name == "if":
+        if op.code is Opcode.IF:
             needs[op] += op.args
             for k, result in enumerate(op.results):
                 needs[result] = [op, *(inner.results[k] for inner in op.blocks)]
-        elif op.name != "members":
-            if op.name == "while":
+        elif op.code is not Opcode.MEMBERS:
+            if op.code is Opcode.WHILE:
                 needs[op] += [op.args[0], op.blocks[0].results[0]]
             for first, param, following, result in carries(op):
                 needs[param], needs[result] = [first, following], [op, param]
@@ -36,12 +36,12 @@ def _sweep(block: Block, live: set) -> None:
         op for op in block.ops if op in live or not live.isdisjoint(op.results)
     ]
     for op in block.ops:
-        if op.name == "if":
+        if op.code is Opcode.IF:
             kept = [result in live for result in op.results]
             op.results = list(compress(op.results, kept))
             for inner in op.blocks:
                 inner.results = list(compress(inner.results, kept))
-        elif op.name in ("for", "while"):
+        elif op.code in (Opcode.FOR, Opcode.WHILE):
             (body,), kept = op.blocks, [row[1] in live for row in carries(op)]
             for values in (op.args, op.results, body.params, body.results):
                 values[:] = compress(values, [True] * (len(values) - len(kept)) + kept)

@@ -4,7 +4,7 @@ A leapfrog integrator finds the log density at every step, beside its gradient, 
 next step reads only the gradient.
 """
 
-from ..ir import Op, Program, Value, carries, walk
+from ..ir import Op, Opcode, Program, Value, carries, walk
 from ..ir.editing import append, branch, literal, nested, operands
 from .cost import cost
 
@@ -15,7 +15,7 @@ def _needed(ops: list[Op], results: list[Value]) -> set[Op]:
     """Those of `ops` that have an effect, or that `results` depend on."""
     wanted, found = set(results), set()
     for op in reversed(ops):
-        effect = any(inner.name == "fail" for inner in nested([op]))
+        effect = any(inner.code is Opcode.FAIL for inner in nested([op]))
         if effect or not wanted.isdisjoint(op.results):
             found.add(op)
             wanted.update(operands([op]))
@@ -37,13 +37,17 @@ def _defer(loop: Op) -> None:
     )
     last = [op for op in body.ops if op not in always]
     # Reading an array after its update would cost a copy of it.
-    updates = (op for op in nested(always) if op.name in ("store", "for", "while"))
+    updates = (
+        op
+        for op in nested(always)
+        if op.code in (Opcode.STORE, Opcode.FOR, Opcode.WHILE)
+    )
     updated = {arg for op in updates for arg in op.args if arg.size}
     if cost(last) < _LEAST_SAVING or not updated.isdisjoint(operands(last)):
         return
     body.ops = [op for op in body.ops if op in always]
     index = body.params[0]
-    is_last = append(body, "eq", index, literal(body, loop.attr - 1, index.dtype))
+    is_last = append(body, Opcode.EQ, index, literal(body, loop.attr - 1, index.dtype))
     values = [body.results[k] for k in unread]
     for k, value in zip(
         unread, branch(body, is_last, last, values, [*unread.values()])
@@ -53,5 +57,5 @@ def _defer(loop: Op) -> None:
 
 def defer_last_values(program: Program) -> None:
     for op in reversed(list(walk(program.body))):
-        if op.name == "for":
+        if op.code is Opcode.FOR:
             _defer(op)

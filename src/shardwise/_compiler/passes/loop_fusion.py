@@ -4,7 +4,7 @@ Lowering already fuses an array into its only reader. This catches arrays with s
 readers, such as the logits that both a likelihood and its gradient use.
 """
 
-from ..ir import Block, Op, Program, Value, carries
+from ..ir import Block, Op, Opcode, Program, Value, carries
 from ..ir.editing import affine, nested, operands, substitute
 
 # Beyond these a merged loop would spill more registers than it saves loads.
@@ -19,7 +19,7 @@ def _written(loop: Op, param: Value, array: Value) -> Written | None:
     """What one trip stores in a carried array, if no other trip writes there too."""
     index, found = loop.blocks[0].params[0], {}
     while array is not param:
-        if not (array.op and array.op.name == "store"):
+        if not (array.op and array.op.code is Opcode.STORE):
             return None
         array, position, value = array.op.args
         if not (place := affine(position, index)):
@@ -40,7 +40,7 @@ def _forwarded(first: Op, second: Op) -> dict[Value, Value] | None:
             return None
         if made.keys().isdisjoint(op.args):
             continue
-        if op.name != "load" or op.args[1] in made:
+        if op.code is not Opcode.LOAD or op.args[1] in made:
             return None
         written = _written(first, *made[op.args[0]]) or {}
         if (place := affine(op.args[1], index)) not in written:
@@ -56,7 +56,7 @@ def _worthwhile(first: Op, second: Op, keep_parallel: bool) -> bool:
     scalars = sum(result.size is None for op in pair for result in op.results)
     inside = nested(pair)
     # Two loops' errors must keep their order, and one's might end the other.
-    ordered = any(op.name in ("fail", "while") for op in inside)
+    ordered = any(op.code in (Opcode.FAIL, Opcode.WHILE) for op in inside)
     return not ordered and scalars <= _MAX_SCALAR_CARRIES and len(inside) <= _MAX_OPS
 
 
@@ -81,7 +81,7 @@ def _fuse_earlier(block: Block, position: int, keep_parallel: bool) -> int | Non
     needed = set(operands([second]))
     for earlier in reversed(range(max(position - _MAX_DISTANCE, 0), position)):
         first = block.ops[earlier]
-        if first.name != "for" or first.attr != second.attr:
+        if first.code is not Opcode.FOR or first.attr != second.attr:
             continue
         if needed.isdisjoint(first.results):
             continue
@@ -92,7 +92,9 @@ def _fuse_earlier(block: Block, position: int, keep_parallel: bool) -> int | Non
         tainted, before, after = set(first.results), [], []
         for op in block.ops[earlier + 1 : position]:
             depends = not tainted.isdisjoint(operands([op]))
-            effect = after and any(o.name in ("fail", "while") for o in nested([op]))
+            effect = after and any(
+                o.code in (Opcode.FAIL, Opcode.WHILE) for o in nested([op])
+            )
             (after if depends or effect else before).append(op)
             if depends or effect:
                 tainted.update(op.results)
@@ -110,7 +112,7 @@ def _fuse(block: Block, keep_parallel: bool) -> None:
     for op in list(block.ops):
         for inner in op.blocks:
             _fuse(inner, keep_parallel)
-        position = block.ops.index(op) if op.name == "for" else None
+        position = block.ops.index(op) if op.code is Opcode.FOR else None
         while position is not None:
             position = _fuse_earlier(block, position, keep_parallel)
 

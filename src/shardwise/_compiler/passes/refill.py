@@ -11,7 +11,7 @@ lane, and the loop pauses whenever enough lanes are idle to be worth refilling:
 That is still a program for one lane, so masks and buffers are found as for any other.
 """
 
-from ..ir import BOOL, INDEX, UNDEFINED, Block, Op, Program, Value
+from ..ir import BOOL, INDEX, UNDEFINED, Block, Op, Opcode, Program, Value
 from ..ir.editing import append, branch, literal, operands, substitute, values_like
 from .cost import cost
 
@@ -22,9 +22,9 @@ _MOST_AROUND = 6  # The code around the loop may cost as much as this many steps
 def refillable(program: Program) -> Op | None:
     """The `while` that is nearly all of a member's work, if there is one."""
     ops = program.body.ops[-1].blocks[0].ops
-    loops = [op for op in ops if op.name == "while"]
+    loops = [op for op in ops if op.code is Opcode.WHILE]
     loop = max(loops, key=lambda op: cost([op]), default=None)
-    if loop is None or any(op.name == "write" for op in ops[: ops.index(loop)]):
+    if loop is None or any(op.code is Opcode.WRITE for op in ops[: ops.index(loop)]):
         return None
     step, around = cost(loop.blocks[0].ops), cost(op for op in ops if op is not loop)
     return loop if step >= _LEAST_STEP and around <= _MOST_AROUND * step else None
@@ -48,24 +48,28 @@ def refill_lanes(program: Program) -> None:
     before, after = old.ops[:at], old.ops[at + 1 :]
     made = {member, *(result for op in before for result in op.results)}
     uses = [*operands(step.ops), *step.results, *operands(after)]
-    start = Block("if", old.depth + 2)
-    given = append(start, "next_member", dtype=INDEX)  # -1 if there is none for now
-    real = append(start, "le", literal(start, 0, INDEX), given)
+    start = Block(Opcode.IF, old.depth + 2)
+    given = append(
+        start, Opcode.NEXT_MEMBER, dtype=INDEX
+    )  # -1 if there is none for now
+    real = append(start, Opcode.LE, literal(start, 0, INDEX), given)
     # Such a lane starts a copy of member 0, as stale values could loop for ever.
-    member.op = Op("max", [given, literal(start, 0, INDEX)])
+    member.op = Op(Opcode.MAX, [given, literal(start, 0, INDEX)])
     member.op.results.append(member)
     start.ops += [member.op, *before]
     kept = list(dict.fromkeys([real, member, *(v for v in uses if v in made)]))
 
     # A lane's state is `go`, the loop's carries, and what else is needed from `before`.
-    worker, body = Block("members", old.depth), Block("while", old.depth + 1)
+    worker, body = Block(Opcode.LANES, old.depth), Block(Opcode.WHILE, old.depth + 1)
     started = [*loop.args, *kept]
     body.params = values_like([loop.args[0], *loop.results, *kept], body)
     go, true = body.params[0], literal(body, True, BOOL)
     go.bounds = None
 
-    started[0] = append(start, "and", real, started[0])
-    state = branch(body, append(body, "xor", go, true), start.ops, started, body.params)
+    started[0] = append(start, Opcode.AND, real, started[0])
+    state = branch(
+        body, append(body, Opcode.XOR, go, true), start.ops, started, body.params
+    )
 
     count = len(loop.args)
     substitute([loop, *after], dict(zip(kept, state[count:])))
@@ -77,13 +81,15 @@ def refill_lanes(program: Program) -> None:
     loop.results.append(paused)
     body.ops.append(loop)
 
-    go = append(body, "and", paused, append(body, "healthy", dtype=BOOL))
+    go = append(body, Opcode.AND, paused, append(body, Opcode.HEALTHY, dtype=BOOL))
     real, member = state[count : count + 2]
-    done = append(body, "and", real, append(body, "xor", go, true))
-    branch(body, done, [*after, Op("retire", [member])], [], [])
-    body.results = [append(body, "busy", go), go, *finished, *state[count:]]
+    done = append(body, Opcode.AND, real, append(body, Opcode.XOR, go, true))
+    branch(body, done, [*after, Op(Opcode.RETIRE, [member])], [], [])
+    body.results = [append(body, Opcode.BUSY, go), go, *finished, *state[count:]]
 
-    outer = Op("while", [true, *(_blank(p, worker) for p in body.params)], None, [body])
+    outer = Op(
+        Opcode.WHILE, [true, *(_blank(p, worker) for p in body.params)], 0, [body]
+    )
     outer.results, outer.role = values_like(body.params, worker), "feeds"
     worker.ops.append(outer)
-    members.blocks = [worker]
+    members.code, members.blocks = Opcode.LANES, [worker]

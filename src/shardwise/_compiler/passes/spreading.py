@@ -1,6 +1,6 @@
 """Picks the loops of one member whose trips can be the lanes of a vector."""
 
-from ..ir import Block, Op, walk
+from ..ir import Block, Op, Opcode, walk
 from .access import may_overlap, scattered, strides
 from .cost import cost
 
@@ -9,9 +9,9 @@ NARROWEST = 4
 
 def _width(op: Op, native: int, widest: int) -> int:
     """The lanes for a loop, or 0."""
-    if op.name != "for" or op.results or op.period < NARROWEST:
+    if op.code is not Opcode.FOR or op.results or op.period < NARROWEST:
         return 0
-    if any(inner.name == "fail" for inner in walk(op.blocks[0])):
+    if any(inner.code is Opcode.FAIL for inner in walk(op.blocks[0])):
         return 0
     width = min(widest, 1 << min(op.period, op.attr).bit_length() - 1)
     if may_overlap(op):

@@ -6,7 +6,7 @@ Lanes are either members, or the trips of some of one member's own loops.
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
-from ..ir import Block, Op, Program, Value, carries
+from ..ir import Block, Op, Opcode, Program, Value, carries
 from .lifetimes import Lifetime
 
 
@@ -33,17 +33,21 @@ class _Analysis:
         for op in block.ops:
             if op.blocks:
                 self.control(op)
-            elif op.name in ("store", "copy", "read"):
-                self.write(op, op.args[op.name == "read"])
-            elif op.name in ("next_member", "healthy"):
+            elif op.code in (Opcode.STORE, Opcode.COPY, Opcode.READ):
+                self.write(op, op.args[op.code is Opcode.READ])
+            elif op.code in (Opcode.NEXT_MEMBER, Opcode.HEALTHY):
                 varying.update(op.results)
-            elif op.results and op.name != "busy" and not varying.isdisjoint(op.args):
+            elif (
+                op.results
+                and op.code is not Opcode.BUSY
+                and not varying.isdisjoint(op.args)
+            ):
                 varying.add(op.results[0])
 
     def write(self, op: Op, buffer: Value) -> None:
         depth = self.lives[buffer].depth
         masked = any(
-            outer in self.found.divergent and not (outer.attr and buffer in outer.attr)
+            outer in self.found.divergent and buffer not in outer.unread
             for outer in self.around[depth:]
         )
         if masked:
@@ -55,7 +59,7 @@ class _Analysis:
 
     def control(self, op: Op) -> None:
         varying, floor = self.found.varying, self.floor
-        loop = carries(op) if op.name in ("for", "while") else []
+        loop = carries(op) if op.code in (Opcode.FOR, Opcode.WHILE) else []
         for first, param, _, _ in loop:
             self.mark(param, first)
         self.around.append(op)
@@ -69,11 +73,11 @@ class _Analysis:
         for _, param, following, result in loop:
             self.mark(param, following)
             self.mark(result, param)
-        if op.name == "if":
+        if op.code is Opcode.IF:
             for k, result in enumerate(op.results):
                 self.mark(result, *(inner.results[k] for inner in op.blocks))
-        tests = op.args[:1] if op.name == "if" else []
-        if op.name == "while":
+        tests = op.args[:1] if op.code is Opcode.IF else []
+        if op.code is Opcode.WHILE:
             tests = [op.args[0], op.blocks[0].results[0]]
         if not varying.isdisjoint(tests):
             self.found.divergent.add(op)

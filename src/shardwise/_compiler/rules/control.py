@@ -5,7 +5,7 @@ from functools import partial
 from itertools import islice
 
 from ..graph.nodes import Graph, Node, Var, graphs_in
-from ..ir import BOOL, INDEX, Value, parts_of
+from ..ir import BOOL, INDEX, Opcode, Value, parts_of
 from ..ir.bounds import bounds_of
 from ..lower import indices
 from ..lower.arrays import SMALL, Array, Scalars, Stored, element_of, part_dtypes
@@ -103,7 +103,7 @@ def _scan(
         arrays = carries.unpack(values[: len(start)])
         for k in counters:  # As a function of the index, its range is known.
             first = initial[k].get(())
-            now = b.op("add", b.convert(trips, first.dtype), first)
+            now = b.op(Opcode.ADD, b.convert(trips, first.dtype), first)
             arrays[k] = Scalars(b, (), initial[k].dtype, [now])
         return arrays
 
@@ -112,7 +112,7 @@ def _scan(
         return [y.holding(list(islice(remaining, len(y.parts)))) for y in stacked]
 
     def body(trip: Value, values: list[Value]) -> list[Value]:
-        i = indices.known(b.op("sub", length - 1, trip) if reverse else trip)
+        i = indices.known(b.op(Opcode.SUB, length - 1, trip) if reverse else trip)
         rows = [x.view(x.shape[1:], lambda at, x=x: x.get((i, *at))) for x in xs]
         results = cx.run(step, [*after(trip, values), *rows])
         made = [y for y in results[count:] if y.size]
@@ -159,7 +159,7 @@ def _cond(cx: Context, node: Node, index: Array) -> list[Array]:
         if len(node.bodies) == 2 and bounds_of(which) == (0, 1):
             upper = b.convert(which, BOOL)
         else:
-            upper = b.op("lt", middle, which)
+            upper = b.op(Opcode.LT, middle, which)
         return b.branch(
             upper, lambda: among(middle + 1, last), lambda: among(first, middle)
         )
@@ -182,5 +182,5 @@ def _guard(
         if callback not in cx.errors:
             cx.errors.append(callback)
         site = cx.errors.index(callback)
-        b.effect("fail", [failed, b.convert(detail.get(()), INDEX)], site)
+        b.effect(Opcode.FAIL, [failed, b.convert(detail.get(()), INDEX)], site)
     return list(xs)

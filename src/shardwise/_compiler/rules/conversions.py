@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from ..graph.nodes import Node
-from ..ir import BOOL, Builder, Element, Value, parts_of
+from ..ir import BOOL, Builder, Element, Opcode, Value, parts_of
 from ..lower.arrays import Array, part_dtypes
 from ..lower.context import Context, rule
 from ..lower.indices import Index, as_value
@@ -16,7 +16,7 @@ from .elementwise import elementwise, mapped
 def convert(b: Builder, x: Element, dtype: Any) -> Element:
     parts, dtypes = parts_of(x), part_dtypes(dtype)
     if dtype == BOOL and len(parts) == 2:
-        return b.op("or", *(b.convert(part, BOOL) for part in parts))
+        return b.op(Opcode.OR, *(b.convert(part, BOOL) for part in parts))
     if len(dtypes) == 1:
         return b.convert(parts[0], dtypes[0])
     imaginary = parts[1] if len(parts) == 2 else b.const(0, dtypes[0])
@@ -53,16 +53,16 @@ def _bitcast(cx: Context, node: Node, x: Array) -> Array:
     # Between widths, a last axis holds the pieces, the least significant first.
     def piece(index: Index) -> Value:
         shift = b.convert(
-            b.op("mul", as_value(b, index[-1]), 8 * new.itemsize), old_bits
+            b.op(Opcode.MUL, as_value(b, index[-1]), 8 * new.itemsize), old_bits
         )
-        bits = b.op("lshr", b.bitcast(x.get(index[:-1]), old_bits), shift)
+        bits = b.op(Opcode.LSHR, b.bitcast(x.get(index[:-1]), old_bits), shift)
         return b.bitcast(b.convert(bits, new_bits), new)
 
     def joined(index: Index) -> Value:
         bits = b.const(0, new_bits)
         for k in range(x.shape[-1]):
             part = b.convert(b.bitcast(x.get((*index, k)), old_bits), new_bits)
-            bits = b.op("or", b.op("shl", part, 8 * old.itemsize * k), bits)
+            bits = b.op(Opcode.OR, b.op(Opcode.SHL, part, 8 * old.itemsize * k), bits)
         return b.bitcast(bits, new)
 
     if old.itemsize == new.itemsize:

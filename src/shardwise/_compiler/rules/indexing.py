@@ -7,7 +7,7 @@ import numpy as np
 from jax import lax
 
 from ..graph.nodes import Graph, Node, Var
-from ..ir import BOOL, Builder, Element, Value
+from ..ir import BOOL, Builder, Element, Opcode, Value
 from ..lower import indices
 from ..lower.arrays import SMALL, Array, Scalars, Stored
 from ..lower.context import Context, rule
@@ -55,7 +55,7 @@ def _overwrite(x: Scalars, at: Index, element: Element, allowed: Value) -> Scala
         hit = allowed
         for position, i in zip(at, index):
             if isinstance(position, Value):
-                hit = b.op("and", b.op("eq", position, i), hit)
+                hit = b.op(Opcode.AND, b.op(Opcode.EQ, position, i), hit)
         items[k] = b.select(hit, element, items[k])
     return Scalars(b, x.shape, x.dtype, items)
 
@@ -91,8 +91,10 @@ def _locate(
         wanted, last = starts.get((*batch, k)), shape[axis] - sizes[axis]
         start[axis] = indices.known(b.clamp(wanted, 0, last))
         if last < np.iinfo(wanted.dtype).max:
-            inside = b.op("and", b.op("le", wanted, last), inside)
-        inside = b.op("and", compare(b, "ge", wanted, b.const(0, wanted.dtype)), inside)
+            inside = b.op(Opcode.AND, b.op(Opcode.LE, wanted, last), inside)
+        inside = b.op(
+            Opcode.AND, compare(b, "ge", wanted, b.const(0, wanted.dtype)), inside
+        )
     for axis, source in batching:
         start[axis] = batch[source]
     return start, inside

@@ -7,7 +7,7 @@ from typing import Any
 from jax import lax
 
 from ..graph.nodes import Node
-from ..ir import Value
+from ..ir import Opcode, Value
 from ..lower import indices
 from ..lower.arrays import SMALL, Array, Scalars, Stored, part_dtypes
 from ..lower.context import Context, rule
@@ -118,14 +118,16 @@ def _dot(
         return b.convert((left, right)[side].get(index), dtype)
 
     def add(totals: list[Value], others: list[Value]) -> list[Value]:
-        return [binary(b, "add", x, y) for x, y in zip(totals, others)]
+        return [binary(b, Opcode.ADD, x, y) for x, y in zip(totals, others)]
 
     def sums(results: Sequence[Index]) -> list[Value]:
         def step(summed: Index, totals: list[Value]) -> list[Value]:
             pairs = [(operand(0, i, summed), operand(1, i, summed)) for i in results]
             if dtype.kind == "f":
-                return [b.op("fma", *pair, total) for pair, total in zip(pairs, totals)]
-            return add(totals, [binary(b, "mul", *pair) for pair in pairs])
+                return [
+                    b.op(Opcode.FMA, *pair, total) for pair, total in zip(pairs, totals)
+                ]
+            return add(totals, [binary(b, Opcode.MUL, *pair) for pair in pairs])
 
         zeros = [b.const(0, dtype)] * len(results)
         by_ways = out.size > SMALL and (cx.mode != "within" or along is not None)

@@ -6,7 +6,7 @@ from math import prod
 import numpy as np
 
 from ..graph.nodes import Node
-from ..ir import INDEX, Builder, Value
+from ..ir import INDEX, Builder, Opcode, Value
 from ..ir.bounds import limits
 from ..lower import indices
 from ..lower.arrays import SMALL, Array, Stored, part_dtypes
@@ -16,13 +16,22 @@ from ..lower.loops import LONG, each, fold
 from ..parameters import ANY_ORDER, accepts
 from .elementwise import binary, compare
 
-_OPERATIONS = {"sum": "add", "prod": "mul"}
+_OPERATIONS = {
+    "sum": Opcode.ADD,
+    "prod": Opcode.MUL,
+    "max": Opcode.MAX,
+    "min": Opcode.MIN,
+    "and": Opcode.AND,
+    "or": Opcode.OR,
+    "xor": Opcode.XOR,
+}
 _FEW_VECTORS = 48
 
 
-def _identity(b: Builder, name: str, dtype: np.dtype) -> Value:
+def _identity(b: Builder, code: Opcode, dtype: np.dtype) -> Value:
     low, high = (-np.inf, np.inf) if dtype.kind == "f" else limits(dtype)
-    return b.const({"mul": 1, "and": -1, "max": low, "min": high}.get(name, 0), dtype)
+    numbers = {Opcode.MUL: 1, Opcode.AND: -1, Opcode.MAX: low, Opcode.MIN: high}
+    return b.const(numbers.get(code, 0), dtype)
 
 
 def _is_short(node: Node) -> bool:
@@ -43,19 +52,19 @@ def _merge(kept: Index, reduced: Index, axes: Sequence[int]) -> Index:
 @accepts("out_sharding", reduction_order=ANY_ORDER)
 def _reduce(cx: Context, node: Node, x: Array, *, axes: Sequence[int]) -> Array:
     b, axes = cx.b, sorted(axes)
-    name = node.name.removeprefix("reduce_")
-    name, shape = _OPERATIONS.get(name, name), [x.shape[axis] for axis in axes]
-    identity = _identity(b, name, *part_dtypes(x.dtype))
+    code = _OPERATIONS[node.name.removeprefix("reduce_")]
+    shape = [x.shape[axis] for axis in axes]
+    identity = _identity(b, code, *part_dtypes(x.dtype))
 
     # Where the order cannot matter, a shorter axis is worth vectorising.
-    any_order = name in ("max", "min") or x.dtype.kind != "f"
+    any_order = code in (Opcode.MAX, Opcode.MIN) or x.dtype.kind != "f"
     long = _FEW_VECTORS if any_order and cx.mode == "within" else LONG
 
     def combine(left: list[Value], right: list[Value]) -> list[Value]:
         # Only a sum's identity can change a value: it turns -0.0 into 0.0.
-        if left[0] is identity and name != "add":
+        if left[0] is identity and code is not Opcode.ADD:
             return right
-        return [binary(b, name, left[0], right[0])]
+        return [binary(b, code, left[0], right[0])]
 
     def compute(kept: Index) -> Value:
         def step(reduced: Index, totals: list[Value]) -> list[Value]:
@@ -77,14 +86,16 @@ def _reduce(cx: Context, node: Node, x: Array, *, axes: Sequence[int]) -> Array:
 def _argument(cx: Context, node: Node, x: Array, *, axes: Sequence[int]) -> Array:
     b, (out,) = cx.b, node.outs
     size, largest = x.shape[axes[0]], node.name == "argmax"
-    worst = _identity(b, "max" if largest else "min", *part_dtypes(x.dtype))
+    worst = _identity(b, Opcode.MAX if largest else Opcode.MIN, *part_dtypes(x.dtype))
 
     def compute(kept: Index) -> Value:
         def step(i: Position, best: Sequence[Value]) -> list[Value]:
             value = x.get(_merge(kept, (indices.known(i),), axes))
             # The first NaN wins: nothing beats one, and one is never "no better".
             no_better = compare(b, "le" if largest else "ge", value, best[0])
-            wins = b.op("and", b.invert(no_better), compare(b, "eq", best[0], best[0]))
+            wins = b.op(
+                Opcode.AND, b.invert(no_better), compare(b, "eq", best[0], best[0])
+            )
             position = indices.as_value(b, i)
             return [b.select(wins, value, best[0]), b.select(wins, position, best[1])]
 
@@ -111,9 +122,8 @@ def _cumulative(
     cx: Context, node: Node, x: Array, *, axis: int, reverse: bool
 ) -> Array:
     b, (out,) = cx.b, node.outs
-    name = node.name.removeprefix("cum")
-    name, size = _OPERATIONS.get(name, name), x.shape[axis]
-    identity = _identity(b, name, *part_dtypes(x.dtype))
+    code, size = _OPERATIONS[node.name.removeprefix("cum")], x.shape[axis]
+    identity = _identity(b, code, *part_dtypes(x.dtype))
 
     def at(kept: Index, i: Position) -> Index:
         if reverse:
@@ -126,20 +136,20 @@ def _cumulative(
         for kept in indices.all_indices(others):
             total = identity
             for i in range(size):
-                total = totals[at(kept, i)] = binary(b, name, total, x.get(at(kept, i)))
+                total = totals[at(kept, i)] = binary(b, code, total, x.get(at(kept, i)))
         return cx.computed(out, totals.__getitem__)
 
     empty = Stored.empty(b, x.shape, x.dtype)
     # A long sum restarts every so often from a base, which bounds its rounding error.
-    stretch = 1 << (size.bit_length() // 2) if name == "add" and size > 1024 else 0
+    stretch = 1 << (size.bit_length() // 2) if code is Opcode.ADD and size > 1024 else 0
 
     def row(kept: Index, parts: list[Value]) -> list[Value]:
         def step(i: Value, carries: list[Value]) -> list[Value]:
             memory, base, recent = carries
-            total = recent = binary(b, name, recent, x.get(at(kept, i)))
+            total = recent = binary(b, code, recent, x.get(at(kept, i)))
             if stretch:
-                total = binary(b, name, base, recent)
-                restart = b.op("eq", b.op("and", i, stretch - 1), stretch - 1)
+                total = binary(b, code, base, recent)
+                restart = b.op(Opcode.EQ, b.op(Opcode.AND, i, stretch - 1), stretch - 1)
                 base, recent = b.select(restart, (total, identity), (base, recent))
             return [
                 *empty.holding([memory]).set(at(kept, i), total).parts,

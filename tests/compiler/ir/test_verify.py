@@ -3,8 +3,15 @@
 import numpy as np
 import pytest
 
-from shardwise._compiler.ir import INDEX, Builder, Program, walk
-from shardwise._compiler.passes.verify import InvalidProgram, verify
+from shardwise._compiler.ir import (
+    INDEX,
+    Builder,
+    InvalidProgram,
+    Opcode,
+    Program,
+    verify,
+    walk,
+)
 
 FLOAT = np.dtype(np.float32)
 
@@ -14,16 +21,16 @@ def built():
     b = Builder()
 
     def body(member):
-        row = b.pure("read", [member], FLOAT, 20, 0)
-        step = lambda i, totals: [b.op("add", totals[0], b.load(row, i))]
+        row = b.pure(Opcode.READ, [member], FLOAT, 20, 0)
+        step = lambda i, totals: [b.op(Opcode.ADD, totals[0], b.load(row, i))]
         (total,) = b.loop(20, [b.const(0, FLOAT)], step)
-        sides = (lambda: [b.op("neg", total)], lambda: [total])
-        (size,) = b.branch(b.op("lt", total, 0), *sides)
-        b.effect("write", [member, b.store(row, b.const(0), size)], 0)
+        sides = (lambda: [b.op(Opcode.NEG, total)], lambda: [total])
+        (size,) = b.branch(b.op(Opcode.LT, total, 0), *sides)
+        b.effect(Opcode.WRITE, [member, b.store(row, b.const(0), size)], 0)
 
     b.members(body)
     program = Program(b.root, 1, 1, [])
-    return b, program, {op.name: op for op in walk(program.body)}
+    return b, program, {str(op.code): op for op in walk(program.body)}
 
 
 # For each complaint: an operation, and which operand to replace by what.
@@ -31,13 +38,18 @@ SPOILED = [
     ("an unsafe index", "load", 1, lambda b, ops: b.const(20)),
     ("an unsafe index", "store", 1, lambda b, ops: b.const(-1)),
     ("an unsafe index", "load", 1, lambda b, ops: ops["read"].args[0]),
-    ("a malformed index", "load", 1, lambda b, ops: b.const(0, np.dtype(np.int64))),
-    ("an element of another dtype", "store", 2, lambda b, ops: b.const(0, INDEX)),
-    ("operands of different types", "add", 1, lambda b, ops: b.const(1, INDEX)),
-    ("a carry that changes its type", "for", 0, lambda b, ops: b.const(0, INDEX)),
-    ("a predicate that is no bool", "if", 0, lambda b, ops: b.const(1, INDEX)),
-    ("a value out of its scope", "store", 2, lambda b, ops: ops["add"].results[0]),
-    ("a value out of its scope", "lt", 0, lambda b, ops: ops["if"].results[0]),
+    (
+        "a wrong type for `index`",
+        "load",
+        1,
+        lambda b, ops: b.const(0, np.dtype(np.int64)),
+    ),
+    ("a wrong type for `T`", "store", 2, lambda b, ops: b.const(0, INDEX)),
+    ("a wrong type for `T`", "add", 1, lambda b, ops: b.const(1, INDEX)),
+    ("a block passes other types", "for", 0, lambda b, ops: b.const(0, INDEX)),
+    ("a wrong type for `bool`", "if", 0, lambda b, ops: b.const(1, INDEX)),
+    ("a value out of scope", "store", 2, lambda b, ops: ops["add"].results[0]),
+    ("a value out of scope", "lt", 0, lambda b, ops: ops["if"].results[0]),
 ]
 
 
@@ -56,14 +68,14 @@ def test_a_wrong_operand_is_found(built, complaint, name, position, operand):
 def test_a_lost_carry_is_found(built):
     _, program, ops = built
     ops["for"].blocks[0].results.clear()
-    with pytest.raises(InvalidProgram, match="unequal numbers of carries"):
+    with pytest.raises(InvalidProgram, match="for: a block passes other types"):
         verify(program)
 
 
 def test_branches_of_different_types_are_found(built):
     b, program, ops = built
     ops["if"].blocks[1].results[0] = b.const(0, INDEX)
-    with pytest.raises(InvalidProgram, match="branches of different types"):
+    with pytest.raises(InvalidProgram, match="if: a block passes other types"):
         verify(program)
 
 
