@@ -251,6 +251,30 @@ def test_a_chunk_of_a_run_does_not_show_in_a_result_of_unvmap():
     assert_close(recording_ensemble(member)(X)[0], 2 * X)
 
 
+def test_printing_a_result_of_unvmap_does_not_change_a_run():
+    def member(x):
+        most = eqxi.unvmap_max(x.astype(int))
+        Host().log(most)
+        return x + most + Host().ask(eqxi.unvmap_max(x.astype(int)))
+
+    assert_close(recording_ensemble(member)(X)[0], 3 * X)
+
+
+@LAYOUTS
+def test_no_callback_carries_a_neighbours_value_into_a_member(layout):
+    host = Host()
+
+    def member(x):
+        large = eqxi.unvmap_any(x > 3)
+        host.log(large)
+        step = lambda _, y: y + host.ask(eqxi.unvmap_max(y.astype(int)))
+        return lax.cond(large, jnp.sin, jnp.cos, x), lax.fori_loop(0, 2, step, x)
+
+    expected, heard = alone(member), host.take()
+    assert_close(sw.ensemble(member, **layout)(X), expected)
+    assert host.take() == heard
+
+
 def test_lineax_fails_in_xla_only_for_a_member_that_solves():
     def solve(x):
         operator = lineax.MatrixLinearOperator(x * jnp.eye(2))

@@ -6,7 +6,9 @@ Anything else may run for every row, and be thrown away.
 from jax.extend.core import Jaxpr, JaxprEqn, Var, jaxprs_in_params
 
 from shardwise._compat import weakref_lru_cache
+from shardwise._jaxpr.control import CONTROL_FLOW
 from shardwise._jaxpr.nesting import has_effects, primitives_in, variables
+from shardwise._jaxpr.types import is_inexact
 
 from .guards import is_guard
 from .variation import POOLS
@@ -51,17 +53,47 @@ def skips_a_loop(eqn: JaxprEqn) -> bool:
     return any(map(skips_a_loop, filter(may_hang, inner)))
 
 
+def _only_reports(eqn: JaxprEqn, jaxpr: Jaxpr, read: set[Var]) -> bool:
+    """Whether a callback gives the member nothing to compute with.
+
+    A progress meter's step hands on the number of its bar, to keep the calls in order.
+    """
+    handles = [v.aval for v in variables(eqn.invars) if v in jaxpr.invars]
+    return all(
+        var not in read and not is_inexact(var.aval) and var.aval in handles
+        for var in eqn.outvars
+    )
+
+
+def seen_by_host_alone(jaxpr: Jaxpr) -> set[Var]:
+    """The variables that go to callbacks, and bear on none of the member's values."""
+    seen: set[Var] = set()
+    felt = set(variables(jaxpr.outvars))
+    read: set[Var] = set()
+    for eqn in reversed(jaxpr.eqns):
+        inputs = variables(eqn.invars)
+        if is_callback(eqn):
+            (seen if _only_reports(eqn, jaxpr, read) else felt).update(inputs)
+        elif eqn.primitive.name in CONTROL_FLOW or not felt.isdisjoint(eqn.outvars):
+            felt.update(inputs)
+        elif not seen.isdisjoint(eqn.outvars):
+            seen.update(inputs)
+        read.update(inputs)
+    return seen - felt
+
+
 def callbacks_for_all(jaxpr: Jaxpr) -> list[JaxprEqn]:
     """The callbacks that are written to serve a whole batch, as a progress meter's are.
 
-    They are given a result of `unvmap_*`, or their own is declared `nonbatchable`.
+    They report a result of `unvmap_*`, or their own is declared `nonbatchable`.
     """
+    reported = seen_by_host_alone(jaxpr)
     pooled: set[Var] = set()
     declared: set[Var] = set()
     for eqn in jaxpr.eqns:
         inputs = variables(eqn.invars)
         if eqn.primitive.name in POOLS or (inputs and pooled.issuperset(inputs)):
-            pooled.update(eqn.outvars)
+            pooled.update(reported.intersection(eqn.outvars))
         if eqn.primitive.name == "nonbatchable":
             declared.update(inputs)
     return [

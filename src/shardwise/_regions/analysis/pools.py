@@ -4,7 +4,7 @@ A kernel takes each pool over one member. For XLA we put that meaning in the jax
 so a branch that a pool steers is taken by the members that would take it alone. A
 pool still covers all members where:
 
-- its value goes to the member's results or to a callback;
+- its value goes to the member's results, or to callbacks and nowhere else;
 - it steers a collective, which needs every member;
 - it keeps one of Equinox's loops in step. That spares a select on the loop's buffers
   at each trip, but finished members make false steps, so nothing may notice those.
@@ -30,7 +30,7 @@ from shardwise._jaxpr.nesting import (
 from shardwise._jaxpr.tracing import retrace
 
 from .guards import holds_guard, is_guard
-from .hazards import callbacks_for_all, is_callback, is_pooled_loop
+from .hazards import callbacks_for_all, is_callback, is_pooled_loop, seen_by_host_alone
 from .variation import POOLS, collectives_in
 
 _ALONE: dict[str, Callable[[Array], Array]] = {
@@ -102,15 +102,13 @@ def _pooled(jaxpr: Jaxpr, axis: Hashable, in_step: bool, results: bool) -> set[V
         if name == "cond":
             values.update(variables(eqn.invars[:1]) if _talks(eqn, axis) else ())
             continue
-        if name not in _NESTING and (
-            is_callback(eqn) or values.intersection(eqn.outvars)
-        ):
+        if name not in _NESTING and values.intersection(eqn.outvars):
             values.update(inputs)
         if (in_step and "nonbatchable" in primitives_in(eqn)) or (
             name not in _NESTING and counters.intersection(eqn.outvars)
         ):
             counters.update(filter(_is_counter, inputs))
-    return values | counters
+    return values | counters | seen_by_host_alone(jaxpr)
 
 
 def _is_counter(var: Var) -> bool:
