@@ -14,6 +14,7 @@ import shardwise.random as jr
 
 N = 100_000
 INF = np.inf
+NO_PICK = -(2**31)
 FLOATS = ["float32", "float64", "bfloat16", "float16"]
 INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 
@@ -133,7 +134,7 @@ def test_huge_logits_keep_their_differences(shape):
     draws = np.asarray(jr.categorical(jr.key(9), logits, shape=shape)).T
     for column, chances in zip(draws, [[1, 1, 0], [1, 0, 1], [np.e, 1, 0]]):
         assert_chances(column, chances)
-    assert_array_equal(draws[3], -1)
+    assert_array_equal(draws[3], NO_PICK)
 
 
 def test_many_rare_categories_keep_their_joint_chance():
@@ -186,7 +187,7 @@ def test_order_without_replacement_is_right_among_huge_logits():
     picks = jax.jit(jax.vmap(draw, (0, None)))(jr.split(jr.key(5), 3000), logits)
     assert_chances(picks[:, 0], [0, 1, 0, 0, 1, 0])
     assert_chances(picks[:, 2], [1, 0, 0, 1, 0, 1])
-    assert_array_equal(picks[:, 5], -1)
+    assert_array_equal(picks[:, 5], NO_PICK)
 
 
 def test_too_few_possible_items_raise_or_are_marked_when_traced():
@@ -198,9 +199,30 @@ def test_too_few_possible_items_raise_or_are_marked_when_traced():
     with pytest.raises(ValueError, match="weights of zero or more"):
         jr.choice(key, 3, p=-p)
     two = lambda a, p: jr.choice(key, a, (2,), replace=False, p=p)
-    assert_array_equal(jax.jit(two, static_argnums=0)(3, p), [1, -1])
+    assert_array_equal(jax.jit(two, static_argnums=0)(3, p), [1, NO_PICK])
     assert_array_equal(jax.jit(two)(p + 5, p), [6, np.nan])
-    assert jax.jit(lambda p: jr.choice(key, 3, p=p))(0 * p) == -1
+    assert jax.jit(lambda p: jr.choice(key, 3, p=p))(0 * p) == NO_PICK
+
+
+def test_missing_pick_is_no_valid_index():
+    pick = jr.categorical(jr.key(0), np.full(3, -INF, np.float32))
+    assert np.isnan(jnp.take(jnp.ones(3), pick))
+    assert_array_equal(jnp.zeros(3).at[pick].add(1), 0)
+    with pytest.raises(IndexError):
+        np.ones(3)[pick]
+
+
+@pytest.mark.parametrize("rows", [2, 2000])
+def test_row_with_a_nan_logit_has_no_pick(rows):
+    logits = np.float32([[0, np.nan, 1], [-INF, 0, -INF]] * (rows // 2))
+    expected = [NO_PICK, 1] * (rows // 2)
+    assert_array_equal(jr.categorical(jr.key(0), logits), expected)
+    assert_array_equal(jr.categorical(jr.key(0), logits, replace=False), expected)
+
+
+def test_traced_negative_weight_is_never_chosen_without_replacement():
+    draw = jax.jit(lambda p: jr.choice(jr.key(0), 3, (3,), replace=False, p=p))
+    assert_array_equal(draw(np.float32([-1, 2, 0])), [1, NO_PICK, NO_PICK])
 
 
 ITEMS = np.arange(24.0, dtype=np.float32).reshape(2, 4, 3)

@@ -253,13 +253,13 @@ def _choice(call: Call) -> Array:
     elif replace:
         picks = _weighted.by_inversion(key, _inexact(p), shape)
     else:
-        logits = jnp.log(_inexact(p))
+        logits = jnp.log(jnp.maximum(_inexact(p), 0))
         noise = _noise(call, logits)(Whole(logits.shape), key)
         picks = _weighted.best_few(noise, logits, math.prod(shape)).reshape(shape)
     if items is None:
         return picks
-    # Past the end, `take` gives NaN or an extreme integer.
-    return jnp.take(items, jnp.where(picks < 0, count, picks), axis)
+    # Out of range, `take` gives NaN or an extreme integer.
+    return jnp.take(items, picks, axis)
 
 
 def _choices_options(arguments: dict[str, Any]) -> Set[str]:

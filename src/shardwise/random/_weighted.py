@@ -1,6 +1,7 @@
 """Choosing indices by weight.
 
-An index of weight zero is never chosen. Where no other is left, the result is -1.
+An index of weight zero is never chosen. Where no other is left, or a weight is NaN, the
+result is `_NO_PICK`.
 """
 
 import jax
@@ -12,6 +13,8 @@ from ._elements import Site, Whole
 from ._floats import near_one, unsigned
 from ._spare import spare_bits
 
+# Out of every array's range. Indexing by -1 would quietly give the last item.
+_NO_PICK = -(2**31)
 # Added to a larger logit, a float32 Gumbel variate keeps fewer than 16 bits.
 _LARGE_LOGIT = 2.0**7
 
@@ -37,14 +40,14 @@ def best(noise: Array, logits: Array, axis: int) -> Array:
     top = logits.max(axis, keepdims=True)
     logits = jnp.where(abs(top) > _LARGE_LOGIT, _from_top(logits, top), logits)
     winner = jnp.argmax(noise + logits, axis)
-    return jnp.where(top.squeeze(axis) == -np.inf, -1, winner)
+    return jnp.where(top.squeeze(axis) > -np.inf, winner, _NO_PICK)
 
 
 def best_few(noise: Array, logits: Array, count: int) -> Array:
     """`count` distinct categories of the last axis, in the order of their drawing."""
     scores = noise + logits
     chosen, indices = lax.top_k(scores, count)
-    possible = chosen != -np.inf
+    possible = (chosen != -np.inf) & ~jnp.isnan(logits).any(-1, keepdims=True)
 
     def sort_exactly(_: tuple[Array, Array]) -> tuple[Array, Array]:
         lost = jnp.where(jnp.isinf(logits), noise, noise - (scores - logits))
@@ -57,7 +60,7 @@ def best_few(noise: Array, logits: Array, count: int) -> Array:
     indices = lax.while_loop(lambda state: state[0], sort_exactly, (swamped, indices))[
         1
     ]
-    return jnp.where(possible, indices, -1)
+    return jnp.where(possible, indices, _NO_PICK)
 
 
 # A number of 64 bits, as its high and low uint32.
@@ -105,7 +108,7 @@ def by_inversion(key: Array, weights: Array, shape: tuple[int, ...]) -> Array:
 
     steps = max(size - 1, 1).bit_length() if isinstance(size, int) else 31
     index = lax.fori_loop(0, steps, halve, jnp.zeros_like(target[0], int))
-    return jnp.where((high[-1] > 0) & ~jnp.isnan(weights).any(), index, -1)
+    return jnp.where((high[-1] > 0) & ~jnp.isnan(weights).any(), index, _NO_PICK)
 
 
 def rows_by_inversion(key: Array, logits: Array, shape: tuple[int, ...]) -> Array:
