@@ -86,6 +86,11 @@ def test_multinomial_keeps_a_rare_category_after_a_common_one():
     assert_array_equal(draws[:, 2], 0)
 
 
+def test_negative_weight_of_multinomial_counts_as_zero():
+    draws = jr.multinomial(jr.key(4), 1e12, np.float32([[1, -1, 3]] * 20_000))
+    assert_allclose(draws, [[2.5e11, 0, 7.5e11]] * 20_000, rtol=1e-4)
+
+
 def test_multinomial_integers_add_up_beyond_float32():
     n = 10**9 + 7
     draws = np.asarray(jr.multinomial(jr.key(4), n, np.ones((20_000, 3)), dtype=int))

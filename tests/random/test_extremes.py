@@ -225,6 +225,25 @@ def test_draws_stay_within_their_bounds(dtype):
     assert jr.truncated_normal(jr.key(4), 7.0, 7.0, dtype=dtype) == 7
 
 
+@pytest.mark.parametrize(
+    ("name", "others"),
+    [
+        *((name, ()) for name in ("chisquare", "pareto", "rayleigh", "wald")),
+        ("beta", (2.0,)),
+        ("weibull_min", (2.0,)),
+        ("triangular", (-0.5, 1.0)),
+    ],
+)
+def test_parameter_outside_its_domain_gives_nan(name, others):
+    first = np.float32([0.5, -0.75] if name == "triangular" else [-0.25, 0.5])
+    draws = getattr(jr, name)(jr.key(0), first, *others)
+    assert_array_equal(np.isnan(draws), [True, False])
+
+
+def test_uniform_without_an_upper_bound_is_no_finite_number():
+    assert jr.uniform(jr.key(0), maxval=INF) == INF
+
+
 @functools.cache
 def extreme_generator():
     """A generator whose bits are all its seed's, to reach a uniform's two ends."""

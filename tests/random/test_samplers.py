@@ -126,8 +126,10 @@ def test_options_mean_what_they_do_in_jax(name, arguments):
 
 
 @pytest.mark.parametrize("name", ["gamma", "loggamma"])
-def test_extreme_shapes_give_what_jax_gives(name):
-    check(name, jr.key(6), a=EXTREMES, shape=(9, 9))
+def test_extreme_shapes_give_what_jax_gives_or_nan_if_negative(name):
+    key, arguments = jr.key(6), {"a": EXTREMES, "shape": (9, 9)}
+    expected = jnp.where(EXTREMES < 0, np.nan, jaxs_draws(name, key, **arguments))
+    assert_same_draws(getattr(jr, name)(key, **arguments), expected)
 
 
 def test_invalid_bounds_give_what_jax_gives():

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from ._elements import Site
-from ._floats import nudge
+from ._floats import nan_if_negative, nudge
 
 
 def _halving(low: Array, high: Array) -> Array:
@@ -35,13 +35,14 @@ def triangular(site: Site, key: Array, left: Array, mode: Array, right: Array) -
     roots = (jnp.sqrt(jnp.where(width == 0, 1, x)) for x in (width, side))
     reach = jnp.sqrt(jnp.where(below, u, 1 - u)) * math.prod(roots)
     x = jnp.where(width == 0, b, jnp.where(below, a + reach, b - reach))
-    return nudge(x * (1 / factor), left, right)
+    is_valid = (left <= mode) & (mode <= right)
+    return jnp.where(is_valid, nudge(x * (1 / factor), left, right), np.nan)
 
 
 def wald(site: Site, key: Array, mean: Array) -> Array:
     """By the method of Michael, Schucany and Haas (1976)."""
     # JAX's form of the smaller root cancels for a large mean, and squares a tiny one.
-    usual = ~((mean > 10) | (mean > 0) & (mean < 1e-9))
+    usual = ~((mean > 10) | (mean != 0) & (mean < 1e-9))
     options = {"mean": jnp.where(usual, mean, 1), "dtype": mean.dtype}
     jaxs = site.draw(jax.random.wald, jax.random.clone(key), **options)
     normal_key, uniform_key = jax.random.split(key)
@@ -75,4 +76,5 @@ def mended_gumbel(x: Array) -> Array:
 
 def rayleigh(site: Site, key: Array, scale: Array) -> Array:
     x = site.draw(jax.random.rayleigh, key, scale=1.0, dtype=scale.dtype)
+    scale = nan_if_negative(scale)
     return scale * jnp.minimum(x, math.sqrt(-2 * _log_first_step(x.dtype)))

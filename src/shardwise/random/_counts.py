@@ -241,7 +241,7 @@ def shares(p: Array) -> tuple[Array, Array]:
 
     Taking the second from one would lose a rare category that follows a common one.
     """
-    p = near_one(p)
+    p = near_one(jnp.maximum(p, 0))  # A remainder, 1 - sum, may round below zero.
     onward = lax.cumsum(p, p.ndim - 1, reverse=True)
     later = jnp.concatenate([onward[..., 1:], jnp.zeros_like(p[..., :1])], -1)
     divisor = jnp.where(onward == 0, 1, onward)

@@ -17,6 +17,11 @@ def unsigned(dtype: DTypeLike) -> np.dtype:
     return np.dtype(f"uint{8 * np.dtype(dtype).itemsize}")
 
 
+def nan_if_negative(x: Array) -> Array:
+    """A parameter for which a formula would otherwise give plausible numbers."""
+    return jnp.where(x < 0, np.nan, x)
+
+
 @jax.custom_jvp
 def nudge(x: Array, least: Array, most: Array) -> Array:
     """Clip what rounding has put out of bounds, but keep its derivative."""

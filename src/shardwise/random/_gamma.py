@@ -49,7 +49,8 @@ def _parts(key: jax.Array, a: jax.Array) -> tuple[jax.Array, jax.Array, jax.Arra
     Returns the mode, its factor, and the key of that uniform.
     """
     key, boost_key = jax.random.split(key)
-    mode = jnp.where(a >= 1, a, a + 1) - 1 / 3
+    # A shape between -2/3 and zero would pass for a valid one once it is raised.
+    mode = jnp.where(a >= 1, a, jnp.where(a < 0, np.nan, a + 1)) - 1 / 3
     return mode, _cube(key, mode), boost_key
 
 

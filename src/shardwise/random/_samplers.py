@@ -26,7 +26,7 @@ from ._elements import (
     element_of,
     has_positions,
 )
-from ._floats import nudge
+from ._floats import nan_if_negative, nudge
 from ._keys import is_rbg
 
 # For fewer values than this, compiling a kernel for a sampler with no loop never pays.
@@ -102,6 +102,7 @@ def _uniform(call: Call) -> Array:
     )
     least = lax.stop_gradient(low)
     most = jnp.maximum(_beside(high, -np.inf, call), least)
+    most = jnp.where(high == np.inf, np.inf, most)
     return _evaluate(_continuous.uniform, call.key, shape, low, high, least, most)
 
 
@@ -124,7 +125,13 @@ def _truncated_normal(call: Call) -> Array:
 
 def _weibull_min(call: Call) -> Array:
     # JAX shares one uniform among all the parameters that `shape` does not cover.
-    return call.jax_sampler(shape=call.result.shape)(*call.operands)
+    x = call.jax_sampler(shape=call.result.shape)(*call.operands)
+    is_invalid = (call.arrays["scale"] < 0) | (call.arrays["concentration"] < 0)
+    return jnp.where(is_invalid, np.nan, x)
+
+
+def _pareto(call: Call) -> Array:
+    return call.jax_sampler()(call.key, nan_if_negative(*call.floats("b")))
 
 
 def _rademacher(call: Call) -> Array:
@@ -401,6 +408,7 @@ triangular = sampler(
 wald = sampler(jax.random.wald, _by_xla(_continuous.wald, "mean"), _EQUAL)
 rayleigh = sampler(jax.random.rayleigh, _by_xla(_continuous.rayleigh, "scale"), _EQUAL)
 weibull_min = sampler(jax.random.weibull_min, _weibull_min, _EQUAL)
+pareto = sampler(jax.random.pareto, _pareto, _EQUAL)
 gumbel = sampler(
     jax.random.gumbel, lambda call: _continuous.mended_gumbel(call.by_jax()), _EQUAL
 )
@@ -412,7 +420,6 @@ logistic = sampler(
 cauchy = sampler(jax.random.cauchy, Call.by_jax, _EQUAL)
 laplace = sampler(jax.random.laplace, Call.by_jax, _EQUAL)
 lognormal = sampler(jax.random.lognormal, Call.by_jax, _EQUAL)
-pareto = sampler(jax.random.pareto, Call.by_jax, _EQUAL)
 maxwell = sampler(jax.random.maxwell, Call.by_jax, _EQUAL)
 double_sided_maxwell = sampler(jax.random.double_sided_maxwell, Call.by_jax, _EQUAL)
 multivariate_normal = sampler(jax.random.multivariate_normal, Call.by_jax, _EQUAL)
