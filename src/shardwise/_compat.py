@@ -25,6 +25,7 @@ from jax._src import (
     checkify,
     config,
     core,
+    hijax,
     sharding_impls,
     source_info_util,
     traceback_util,
@@ -54,6 +55,7 @@ from jax.ref import AbstractRef
 __all__ = ["ClosedJaxpr", "ad", "apply_primitive", "batching", "pe", "prefix_errors"]
 
 Infer: Any = shard_map_lib.Infer
+CustomVJPTraced = hijax.CustomVJPTraced
 JaxprEqnContext = core.JaxprEqnContext
 NamedAxisEffect = core.NamedAxisEffect
 ShardingTypeError = core.ShardingTypeError
