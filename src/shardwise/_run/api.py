@@ -3,11 +3,15 @@
 import itertools
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Literal
 
+import jax
+import numpy as np
 from jax.sharding import Mesh
+
+from shardwise._jaxpr.types import PyTree
 
 from . import arguments, extras
 from .drive.chunks import Chunker
@@ -19,23 +23,27 @@ from .results.result import Result
 from .serialise.files import as_path
 from .team import Team
 from .tracing.inputs import Inputs
-from .tracing.job import Job, Key, neutral_context
+from .tracing.job import Job, MemberFunction, Validity, neutral_context
+from .tracing.key import RunKey
+
+if TYPE_CHECKING:
+    from .store import Store
 
 _FAILURES_NAMED = 5
 
 
 def run(
-    member: Callable[..., Any],
+    member: MemberFunction,
     n: int,
     *,
-    key: Any = None,
-    inputs: Any = None,
+    key: jax.Array | np.ndarray | None = None,
+    inputs: PyTree = None,
     keep: bool = True,
     store: str | os.PathLike[str] | None = None,
     chunk: int | None = None,
     mesh: Mesh | None = None,
     backend: Literal["auto", "lanes", "xla"] = "auto",
-    valid: Callable[[Any], Any] | None = None,
+    valid: Validity | None = None,
     on_error: Literal["raise", "record"] = "raise",
     force: bool = False,
     progress: bool = True,
@@ -72,7 +80,7 @@ def run(
     arguments.check(member, key, inputs, mesh, valid, on_error)
     path = None if store is None else _store_path(store)
     with neutral_context():
-        seed = None if key is None else Key.of(key)
+        seed = None if key is None else RunKey.of(key)
         job = Job(member, seed, Inputs(inputs, n), valid)
         devices = [] if mesh is None else mesh.devices.ravel()
         with Team(devices).together():
@@ -81,8 +89,8 @@ def run(
             require_room(job.inputs.leaves, job.leaves, n, here, in_memory)
         engine = Engine(member, job, mesh, backend)
         if not engine.team.alone:
-            options = {"n": n, "chunk": chunk, "store": path is None}
-            _require_same_call(engine, job, options | {"on_error": on_error}, force)
+            options = dict(n=n, chunk=chunk, store=path is None, on_error=on_error)
+            _require_same_call(engine, job, options, force)
         chunker = Chunker(job, engine, chunk, record=on_error == "record")
         driver = Driver(job, engine, chunker, n, progress)
         if path is None:
@@ -128,12 +136,13 @@ def open_run(store: str | os.PathLike[str]) -> Result:
 
 
 def _require_same_call(
-    engine: Engine, job: Job, options: dict[str, Any], force: bool
+    engine: Engine, job: Job, options: Mapping[str, object], force: bool
 ) -> None:
     """Otherwise the processes would hang, or each contribute to a different run."""
     # A digest may gather an array, so all must take it, even if it is not compared.
-    functions = {"member": job.digest, "valid": job.valid_digest}
-    call = options | {
+    functions = {name: job.digest(name) for name in ("member", "valid")}
+    call = {
+        **options,
         "key": job.key and (job.key.leaf, job.key.data.tolist()),
         "inputs": job.inputs.leaves,
         **{name: force or digest for name, digest in functions.items()},
@@ -141,12 +150,12 @@ def _require_same_call(
     engine.team.require_same({name: [repr(x).encode()] for name, x in call.items()})
 
 
-def _store_path(store: Any) -> Path:
+def _store_path(store: object) -> Path:
     extras.require("zarr", "filelock", "google_crc32c", purpose="A store")
     return as_path(store, "store")
 
 
-def _open(path: Path):
+def _open(path: Path) -> "Store":
     from .store import Store
 
     return Store.open(path)
@@ -180,4 +189,5 @@ def _warn_of_failures(record: Record) -> None:
 
 
 def _warn(message: str) -> None:
+    # Past this function, its caller and `run`, to the user's line.
     warnings.warn(message, RuntimeWarning, stacklevel=4)

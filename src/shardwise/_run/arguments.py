@@ -1,7 +1,7 @@
 """Checks on the plain arguments of `run`."""
 
 import operator
-from typing import Any
+from typing import SupportsIndex
 
 from jax.sharding import Mesh
 
@@ -11,14 +11,14 @@ from shardwise._ensemble import Ensemble
 MOST_MEMBERS = 2**32
 
 
-def _integer(name: str, value: Any) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
+def _integer(name: str, value: object) -> int:
+    if isinstance(value, bool) or not isinstance(value, SupportsIndex):
         hint = " Write 10**6, not 1e6." if isinstance(value, float) else ""
         raise TypeError(f"`{name}` must be an integer, but got {value!r}.{hint}")
     return operator.index(value)
 
 
-def member_count(n: Any) -> int:
+def member_count(n: object) -> int:
     n = _integer("n", n)
     if not 0 <= n <= MOST_MEMBERS:
         hint = " Split the work into runs with different keys." if n > 0 else ""
@@ -26,7 +26,7 @@ def member_count(n: Any) -> int:
     return n
 
 
-def chunk_size(chunk: Any) -> int | None:
+def chunk_size(chunk: int | None) -> int | None:
     if chunk is not None and (chunk := _integer("chunk", chunk)) < 1:
         raise ValueError(
             f"`chunk` must be at least 1, but got {chunk}. Leave it out to have it "
@@ -36,7 +36,12 @@ def chunk_size(chunk: Any) -> int | None:
 
 
 def check(
-    member: Any, key: Any, inputs: Any, mesh: Any, valid: Any, on_error: Any
+    member: object,
+    key: object,
+    inputs: object,
+    mesh: object,
+    valid: object,
+    on_error: object,
 ) -> None:
     if not callable(member):
         raise TypeError(

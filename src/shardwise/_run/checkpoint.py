@@ -2,13 +2,16 @@
 
 import os
 import stat
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax.core import Tracer
-from jax.sharding import NamedSharding
+from jax.sharding import Mesh, NamedSharding
+
+from shardwise._jaxpr.types import PyTree
 
 from .results.lazy import LazyRows
 from .serialise import archive, files, statics, structure
@@ -28,7 +31,7 @@ _PYTHON_TYPES = (bool, int, float, complex, str)
 _PLAIN_ARRAYS = (np.ndarray, np.memmap, np.ma.MaskedArray, LazyRows)
 
 
-def save(path: str | os.PathLike[str], tree: Any) -> None:
+def save(path: str | os.PathLike[str], tree: PyTree) -> None:
     """Write a pytree of arrays, typed keys and Python scalars to one file.
 
     The file is replaced atomically: a crash leaves the old one or the new one. If an
@@ -41,7 +44,7 @@ def save(path: str | os.PathLike[str], tree: Any) -> None:
     target = files.as_path(path, "path")
     layout = structure.describe(tree)
     leaves = jax.tree.leaves(tree)
-    entries = [_entry(x, at) for x, at in zip(leaves, structure.paths(layout))]
+    entries = [_entry(x, at) for x, at in zip(leaves, structure.labels("tree", layout))]
     arrays = {
         str(i): _storable(to_host(x))
         for i, x in enumerate(leaves)
@@ -55,6 +58,7 @@ def save(path: str | os.PathLike[str], tree: Any) -> None:
     remedy = "Whatever was there is unchanged."
     with team.together(), files.explaining_failure(target, remedy):
         if team.leads:
+            # A rename would replace a pipe or a device, not write to it.
             if (old := files.status(target)) and not stat.S_ISREG(old.st_mode):
                 raise OSError("it is not a regular file")
             target.parent.mkdir(parents=True, exist_ok=True)
@@ -65,7 +69,9 @@ def save(path: str | os.PathLike[str], tree: Any) -> None:
                 archive.write(file, header, arrays)
 
 
-def load(path: str | os.PathLike[str], *, like: Any = None, force: bool = False) -> Any:
+def load(
+    path: str | os.PathLike[str], *, like: PyTree = None, force: bool = False
+) -> PyTree:
     """Read a pytree that `save` wrote.
 
     Args:
@@ -80,9 +86,9 @@ def load(path: str | os.PathLike[str], *, like: Any = None, force: bool = False)
     """
     source = files.as_path(path, "path")
     header, arrays = _read(source)
-    saved = [(entry, arrays.get(str(i))) for i, entry in enumerate(header["leaves"])]
+    saved = [_saved(x, arrays.get(str(i))) for i, x in enumerate(header["leaves"])]
     if like is None:
-        return structure.rebuild(header["tree"], (_restore(*leaf) for leaf in saved))
+        return structure.rebuild(header["tree"], map(_restore, saved))
 
     by_path = dict(zip(structure.paths(header["tree"]), saved))
     wanted = structure.paths(structure.describe(like))
@@ -95,7 +101,7 @@ def load(path: str | os.PathLike[str], *, like: Any = None, force: bool = False)
         )
     models, treedef = jax.tree.flatten(like)
     tree = treedef.unflatten(
-        _restore_like(*by_path[at], model, structure.show("like", at))
+        _restore_like(by_path[at], model, structure.show("like", at))
         for at, model in zip(wanted, models)
     )
     if not force:
@@ -115,8 +121,7 @@ def _require_same_statics(saved: dict[str, dict[str, str]], tree: object) -> Non
                 )
 
 
-def _entry(x: Any, path: structure.Path) -> dict[str, Any]:
-    where = structure.show("tree", path)
+def _entry(x: PyTree, where: str) -> dict[str, object]:
     if isinstance(x, Tracer):
         raise TypeError(f"`{where}` is being traced. Call `save` outside jit and vmap.")
     if type(x) in _PYTHON_TYPES:
@@ -151,7 +156,7 @@ def _storable(data: np.ndarray) -> np.ndarray:
     return data if native else data.view(f"u{data.dtype.itemsize}")
 
 
-def _read(source: Path) -> tuple[Any, dict[str, np.ndarray]]:
+def _read(source: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     problem = f"{source} is damaged, or was not written by `save`."
     if source.is_dir():
         raise ValueError(
@@ -172,59 +177,71 @@ def _read(source: Path) -> tuple[Any, dict[str, np.ndarray]]:
     return header, arrays
 
 
-def _data(leaf: LeafType, stored: np.ndarray) -> np.ndarray:
-    native = widened(leaf.dtype) == leaf.dtype
-    return stored.astype(leaf.dtype, copy=False) if native else stored.view(leaf.dtype)
+class _SavedArray(NamedTuple):
+    """An array as it was read. For keys, `data` is their words."""
+
+    leaf: LeafType
+    data: np.ndarray
+    was_jaxs: bool
+    weak: bool
+
+    @property
+    def fits_jax(self) -> bool:
+        """With x64 off, JAX would round 64-bit values without a word."""
+        return jax.dtypes.canonicalize_dtype(self.leaf.dtype) == self.leaf.dtype
+
+    def typed(self, placed: jax.Array) -> jax.Array:
+        """Keys are typed again, and a weak type promotes as it did before."""
+        if not self.weak:
+            return self.leaf.wrap(placed)
+        # No public function makes an array weakly typed.
+        return jax.lax.convert_element_type_p.bind(
+            placed, new_dtype=placed.dtype, weak_type=True, sharding=None
+        )
 
 
-def _fits_jax(leaf: LeafType) -> bool:
-    return jax.dtypes.canonicalize_dtype(leaf.dtype) == leaf.dtype
-
-
-def _restore(entry: dict[str, Any], stored: Any) -> Any:
-    if entry["kind"] == "python":
+def _saved(entry: Mapping[str, Any], stored: np.ndarray | None) -> object:
+    """A Python scalar, which is in the header itself, or a `_SavedArray`."""
+    if stored is None:
         value = entry["value"]
         return complex(*value) if isinstance(value, list) else value
     leaf = LeafType.from_json(entry)
-    data = _data(leaf, stored)
-    # With x64 off, JAX would round 64-bit values without a word.
-    if entry["kind"] == "numpy" or not _fits_jax(leaf):
-        return data
-    return _as_saved(entry, jax.device_put(data))
+    native = widened(leaf.dtype) == leaf.dtype
+    data = stored.astype(leaf.dtype, copy=False) if native else stored.view(leaf.dtype)
+    return _SavedArray(leaf, data, entry["kind"] == "jax", entry.get("weak", False))
 
 
-def _as_saved(entry: dict[str, Any], data: jax.Array) -> jax.Array:
-    """Keys are typed again, and a weak type promotes as it did before."""
-    if entry.get("weak"):
-        return jax.lax.convert_element_type_p.bind(
-            data, new_dtype=data.dtype, weak_type=True, sharding=None
-        )
-    return LeafType.from_json(entry).wrap(data)
+def _restore(saved: object) -> object:
+    if not isinstance(saved, _SavedArray):
+        return saved
+    if saved.was_jaxs and saved.fits_jax:
+        return saved.typed(jax.device_put(saved.data))
+    return saved.data
 
 
-def _restore_like(entry: dict[str, Any], stored: Any, model: Any, where: str) -> Any:
-    if entry["kind"] == "python" or not hasattr(model, "dtype"):
-        shape, expected = tuple(entry.get("shape", ())), getattr(model, "shape", ())
+def _restore_like(saved: object, model: PyTree, where: str) -> object:
+    if not (isinstance(saved, _SavedArray) and hasattr(model, "dtype")):
+        # A counter may be a Python number on one side, and an array on the other.
+        shape = saved.leaf.shape if isinstance(saved, _SavedArray) else ()
+        expected = getattr(model, "shape", ())
         _require(shape == expected, where, f"shape {expected}", f"shape {shape}")
-        return _restore(entry, stored)
-    leaf, expected = LeafType.from_json(entry), LeafType.of(model)
+        return _restore(saved)
+    leaf, data, expected = saved.leaf, saved.data, LeafType.of(model)
     _require(leaf == expected, where, f"type {expected}", f"type {leaf}")
     if isinstance(model, np.ndarray | np.generic):
-        return _data(leaf, stored)
-    if not _fits_jax(leaf):
+        return data
+    if not saved.fits_jax:
         raise ValueError(
             f"`{where}` asks for a JAX array of {leaf.dtype}, but 64-bit types are "
             'off. Call jax.config.update("jax_enable_x64", True) first.'
         )
-    data, sharding = _data(leaf, stored), getattr(model, "sharding", None)
+    sharding = getattr(model, "sharding", None)
     if sharding is None or not getattr(model, "committed", True):
-        return _as_saved(entry, jax.device_put(data))
-    if isinstance(sharding, NamedSharding) and not isinstance(
-        sharding.mesh, jax.sharding.Mesh
-    ):
+        return saved.typed(jax.device_put(data))
+    if isinstance(sharding, NamedSharding) and not isinstance(sharding.mesh, Mesh):
         # jax.eval_shape names only the axes; the devices are the current mesh's.
-        return _as_saved(entry, jax.device_put(data, sharding.spec))
-    return _as_saved(entry, place(data, sharding))
+        return saved.typed(jax.device_put(data, sharding.spec))
+    return saved.typed(place(data, sharding))
 
 
 def _require(matches: bool, where: str, expected: str, found: str) -> None:

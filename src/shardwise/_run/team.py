@@ -4,14 +4,19 @@ import contextlib
 import functools
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+# The types that an error keeps on other processes. Any other becomes the first.
+_SHARED_ERRORS = (RuntimeError, ValueError, TypeError, OSError, MemoryError)
+_MESSAGE_BYTES = 1023
 
-def _identity(x: Any) -> Any:
+
+# One function for every gather, so that JAX's cache finds its compilation.
+def _identity(x: jax.Array) -> jax.Array:
     return x
 
 
@@ -23,8 +28,8 @@ def place(array: np.ndarray, sharding: jax.sharding.Sharding) -> jax.Array:
 def gather(array: jax.Array) -> np.ndarray:
     """The whole of an array, which all the processes that hold it must ask for."""
     if not (array.is_fully_addressable or array.is_fully_replicated):
-        mesh = getattr(array.sharding, "mesh", None)
-        whole = NamedSharding(mesh, PartitionSpec())  # pyright: ignore
+        mesh = cast(NamedSharding, array.sharding).mesh
+        whole = NamedSharding(mesh, PartitionSpec())
         with jax.set_mesh(None):
             array = jax.jit(_identity, out_shardings=whole)(array)
     return np.asarray(array)
@@ -59,7 +64,9 @@ class Team:
         words = self.exchange(mine.view(np.uint32).tolist())[0] if count else mine
         return np.ascontiguousarray(words).view(np.int64).tolist()
 
-    def require_same(self, arguments: Mapping[str, Iterable[Any]]) -> None:
+    def require_same(
+        self, arguments: Mapping[str, Iterable[bytes | memoryview]]
+    ) -> None:
         """Raise on all processes unless each argument has the same buffers on all."""
         if self.alone:
             return
@@ -97,13 +104,10 @@ class Team:
         kinds = (isinstance(error, kind) for kind in _SHARED_ERRORS)
         kind = next((i for i, matches in enumerate(kinds) if matches), 0)
         text = b"" if error is None else (str(error) or repr(error)).encode()
+        # A collective needs the same size from every process.
         text = text[:_MESSAGE_BYTES].ljust(_MESSAGE_BYTES, b"\0")
         for device, row in zip(self._delegates, self.exchange([kind, *text])):
             if message := bytes(row[1:].tolist()).rstrip(b"\0"):
                 where = f"On process {device.process_index}: "
                 return _SHARED_ERRORS[row[0]](where + message.decode(errors="ignore"))
         return None
-
-
-_SHARED_ERRORS = (RuntimeError, ValueError, TypeError, OSError, MemoryError)
-_MESSAGE_BYTES = 1023

@@ -176,7 +176,7 @@ def test_a_setting_that_changes_draws_counts():
 
 SOLVERS = """
 import jax, jax.random as jr, optimistix, shardwise as sw
-from shardwise._run.digest import identify
+from shardwise._run.tracing.digest import identify
 
 def member(rate):
     newton = optimistix.Newton(1e-3, 1e-3)

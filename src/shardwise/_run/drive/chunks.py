@@ -2,11 +2,11 @@
 
 import time
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import jax
 import numpy as np
 
+from shardwise._jaxpr.types import PyTree
 from shardwise._machine import available_cores, available_memory
 from shardwise._regions import MemberError
 
@@ -18,6 +18,8 @@ from .sizing import QUICK_SECONDS, Sizer
 
 # The most members that one core runs side by side.
 _LANES = 32
+# A chunk that failed is retried in parts whose size is a power of this, since each
+# size costs a compilation.
 _RETRY_PARTS = 16
 
 
@@ -28,7 +30,7 @@ def join(chunks: Sequence[Chunk]) -> Chunk:
     return Chunk(chunks[0].start, *_concatenate([chunk[1:] for chunk in chunks]))
 
 
-def _concatenate(trees: Sequence[Any]) -> Any:
+def _concatenate(trees: Sequence[PyTree]) -> PyTree:
     return jax.tree.map(lambda *rows: np.concatenate(rows), *trees)
 
 
@@ -75,6 +77,7 @@ class Chunker:
             sizer.update(seconds, len(members), code.by_size, code.compile_seconds)
             sizer.size = self._agreed(sizer.size)
 
+            # Recording has a fixed cost, so quick chunks are handed over together.
             held_seconds += seconds
             has_room = members.start - held[0].start + sizer.size <= sizer.most
             if not (
@@ -91,7 +94,9 @@ class Chunker:
         with self._engine.team.together():
             inputs = self._job.inputs.read(members.start, members.stop)
         if inputs:
-            self._engine.team.require_same({"inputs": map(as_bytes, inputs)})
+            self._engine.team.require_same(
+                {"inputs": (as_bytes(x).data for x in inputs)}
+            )
         try:
             outputs, valid, raised = self._attempt(members, inputs, size)
         finally:
@@ -109,7 +114,7 @@ class Chunker:
             if not engine.team.alone:
                 raise
             batch = self._isolate(members, inputs)
-            if not batch.raised.any():
+            if not batch.raised.any():  # No member fails alone, so none is to blame.
                 raise
         if batch.raised.any() and not self._record:
             at = int(batch.raised.argmax())

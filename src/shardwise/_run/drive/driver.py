@@ -88,10 +88,12 @@ def _overlap(
     with deferred_interrupt() as interrupt, ThreadPoolExecutor(1, "shardwise") as pool:
 
         def stop_requested() -> bool:
+            # All must stop at the same chunk, whichever process had the signal.
             return bool(team.exchange([interrupt.is_set()]).any())
 
         pending = pool.submit(lambda: None)
         for chunk in chunks:
+            # Waiting here keeps at most two chunks in memory, however slow the disk.
             with team.together():
                 pending.result()
             pending = pool.submit(record, chunk)

@@ -2,23 +2,28 @@
 
 import contextlib
 import dataclasses
+import functools
 import time
 import weakref
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Literal, NamedTuple, TypeAlias
 
 import jax
 import numpy as np
 from jax.errors import JaxRuntimeError
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.typing import DTypeLike
 
 from shardwise import _compiler, _ensemble
+from shardwise._jaxpr.types import PyTree
 from shardwise._regions import MemberError
 
-from ..serialise.leaves import LeafType, to_host
+from ..serialise.leaves import LeafType, Shaped, to_host
 from ..team import Team, place
-from ..tracing.job import Job
+from ..tracing.job import Job, MemberFunction
 
+Backend: TypeAlias = Literal["auto", "lanes", "xla"]
+# The indices, the rows of inputs, and what all members share.
 _IN_AXES = (0, 0, None)
 
 
@@ -38,28 +43,31 @@ class Batch(NamedTuple):
 class Code:
     """What compiling a job has given. It serves any key and any inputs."""
 
-    many: Any
-    one: Any
+    many: jax.stages.Wrapped
+    one: MemberFunction
     report: _ensemble.Report
-    by_size: dict[int, Any] = dataclasses.field(default_factory=dict)
+    by_size: dict[int, jax.stages.Compiled] = dataclasses.field(default_factory=dict)
     compile_seconds: float = 0.0
 
 
 # Each member's latest code, so that calling `run` again compiles nothing.
-_CODE: weakref.WeakKeyDictionary[Any, tuple[Any, Code]] = weakref.WeakKeyDictionary()
+_CODE: weakref.WeakKeyDictionary[MemberFunction, tuple[object, Code]]
+_CODE = weakref.WeakKeyDictionary()
 
 
 class Engine:
     """Runs any members of a job that was traced from `member`."""
 
-    def __init__(self, member: Any, job: Job, mesh: Mesh | None, backend: Any):
+    def __init__(
+        self, member: MemberFunction, job: Job, mesh: Mesh | None, backend: Backend
+    ):
         devices = () if mesh is None else mesh.devices.ravel()
         self.team = Team(devices)
         self.devices = len(devices) or 1
         # Members are split over all devices, whatever the mesh's axes and their types.
         self._mesh = None if mesh is None else Mesh(devices, ("member",))
         self._job = job
-        self._shared = jax.tree.map(self._replicate, job.shared)
+        self._shared = jax.tree.map(lambda x: _copy(x, self._sharding()), job.shared)
         self.code = self._find_code(member, backend)
 
     @property
@@ -82,8 +90,8 @@ class Engine:
         if len(members) < size:
             # Spare slots repeat real members, which are sure to be sound to run.
             mapped = jax.tree.map(lambda x: np.resize(x, (size, *x.shape[1:])), mapped)
-        if self._mesh is not None:
-            mapped = jax.tree.map(lambda x: place(x, self._row_sharding(size)), mapped)
+        if (sharding := self._row_sharding(size)) is not None:
+            mapped = jax.tree.map(lambda x: place(x, sharding), mapped)
         # Only a call through jit can look for the operation that made a NaN.
         debugging = jax.debug_nans.value or jax.debug_infs.value
         execute = self.code.many if debugging else self._executable(size)
@@ -93,15 +101,15 @@ class Engine:
         )
         return Batch(outputs, valid, raised)
 
-    def replay(self, index: int) -> list[Any]:
+    def replay(self, index: int) -> list[np.ndarray | jax.Array]:
         """One member's outputs, on this process alone. It raises if the member does."""
         with self._job.settings():
             self._job.journal.clear()
             return self.alone(index, self._job.inputs.recall(index))
 
-    def alone(self, index: int, row: list[np.ndarray]) -> list[Any]:
+    def alone(self, index: int, row: list[np.ndarray]) -> list[np.ndarray | jax.Array]:
         """The same, given the member's inputs."""
-        shared = jax.tree.map(_local_copy, self._shared)
+        shared = jax.tree.map(_copy, self._shared)
         indices = _indices(range(index, index + 1))
         try:
             outputs, _ = self._finish(self.code.one, indices, row, shared)
@@ -114,7 +122,7 @@ class Engine:
         leaves = self._job.leaves
         return [x.wrap(np.array(rows)[0]) for x, rows in zip(leaves, outputs)]
 
-    def _finish(self, execute: Callable[..., Any], *arguments: object) -> Any:
+    def _finish(self, execute: MemberFunction, *arguments: PyTree) -> PyTree:
         journal = self._job.journal
         journal.begin()
         try:
@@ -126,20 +134,21 @@ class Engine:
             if not isinstance(cause, Exception):
                 raise cause from None
             # A callback inside a rule or an inner ensemble is not in the journal.
+            # JAX gives its error no type of its own, so only the status of XLA's, if
+            # there is one, tells it from a lack of memory.
             code = getattr(error, "error_code_string", None)
             is_members = self._job.may_raise and code != "RESOURCE_EXHAUSTED"
             if not (journal.error or is_members):
                 raise
             raise CallbackError(f"{type(cause).__name__}: {cause}") from cause
 
-    def _find_code(self, member: Any, backend: Any) -> Code:
+    def _find_code(self, member: MemberFunction, backend: Backend) -> Code:
         job = self._job
         # Compiled code would keep the callbacks and rules of the trace that made it.
         if job.calls_python:
             return self._compile(backend)
         signature = (
-            job.digest,
-            job.valid_digest,
+            job.identities,
             job.key and job.key.leaf,
             self._mesh,
             backend,
@@ -156,7 +165,7 @@ class Engine:
             _CODE[member] = signature, code
         return code
 
-    def _compile(self, backend: Any) -> Code:
+    def _compile(self, backend: Backend) -> Code:
         f = self._job.function
         one = _ensemble.ensemble(f, _IN_AXES, backend=backend)
         many = _ensemble.recording_ensemble(
@@ -164,10 +173,11 @@ class Engine:
         )
         report = many.explain(*self._arguments(self.devices))
         # Every process keeps the statistics, so every process needs every row.
-        whole = {} if self.team.alone else {"out_shardings": self._sharding()}
-        return Code(jax.jit(lambda *args: many(*args), **whole), one, report)
+        jit = functools.partial(jax.jit, out_shardings=self._sharding())
+        jit = jax.jit if self.team.alone else jit
+        return Code(jit(lambda *args: many(*args)), one, report)
 
-    def _executable(self, size: int) -> Any:
+    def _executable(self, size: int) -> jax.stages.Compiled:
         code = self.code
         if size not in code.by_size:
             start = time.perf_counter()
@@ -175,20 +185,16 @@ class Engine:
             code.compile_seconds = time.perf_counter() - start
         return code.by_size[size]
 
-    def _sharding(self, *axes: str) -> Any:
-        return self._mesh and NamedSharding(self._mesh, PartitionSpec(*axes))
+    def _sharding(self, *axes: str) -> NamedSharding | None:
+        mesh = self._mesh
+        return None if mesh is None else NamedSharding(mesh, PartitionSpec(*axes))
 
-    def _row_sharding(self, size: int) -> Any:
+    def _row_sharding(self, size: int) -> NamedSharding | None:
         """Rows that do not divide among the devices are for `ensemble` to split."""
         return self._sharding() if size % self.devices else self._sharding("member")
 
-    def _replicate(self, x: Any) -> jax.Array:
-        if self._mesh is None:
-            return _local_copy(x)
-        return LeafType.of(x).wrap(place(to_host(x).copy(), self._sharding()))
-
-    def _arguments(self, size: int) -> tuple[Any, ...]:
-        def mapped(shape: tuple[int, ...], dtype: Any) -> jax.ShapeDtypeStruct:
+    def _arguments(self, size: int) -> tuple[PyTree, ...]:
+        def mapped(shape: tuple[int, ...], dtype: DTypeLike) -> jax.ShapeDtypeStruct:
             sharding = self._row_sharding(size)
             return jax.ShapeDtypeStruct((size, *shape), dtype, sharding=sharding)
 
@@ -200,6 +206,9 @@ def _indices(members: range) -> np.ndarray:
     return np.arange(members.start, members.stop, dtype=np.uint32)
 
 
-def _local_copy(x: Any) -> jax.Array:
-    """On the default device, wherever it was, and safe from later changes to `x`."""
-    return LeafType.of(x).wrap(jax.device_put(to_host(x).copy()))
+def _copy(x: Shaped, sharding: NamedSharding | None = None) -> jax.Array:
+    """On `sharding` or the default device, and safe from later changes to `x`."""
+    # On the CPU, JAX may use a NumPy array's own memory.
+    data = to_host(x).copy()
+    placed = jax.device_put(data) if sharding is None else place(data, sharding)
+    return LeafType.of(x).wrap(placed)

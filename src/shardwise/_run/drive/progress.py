@@ -40,6 +40,7 @@ def progress_bar(
 
 
 def _in_notebook() -> bool:
+    # Importing IPython is slow, and a notebook has done so already.
     shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
     return hasattr(shell, "kernel")
 
@@ -66,6 +67,7 @@ def deferred_interrupt() -> Iterator[threading.Event]:
     requested = threading.Event()
     default = signal.default_int_handler
     is_main = threading.current_thread() is threading.main_thread()
+    # Only the main thread may set a handler, and one that the user set stays.
     if not is_main or signal.getsignal(signal.SIGINT) is not default:
         yield requested
         return

@@ -1,7 +1,6 @@
 """A run as an xarray dataset. Importing this module needs the `store` extra."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import xarray
@@ -11,6 +10,7 @@ from xarray.core import indexing
 from ..serialise import names
 from ..serialise.leaves import LeafType, to_host, widened
 from .lazy import LazyRows
+from .records import Rows
 from .statistics import Summary
 
 
@@ -22,16 +22,16 @@ class _Stored(BackendArray):
         self.shape = (len(rows), *leaf.data_shape)
         self.dtype = widened(leaf.dtype)
 
-    def __getitem__(self, key: Any) -> Any:
+    def __getitem__(self, key: indexing.ExplicitIndexer) -> np.ndarray:
         return indexing.explicit_indexing_adapter(
             key, self.shape, indexing.IndexingSupport.BASIC, self._read
         )
 
-    def _read(self, index: tuple[Any, ...]) -> np.ndarray:
+    def _read(self, index: tuple[object, ...]) -> np.ndarray:
         return np.asarray(self._rows.data(index), self.dtype)
 
 
-def _variable(dimensions: list[str], leaf: LeafType, rows: Any) -> xarray.Variable:
+def _variable(dimensions: list[str], leaf: LeafType, rows: Rows) -> xarray.Variable:
     if isinstance(rows, LazyRows):
         data = indexing.LazilyIndexedArray(_Stored(rows, leaf))
     else:
@@ -41,7 +41,10 @@ def _variable(dimensions: list[str], leaf: LeafType, rows: Any) -> xarray.Variab
 
 
 def of_members(
-    labels: Sequence[str], leaves: Sequence[LeafType], rows: Sequence[Any], failed: Any
+    labels: Sequence[str],
+    leaves: Sequence[LeafType],
+    rows: Sequence[Rows],
+    failed: np.ndarray,
 ) -> xarray.Dataset:
     variables = {
         name: _variable(names.dimensions(name, leaf), leaf, x)
@@ -51,7 +54,10 @@ def of_members(
 
 
 def of_chains(
-    labels: Sequence[str], leaves: Sequence[LeafType], rows: Sequence[Any], failed: Any
+    labels: Sequence[str],
+    leaves: Sequence[LeafType],
+    rows: Sequence[Rows],
+    failed: np.ndarray,
 ) -> xarray.Dataset:
     labels = names.apart_from(labels, "chain", "draw")
     sampled = [x for x in zip(labels, leaves, rows) if x[1].shape and not x[1].is_key]
@@ -75,9 +81,9 @@ def of_chains(
 def of_statistics(
     labels: Sequence[str], leaves: Sequence[LeafType], summaries: Sequence[Summary]
 ) -> xarray.Dataset:
-    def stacked(leaf: LeafType, summary: Any) -> np.ndarray:
+    def stacked(leaf: LeafType, summary: Summary) -> np.ndarray:
         fields = [np.full(leaf.shape, np.nan) if x is None else x for x in summary]
-        return np.stack([np.asarray(x, summary.mean.dtype) for x in fields])
+        return np.stack([np.asarray(x, np.asarray(summary.mean).dtype) for x in fields])
 
     labels = names.apart_from(labels, "statistic")
     variables = {

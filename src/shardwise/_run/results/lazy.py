@@ -4,10 +4,12 @@ import math
 import operator
 import types
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NoReturn, SupportsIndex
 
+import jax
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
+from numpy.typing import DTypeLike
 
 from ..serialise.leaves import LeafType
 
@@ -15,14 +17,14 @@ from ..serialise.leaves import LeafType
 _Part = slice | types.EllipsisType | np.ndarray | None
 
 
-def _as_part(x: Any) -> _Part:
-    if x is None or x is Ellipsis or isinstance(x, slice):
+def _as_part(x: object) -> _Part:
+    if isinstance(x, slice | types.EllipsisType | None):
         return x
-    if not (isinstance(x, bool) or hasattr(x, "dtype")) and hasattr(x, "__index__"):
+    if isinstance(x, SupportsIndex) and not (type(x) is bool or hasattr(x, "dtype")):
         x = operator.index(x)
     array = np.asarray(x)
     if not (array.size or isinstance(x, np.ndarray)):
-        return array.astype(np.intp)
+        return array.astype(np.intp)  # NumPy makes floats of an empty list.
     if array.dtype.kind not in "biu":
         raise IndexError(
             "An index must be made of integers, slices, booleans, None and `...`, but "
@@ -54,7 +56,7 @@ class LazyRows(NDArrayOperatorsMixin):
         self.shape = (rows, *leaf.shape)
 
     @property
-    def dtype(self) -> Any:
+    def dtype(self) -> np.dtype:
         return self._leaf.abstract().dtype
 
     @property
@@ -68,16 +70,16 @@ class LazyRows(NDArrayOperatorsMixin):
     def __len__(self) -> int:
         return self.shape[0]
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[np.ndarray | jax.Array]:
         for start in range(0, len(self), self._block):
             yield from self[start : start + self._block]
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: object) -> Any:
         index = index if isinstance(index, tuple) else (index,)
         words = (slice(None),) * len(self._leaf.words)
         return self._leaf.wrap(self.data(index + words))
 
-    def data(self, index: tuple[Any, ...]) -> np.ndarray:
+    def data(self, index: tuple[object, ...]) -> np.ndarray:
         """Index the stored data, in which keys have their axes of words."""
         shape = (len(self), *self._leaf.data_shape)
         parts = list(map(_as_part, index))
@@ -107,6 +109,7 @@ class LazyRows(NDArrayOperatorsMixin):
             raise IndexError(
                 f"Member {outside[0]} is out of range: {len(self)} members are done."
             )
+        # Only negative indices wrap, as the others were checked.
         members = chosen.astype(np.int64).ravel() % max(len(self), 1)
         members, places = np.unique(members, return_inverse=True)
         return self._take(members)[*before, places.reshape(chosen.shape), *after]
@@ -116,7 +119,7 @@ class LazyRows(NDArrayOperatorsMixin):
         probes = (np.broadcast_to(0, (n, *self._leaf.data_shape)) for n in (0, 1))
         return [len(probe[:, *part]) for probe in probes] == [0, 1]
 
-    def _take_range(self, members: range, part: tuple[Any, ...] = ()) -> np.ndarray:
+    def _take_range(self, members: range, part: tuple[_Part, ...] = ()) -> np.ndarray:
         """The same part of each row, with no more than a block held beside it."""
         if members.step < 0:
             return self._take_range(members[::-1], part)[::-1]
@@ -141,20 +144,24 @@ class LazyRows(NDArrayOperatorsMixin):
                 rows[group] = self._read(int(blocks[group[0]]))[offsets[group]]
         return rows
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    def __array__(
+        self, dtype: DTypeLike | None = None, copy: bool | None = None
+    ) -> np.ndarray:
         if self._leaf.is_key:
             raise TypeError("Keys are no NumPy array. Index them, as in `keys[:]`.")
         if copy is False:
             raise ValueError("Rows on disk cannot be read without a copy.")
         return np.asarray(self[:], dtype)
 
-    def __array_ufunc__(self, ufunc: Any, method: str, /, *args: Any, **kwargs: Any):
+    def __array_ufunc__(
+        self, ufunc: np.ufunc, method: str, /, *args: object, **kwargs: Any
+    ) -> object:
         if any(isinstance(x, LazyRows) for x in kwargs.get("out", ())):
             raise TypeError("Stored rows are read-only. Copy them first, as in `x[:]`.")
         arrays = (np.asarray(x) if isinstance(x, LazyRows) else x for x in args)
         return getattr(ufunc, method)(*arrays, **kwargs)
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> NoReturn:
         hint = f" Read them first, as in `x[:].{name}`." * hasattr(np.ndarray, name)
         raise AttributeError(f"Stored rows have no attribute {name!r}.{hint}")
 

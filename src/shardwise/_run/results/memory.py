@@ -9,7 +9,7 @@ import numpy as np
 from shardwise._machine import available_memory
 
 from ..serialise.leaves import LeafType
-from .records import Chunk
+from .records import Chunk, Rows
 from .statistics import Statistics
 
 
@@ -56,14 +56,13 @@ class MemoryRecord:
             self._failures.append((chunk.start, bitmap))
         self.statistics.add(chunk.outputs, chunk.failed)
 
-    def outputs(self) -> list[np.ndarray] | None:
+    def outputs(self) -> list[Rows] | None:
         if self._rows is None:
             return None
         done = self.statistics.done
         return [leaf.wrap(rows[:done]) for leaf, rows in zip(self._leaves, self._rows)]
 
     def failures(self) -> Iterator[np.ndarray]:
-        """The indices of the failed members, a few at a time."""
         for start, bitmap in self._failures:
             bits = np.unpackbits(np.frombuffer(zlib.decompress(bitmap), np.uint8))
             yield start + np.flatnonzero(bits)

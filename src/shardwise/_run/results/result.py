@@ -4,15 +4,21 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from jax.typing import ArrayLike
+
+from shardwise._jaxpr.types import PyTree
 
 from .. import extras
 from ..serialise import names, structure
 from ..serialise.leaves import LeafType
 from .records import Record
 from .statistics import Summary
+
+if TYPE_CHECKING:
+    import xarray
 
 _TABLE_ROWS = 12
 _ROWS_PER_LEAF = 4
@@ -41,7 +47,7 @@ class Result:
         n: int,
         reproducible: bool,
         treedef: Any = None,
-        recompute: Callable[[int], list[Any]] | None = None,
+        recompute: Callable[[int], Sequence[ArrayLike]] | None = None,
     ):
         self.n = n
         self.done = record.statistics.done
@@ -49,7 +55,7 @@ class Result:
         self.reproducible = reproducible
         self._record = record
         self._leaves = leaves
-        self._names = names.variables(structure.paths(tree))
+        self._names = names.variables(tree)
         self._tree = tree
         self._treedef = treedef
         self._recompute = recompute
@@ -62,35 +68,35 @@ class Result:
         return self.done == self.n
 
     @property
-    def outputs(self) -> Any:
+    def outputs(self) -> PyTree:
         """Every member's outputs along axis 0, failed ones too; None without `keep`.
 
         With a store the leaves are lazy: index them, or pass them to `numpy.asarray`.
         """
-        return None if self._rows is None else self._unflatten(list(self._rows))
+        return None if self._rows is None else self._unflatten(self._rows)
 
     @property
-    def mean(self) -> Any:
+    def mean(self) -> PyTree:
         """The mean over members, in float64."""
         return self._statistic("mean")
 
     @property
-    def var(self) -> Any:
+    def var(self) -> PyTree:
         """The sample variance, with `count - 1` as its divisor."""
         return self._statistic("var")
 
     @property
-    def stderr(self) -> Any:
+    def stderr(self) -> PyTree:
         """The standard error of the mean, `sqrt(var / count)`."""
         return self._statistic("stderr")
 
     @property
-    def min(self) -> Any:
+    def min(self) -> PyTree:
         """The least value, in the output's own type. None at complex leaves."""
         return self._statistic("min")
 
     @property
-    def max(self) -> Any:
+    def max(self) -> PyTree:
         """The greatest value, in the output's own type. None at complex leaves."""
         return self._statistic("max")
 
@@ -99,7 +105,7 @@ class Result:
         """The indices of the members that were invalid or raised, in order."""
         return np.concatenate([np.empty(0, np.int64), *self._record.failures()])
 
-    def replay(self, i: int) -> Any:
+    def replay(self, i: int) -> PyTree:
         """Run member `i` again and return its outputs, with the same bits on lanes.
 
         A member that raised during the run raises here, with its message. A result
@@ -120,7 +126,7 @@ class Result:
             )
         return self._unflatten([rows[index] for rows in self._rows])
 
-    def to_xarray(self, *, chains: bool = False) -> Any:
+    def to_xarray(self, *, chains: bool = False) -> "xarray.Dataset":
         """The outputs as an `xarray.Dataset`, with a variable for each leaf.
 
         Variables have a `member` dimension, and the coordinate `member_failed`. A
@@ -162,16 +168,16 @@ class Result:
         more = [f"and {hidden:,} more"] if hidden else []
         return "\n".join([", ".join(notes), *lines, *more])
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> object:
         # Compiled code cannot be pickled.
         return self.__dict__ | {"_recompute": None}
 
-    def _unflatten(self, leaves: list[Any]) -> Any:
+    def _unflatten(self, leaves: Sequence[object]) -> PyTree:
         if self._treedef is None:
             return structure.rebuild(self._tree, leaves)
         return self._treedef.unflatten(leaves)
 
-    def _statistic(self, name: str) -> Any:
+    def _statistic(self, name: str) -> PyTree:
         return self._unflatten([getattr(s, name) for s in self._summaries])
 
 

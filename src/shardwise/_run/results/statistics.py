@@ -77,6 +77,7 @@ class _Accumulator:
 
     def add(self, first: int, rows: np.ndarray, failed: np.ndarray) -> None:
         rows = np.ascontiguousarray(rows, widened(rows.dtype))
+        # A complex value is two columns.
         rows = rows.view(np.real(rows).dtype).reshape(len(rows), self.columns)
         tile = max(_TILE // max(self.columns, 1), 1)
         for start, length in _aligned_spans(first, first + len(rows), tile):

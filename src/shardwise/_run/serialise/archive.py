@@ -9,10 +9,11 @@ import zlib
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from tokenize import TokenError
-from typing import IO, Any
+from typing import IO, Any, TypeVar
 
 import numpy as np
 
+_T = TypeVar("_T")
 _HEADER = "header.json"
 # What zipfile, json and NumPy's header parser raise on bytes that are not theirs.
 _UNREADABLE = (
@@ -33,18 +34,21 @@ class DamagedError(OSError):
     """A file is missing or does not match its checksum."""
 
 
-def write(file: IO[bytes], header: Any, arrays: Mapping[str, np.ndarray]) -> None:
+def write(
+    file: IO[bytes], header: Mapping[str, object], arrays: Mapping[str, np.ndarray]
+) -> None:
     """Write an archive. The same contents always give the same bytes."""
     with zipfile.ZipFile(file, "w") as archive:
+        # A bare `ZipInfo` has a fixed date, where a name would get the time.
         names = {"arrays": list(arrays)}
-        archive.writestr(zipfile.ZipInfo(_HEADER), json.dumps(header | names))
+        archive.writestr(zipfile.ZipInfo(_HEADER), json.dumps({**header, **names}))
         for name, array in arrays.items():
             info = zipfile.ZipInfo(f"{name}.npy")
             with archive.open(info, "w", force_zip64=True) as entry:
                 np.lib.format.write_array(entry, array, allow_pickle=False)
 
 
-def read(path: Path) -> tuple[Any, dict[str, np.ndarray]]:
+def read(path: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     """The header and the arrays of an archive. A failed read is no `DamagedError`."""
     with path.open("rb") as file:
         source = _Source(file)
@@ -76,7 +80,7 @@ class _Source(io.RawIOBase):
         # A damaged offset can lie before the start.
         return self._watch(self._file.seek, offset, whence, damage=errno.EINVAL)
 
-    def _watch(self, step: Callable[..., Any], *args: int, damage: int = 0) -> Any:
+    def _watch(self, step: Callable[..., _T], *args: int, damage: int = 0) -> _T:
         try:
             return step(*args)
         except OSError as error:

@@ -7,7 +7,7 @@ import uuid
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 STAGED_SUFFIX = ".partial"
 _SYNCS_AT_ONCE = 8
@@ -16,7 +16,7 @@ _CREATE = os.O_WRONLY | os.O_CREAT | os.O_EXCL | getattr(os, "O_BINARY", 0)
 _TO_SYNC = os.O_RDWR if os.name == "nt" else os.O_RDONLY
 
 
-def as_path(value: Any, argument: str) -> Path:
+def as_path(value: object, argument: str) -> Path:
     """A local path with its links followed, which no change of directory moves."""
     if not isinstance(value, str | os.PathLike):
         raise TypeError(
@@ -58,6 +58,7 @@ class Transaction:
         staged = self._scratch / f".{uuid.uuid4().hex}{STAGED_SUFFIX}"
         self._moves.append((staged, target))
         old = status(target)
+        # Private from its first byte, if the file that it replaces is.
         mode = old.st_mode & 0o777 if old else 0o666
         file = os.fdopen(os.open(staged, _CREATE, mode), "wb")
         if old:
@@ -69,7 +70,7 @@ class Transaction:
                 shutil.copystat(target, staged)
         return file
 
-    def write(self, target: Path, *parts: Any) -> None:
+    def write(self, target: Path, *parts: bytes | memoryview) -> None:
         """Stage the concatenation of some buffers."""
         with self.open(target) as file:
             file.writelines(parts)

@@ -2,7 +2,8 @@
 
 import dataclasses
 import math
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, Protocol, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -13,20 +14,33 @@ from shardwise._compat import is_key_dtype
 
 from ..team import gather
 
+_Data = TypeVar("_Data", np.ndarray, jax.Array)
 
-def is_key(x: Any) -> bool:
+
+class Shaped(Protocol):
+    """An array of any library, or the description of one."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def dtype(self) -> np.dtype: ...
+
+
+def is_key(x: Shaped) -> bool:
     """Whether an array, or a description of one, holds typed keys."""
     return is_key_dtype(x.dtype)
 
 
-def is_numeric(dtype: Any) -> bool:
+def is_numeric(dtype: object) -> bool:
     """Whether JAX has arrays of this type."""
+    # NumPy counts a timedelta as a number.
     return isinstance(dtype, np.dtype) and (
         dtype.kind == "b" or (dtype.kind != "m" and jnp.issubdtype(dtype, jnp.number))
     )
 
 
-def refuse_masked(name: str, x: Any) -> None:
+def refuse_masked(name: str, x: object) -> None:
     """Converting such an array would pass off what lies under its mask as data."""
     if np.ma.isMaskedArray(x) and np.ma.is_masked(x):
         raise ValueError(
@@ -42,12 +56,12 @@ def widened(dtype: np.dtype) -> np.dtype:
     return np.dtype(np.float32 if jnp.issubdtype(dtype, jnp.floating) else np.int8)
 
 
-def to_data(x: Any) -> Any:
+def to_data(x: jax.Array) -> jax.Array:
     """The words of typed keys. Any other array is returned as it is."""
     return jax.random.key_data(x) if is_key(x) else x
 
 
-def to_host(x: Any) -> np.ndarray:
+def to_host(x: object) -> np.ndarray:
     """The data of an array or of typed keys, from whichever devices hold it."""
     return gather(to_data(x)) if isinstance(x, jax.Array) else np.asarray(x)
 
@@ -74,7 +88,7 @@ class LeafType:
     key_dtype: Any = dataclasses.field(default=None, compare=False, repr=False)
 
     @classmethod
-    def of(cls, x: Any, *, skip: int = 0) -> "LeafType":
+    def of(cls, x: Shaped, *, skip: int = 0) -> "LeafType":
         """Describe an array, without its first `skip` axes."""
         shape = tuple(map(int, x.shape[skip:]))
         if not is_key(x):
@@ -100,22 +114,23 @@ class LeafType:
         data = jax.ShapeDtypeStruct(self.data_shape, self.dtype)
         return jax.eval_shape(self.wrap, data) if self.is_key else data
 
-    def wrap(self, data: Any) -> Any:
+    def wrap(self, data: _Data) -> _Data | jax.Array:
         """The inverse of `to_data`, with any number of leading axes."""
         if self.generator is None:
             return data
+        words = cast(jax.Array, data)  # JAX takes NumPy's arrays too.
         if self.key_dtype is not None:
-            return jax.random.wrap_key_data(data, dtype=self.key_dtype)
-        return jax.random.wrap_key_data(data, impl=_generators.resolve(self.generator))
+            return jax.random.wrap_key_data(words, dtype=self.key_dtype)
+        return jax.random.wrap_key_data(words, impl=_generators.resolve(self.generator))
 
-    def to_json(self) -> dict[str, Any]:
-        entry: dict[str, Any] = {"shape": list(self.shape), "dtype": self.dtype.name}
+    def to_json(self) -> dict[str, object]:
+        entry: dict[str, object] = {"shape": list(self.shape), "dtype": self.dtype.name}
         if self.is_key:
             entry |= {"generator": self.generator, "words": list(self.words)}
         return entry
 
     @classmethod
-    def from_json(cls, entry: dict[str, Any]) -> "LeafType":
+    def from_json(cls, entry: Mapping[str, Any]) -> "LeafType":
         shape, words = tuple(entry["shape"]), tuple(entry.get("words", ()))
         return cls(shape, jnp.dtype(entry["dtype"]), entry.get("generator"), words)
 

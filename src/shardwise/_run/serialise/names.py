@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Callable, Iterable
 
 from .leaves import LeafType
-from .structure import Path
+from .structure import Path, Structure, paths
 
 MEMBER = "member"
 FAILED = "member_failed"
@@ -29,9 +29,9 @@ def dimensions(name: str, leaf: LeafType) -> list[str]:
     return [MEMBER, *(f"{name}_dim_{i}" for i in range(len(leaf.data_shape)))]
 
 
-def variables(paths: Iterable[Path]) -> list[str]:
+def variables(tree: Structure) -> list[str]:
     """A distinct name for each leaf."""
-    return _distinct(map(label, paths), (), str)
+    return _distinct(map(label, paths(tree)), (), str)
 
 
 def apart_from(names: Iterable[str], *dimensions: str) -> list[str]:

@@ -4,23 +4,33 @@ import dataclasses
 import enum
 import functools
 import hashlib
+import re
 import types
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import AbstractMesh, Mesh, Sharding
 
-from ..tracing.digest import text
+from shardwise._jaxpr.closures import Place, parts_of
+from shardwise._jaxpr.types import PyTree
+
 from . import structure
 from .leaves import as_bytes, to_host
 
 _LONGEST = 200
-_PLACEMENT = jax.sharding.Sharding, jax.sharding.Mesh, jax.sharding.AbstractMesh
+_ADDRESS = re.compile(r"0x[0-9a-fA-F]+")
+# Where a value lives may change from one run of a program to the next.
+PLACEMENT = Sharding, Mesh, AbstractMesh, jax.Device
+
+
+def text(value: object) -> str:
+    """How a value prints, without addresses."""
+    return _ADDRESS.sub("", repr(value))
 
 
 def describe(
-    tree: object, path: structure.Path = ()
+    tree: PyTree, path: tuple[object, ...] = ()
 ) -> Iterator[tuple[str, dict[str, str]]]:
     """The path and the static fields of each node that is no plain container."""
     if tree is None or jax.tree_util.all_leaves([tree]):
@@ -33,7 +43,7 @@ def describe(
         yield from describe(child, (*path, key))
 
 
-def _fields(node: Any, keys: list[object]) -> dict[str, object]:
+def _fields(node: PyTree, keys: list[object]) -> dict[str, object]:
     # By name where possible: how a library packs its fields changes with its version.
     if dataclasses.is_dataclass(node):
         names = [field.name for field in dataclasses.fields(node)]
@@ -52,8 +62,8 @@ def _abridged(shown: str) -> str:
     return f"{shown[:_LONGEST]}... ({digest[:32]})"
 
 
-def _show(value: Any, outer: tuple[int, ...]) -> str:
-    if id(value) in outer or isinstance(value, _PLACEMENT):
+def _show(value: object, outer: tuple[int, ...]) -> str:
+    if id(value) in outer or isinstance(value, PLACEMENT):
         return "..."
     show = functools.partial(_show, outer=(*outer, id(value)))
     match value:
@@ -88,10 +98,10 @@ def _show(value: Any, outer: tuple[int, ...]) -> str:
 
 def _settings_of(f: types.FunctionType) -> list[object]:
     """What a function of the user's was made with, less any caches that it holds."""
+    # Only a lambda or a local function is made anew, with values of its own.
     if "<" not in f.__qualname__:
         return []
-    held = [x.cell_contents for x in f.__closure__ or () if x != types.CellType()]
-    held += [*(f.__defaults__ or ()), *(f.__kwdefaults__ or {}).values()]
+    held = [x.value for x in parts_of(f) if x.place in (Place.CELL, Place.DEFAULT)]
     kinds = int, float, complex, str, tuple, np.generic, np.ndarray, jax.Array
     return [x for x in held if isinstance(x, (*kinds, types.FunctionType))]
 
@@ -100,6 +110,7 @@ def _state(value: object) -> dict[str, object]:
     if dataclasses.is_dataclass(value):
         names = [field.name for field in dataclasses.fields(value) if field.compare]
     elif type(value).__repr__ is not object.__repr__:
+        # A class that prints itself keeps its caches under private names.
         names = [x for x in getattr(value, "__dict__", ()) if not x.startswith("_")]
     else:
         names = [*getattr(value, "__dict__", ()), *getattr(value, "__slots__", ())]

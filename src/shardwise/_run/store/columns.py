@@ -14,6 +14,7 @@ from typing import Any
 import google_crc32c
 import numpy as np
 import zarr
+from zarr.abc.buffer import Buffer
 from zarr.codecs import BytesCodec, Crc32cCodec
 
 from ..serialise import files, names
@@ -30,7 +31,7 @@ class Column:
     folder: Path
     leaf: LeafType
     block: int
-    attributes: dict[str, Any]
+    attributes: dict[str, str]
     sparse: bool = False
 
     @functools.cached_property
@@ -42,8 +43,8 @@ class Column:
         return math.prod(self.leaf.data_shape) * self._dtype.itemsize
 
     @functools.cached_property
-    def _template(self) -> dict[str, Any]:
-        written: dict[str, Any] = {}
+    def _template(self) -> dict[str, object]:
+        written: dict[str, Buffer] = {}  # Zarr takes a dictionary for a store.
         shape = self.leaf.data_shape
         zarr.create_array(
             written,
@@ -56,12 +57,12 @@ class Column:
             filters=None,
             chunk_key_encoding={"name": "default", "separator": "/"},
             dimension_names=names.dimensions(self.folder.name, self.leaf),
-            attributes=self.attributes,
+            attributes={**self.attributes},
             zarr_format=3,
         )
         return json.loads(written[METADATA].to_bytes())
 
-    def metadata(self, rows: int) -> dict[str, Any]:
+    def metadata(self, rows: int) -> dict[str, object]:
         """The array's `zarr.json` once it has this many rows."""
         return self._template | {"shape": [rows, *self.leaf.data_shape]}
 
@@ -85,6 +86,7 @@ class Column:
         """Stage a block that starts with these rows, and return their checksum."""
         data = as_bytes(rows.astype(self._dtype, copy=False))
         checksum = google_crc32c.value(data)
+        # A sparse block that exists must be replaced, even by zeros.
         needed = data.size and (
             not self.sparse or rows.any() or files.status(self.path(index))
         )
@@ -92,7 +94,7 @@ class Column:
             missing = (self.block - len(rows), *self.leaf.data_shape)
             padding = as_bytes(np.full(missing, blank(self._dtype), self._dtype))
             trailer = google_crc32c.extend(checksum, padding).to_bytes(4, "little")
-            staged.write(self.path(index), data, padding, trailer)
+            staged.write(self.path(index), data.data, padding.data, trailer)
         return checksum
 
     def find(self, index: int, rows: int) -> np.ndarray | None:

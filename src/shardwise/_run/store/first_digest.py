@@ -10,7 +10,6 @@ import dis
 import functools
 import types
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 import jax
 import numpy as np
@@ -20,10 +19,10 @@ from shardwise._compat import ClosedJaxpr
 from shardwise._jaxpr.closures import Place, parts_of
 from shardwise._jaxpr.sources import is_library
 
-from ..tracing.digest import IGNORED_PARAMS, Hasher, Parts, text
+from ..serialise.statics import text
+from ..tracing.digest import IGNORED_PARAMS, LIBRARIES, Hasher, Tagged, home
 
 _CONSTANTS = (int, float, complex, str, tuple, np.ndarray, np.generic, jax.Array)
-_LIBRARIES = ("equinox", "jax", "jaxlib", "shardwise")
 
 
 def first_digest(jaxpr: ClosedJaxpr) -> str:
@@ -34,7 +33,7 @@ class _FirstHasher(Hasher):
     def _params(self, eqn: JaxprEqn, within: Jaxpr) -> object:
         return {k: v for k, v in eqn.params.items() if k not in IGNORED_PARAMS}
 
-    def _other(self, value: Any) -> Parts:
+    def _other(self, value: object) -> Tagged:
         match value:
             case type():
                 return "_class", [value.__name__]
@@ -48,10 +47,6 @@ class _FirstHasher(Hasher):
             case types.FunctionType():
                 return "_function", _function(value)
         return "_object", _object(value)
-
-
-def _is_a_librarys(definition: object) -> bool:
-    return str(definition.__module__).partition(".")[0] in _LIBRARIES
 
 
 def _constants(values: Iterable[object]) -> list[object]:
@@ -68,12 +63,14 @@ def _function(f: types.FunctionType) -> Iterable[object]:
     places = Place.DEFAULT, Place.CELL
     held = [x.value for place in places for x in parts if x.place is place]
     named = list(map(f.__globals__.get, dict.fromkeys(_globals_read(f.__code__))))
-    if not (_is_a_librarys(f) or is_library(f.__code__.co_filename)):
+    if home(f) in LIBRARIES:
+        held = _constants(held)
+    elif not is_library(f.__code__.co_filename):
         # A reduction's function. The last list held what it read in the user's modules.
         return f.__code__, held, named, []
-    home = f.__module__
-    near = (x for x in named if not callable(x) or getattr(x, "__module__", 0) == home)
-    return f.__code__, _constants(held) if _is_a_librarys(f) else held, _constants(near)
+    own = f.__module__
+    near = (x for x in named if not callable(x) or getattr(x, "__module__", 0) == own)
+    return f.__code__, held, _constants(near)
 
 
 def _globals_read(code: types.CodeType) -> Iterator[str]:
@@ -86,12 +83,12 @@ def _globals_read(code: types.CodeType) -> Iterator[str]:
             yield from _globals_read(inner)
 
 
-def _object(value: Any) -> Iterable[object]:
+def _object(value: object) -> Iterable[object]:
     kind = type(value)
     if dataclasses.is_dataclass(value):
         return kind, [getattr(value, x.name, None) for x in dataclasses.fields(value)]
-    if hasattr(value, "__wrapped__"):
-        return kind, value.__wrapped__
+    if wrapped := getattr(value, "__wrapped__", None):
+        return kind, wrapped
     if hasattr(value, "__array__") and hasattr(value, "dtype"):
         return kind, np.asarray(value)
     if kind in (object, slice, types.EllipsisType):

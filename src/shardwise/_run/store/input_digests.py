@@ -27,6 +27,7 @@ class InputDigests:
                 self._states = [hashlib.sha256() for _ in rows]
             for state, leaf in zip(self._states, rows):
                 state.update(as_bytes(leaf[span]).data)
+            # Each leaf has its own state, so the digest does not depend on the pieces.
             joined = b"".join(state.digest() for state in self._states)
             self._digests[index * SIZE :] = hashlib.sha256(joined).digest()[:SIZE]
         self._done += count

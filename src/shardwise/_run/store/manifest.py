@@ -35,7 +35,7 @@ def checksum(content: object) -> str:
 def identify(job: Job, keep: bool) -> Manifest:
     """The parts of the manifest that the arguments of `run` determine."""
 
-    def describe(tree: structure.Structure, leaves: list[LeafType]) -> dict[str, Any]:
+    def describe(tree: structure.Structure, leaves: list[LeafType]) -> object:
         return {"tree": tree, "leaves": [leaf.to_json() for leaf in leaves]}
 
     inputs, key = job.inputs, job.key
@@ -44,8 +44,8 @@ def identify(job: Job, keep: bool) -> Manifest:
         "inputs": describe(inputs.structure, inputs.leaves) if inputs.given else None,
         "outputs": describe(job.structure, job.leaves),
         "keep": keep,
-        "function": job.digest,
-        "valid": job.valid_digest,
+        "function": job.digest("member"),
+        "valid": job.digest("valid"),
     }
 
 
@@ -58,7 +58,7 @@ def create(job: Job, keep: bool, reserved: list[str], fold: bool) -> Manifest:
     ]
     fit = min(BLOCK_BYTES // max([1, *sizes]), _ALL_BLOCKS_BYTES // max(sum(sizes), 1))
     rows = min(max(fit, 1), BLOCK_ROWS)
-    variables = names.variables(structure.paths(job.structure)) if keep else []
+    variables = names.variables(job.structure) if keep else []
     return identify(job, keep) | {
         "block": 1 << (rows.bit_length() - 1),
         "arrays": names.folders(variables, reserved, fold),
@@ -68,11 +68,11 @@ def create(job: Job, keep: bool, reserved: list[str], fold: bool) -> Manifest:
     }
 
 
-def history_entry(job: Job, reproducible: bool) -> dict[str, Any]:
+def history_entry(job: Job, reproducible: bool) -> dict[str, object]:
     """How this call computes its members."""
     versions = {name: _version(name) for name in _LIBRARIES}
     return {
-        "function": job.digest,
+        "function": job.digest("member"),
         "reproducible": reproducible,
         "platform": jax.default_backend(),
         "versions": {"python": platform.python_version()} | versions,
@@ -88,12 +88,7 @@ def _version(library: str) -> str | None:
 
 
 def check(
-    path: Path,
-    stored: Manifest,
-    version: int,
-    job: Job,
-    keep: bool,
-    force: bool,
+    path: Path, stored: Manifest, version: int, job: Job, keep: bool, force: bool
 ) -> None:
     """Raise unless a call continues the run that is stored."""
     called = identify(job, keep)
@@ -113,10 +108,10 @@ def check(
                 "proved unchanged. If it still computes the same thing, pass "
                 f"force=True. {ELSEWHERE}"
             )
-    for (field, subject), jaxpr in zip(_FORCIBLE, (job.traced, job.judge)):
+    for field, name, subject in _FORCIBLE:
         is_same = stored[field] == called[field]
-        if not is_same and version == 1 and jaxpr is not None and job.is_proven:
-            is_same = stored[field] == first_digest(jaxpr)
+        if not is_same and version == 1 and name in job.traced and job.is_proven:
+            is_same = stored[field] == first_digest(job.traced[name])
         if not is_same:
             raise ValueError(
                 f"The store at {path} was made with {subject}: its code, a value that "
@@ -152,7 +147,7 @@ def is_well_formed(stored: Manifest) -> bool:
     tree, leaves = stored["outputs"]["tree"], stored["outputs"]["leaves"]
     structure.rebuild(tree, leaves)
     return (
-        all(field in stored for field, _ in _FORCIBLE)
+        all(field in stored for field, _, _ in _FORCIBLE)
         and all(type(x) is int and x >= 0 for x in counts)
         and all(type(x) is bool for x in flags)
         and stored["block"].bit_count() == 1
@@ -162,24 +157,26 @@ def is_well_formed(stored: Manifest) -> bool:
     )
 
 
-def _show_key(key: Any) -> str:
+def _show_key(key: Manifest | None) -> str:
     return "none" if key is None else f"{key['generator']} {key['data']}"
 
 
-def _show_tree(tree: Any) -> str:
+def _show_tree(tree: Manifest | None) -> str:
     if tree is None:
         return "none"
-    pairs = zip(structure.paths(tree["tree"]), tree["leaves"], strict=True)
-    shown = (
-        f"{structure.show('', at)} {LeafType.from_json(x)}".strip() for at, x in pairs
-    )
+    pairs = zip(structure.labels("", tree["tree"]), tree["leaves"], strict=True)
+    shown = (f"{name} {LeafType.from_json(x)}".strip() for name, x in pairs)
     return ", ".join(shown) or "no arrays"
 
 
+# Rows of different runs could not be mixed under any of these, so `force` is no help.
 _FIXED = (
     ("key", "another key", _show_key),
     ("inputs", "other inputs, whose rows differ in type", _show_tree),
     ("outputs", "another function, whose outputs differ in type", _show_tree),
     ("keep", "another setting of `keep`", "keep={}".format),
 )
-_FORCIBLE = (("function", "another function"), ("valid", "another `valid` function"))
+_FORCIBLE = (
+    ("function", "member", "another function"),
+    ("valid", "valid", "another `valid` function"),
+)

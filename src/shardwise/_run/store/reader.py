@@ -11,7 +11,7 @@ import numpy as np
 
 from ..results.lazy import LazyRows
 from ..results.statistics import Statistics
-from ..serialise import archive, files, names, structure
+from ..serialise import archive, files, names
 from ..serialise.archive import DamagedError
 from ..serialise.leaves import LeafType
 from .columns import METADATA, Column
@@ -66,6 +66,7 @@ def _checked(path: Path, root: dict[str, Any], version: int) -> "Store":
     if not is_well_formed(manifest):
         raise ValueError("the manifest contradicts itself")
     store = Store(path, manifest, version)
+    # A damaged version number must not turn the checksum off.
     if version != 1 or "digests" in manifest:
         if attributes["shardwise_checksum"] != checksum([version, manifest]):
             raise ValueError("the manifest does not match its checksum")
@@ -135,7 +136,7 @@ class Store:
             if not (is_ours and checksums.shape == (len(self.columns), blocks)):
                 raise ValueError("It belongs to another run.")
         except (FileNotFoundError, DamagedError, KeyError, ValueError) as error:
-            if self.manifest["done"] == 0:
+            if self.manifest["done"] == 0:  # Killed during its first commit.
                 return
             raise DamagedError(
                 f"The store at {self.path} is damaged: its record of progress is "
@@ -165,23 +166,19 @@ class Store:
         ]
 
     def failures(self) -> Iterator[np.ndarray]:
-        """The indices of the failed members, a few at a time."""
         if self.statistics.count < self.done:
             for index, members in self.spans():
                 yield members.start + np.flatnonzero(self.read(-1, index))
 
     def _make_columns(self) -> Iterator[Column]:
-        variables = names.variables(structure.paths(self.structure))
+        variables = names.variables(self.structure)
         for folder, name, leaf in zip(self.manifest["arrays"], variables, self.leaves):
             if Path(folder).name != folder or folder in ("", "..", PRIVATE):
                 raise ValueError(
                     f"{folder!r} is not a folder of its own inside the store"
                 )
-            attributes: dict[str, Any] = {
-                "long_name": name,
-                "coordinates": names.FAILED,
-            }
-            if leaf.is_key:
+            attributes = {"long_name": name, "coordinates": names.FAILED}
+            if leaf.generator is not None:
                 attributes["generator"] = leaf.generator
             yield Column(self.path / folder, leaf, self.block, attributes)
         flag = LeafType((), np.dtype(bool))

@@ -6,7 +6,6 @@ import json
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -42,6 +41,7 @@ def writing(
         store = find(path)
         if store is None:
             stack.callback(_remove_if_unused, private)
+            # This finds the folder just made only if the file system ignores case.
             fold = (path / PRIVATE.upper()).exists()
             store = Store(path, manifest.create(job, keep, [PRIVATE, METADATA], fold))
         manifest.check(path, store.manifest, store.version, job, keep, force)
@@ -89,15 +89,14 @@ class StoreWriter:
                 f"The store at {store.path} has {self._length} members already, but "
                 f"n={n}. A run can only grow. To read it, use `open_run`."
             )
+        # The rows of each column's unfinished block, which every commit rewrites.
         self._tails: list[np.ndarray] = []
         self._rows_changed = False
         self._is_recorded = store.done == self._length
         digests = store.manifest.get("digests")
         # Format 1 has no second record of the inputs, so only the rows can vouch.
         self._compares_rows = job.inputs.given and not (digests or force)
-        if digests and store.done < self._length:
-            self._recover(digests)
-        else:
+        if not (digests and store.done < self._length and self._recover(digests)):
             self._input_digests = self._check_inputs()
 
     @property
@@ -133,6 +132,7 @@ class StoreWriter:
         index, rows = divmod(store.done, store.block)
         self._tails = self._read_block(index) if rows else []
 
+        # `function` changes with `force`, so progress is tied to the first one.
         store.manifest.setdefault("origin", store.manifest["function"])
         store.manifest |= manifest.identify(self._job, store.manifest["keep"])
         store.manifest["n"] = self._n
@@ -194,22 +194,16 @@ class StoreWriter:
     def _read_block(self, index: int) -> list[np.ndarray]:
         return [self._store.read(i, index) for i in range(len(self._store.columns))]
 
-    def _recover(self, digests: dict[str, str]) -> None:
-        """Make up for the record of progress, from the manifest and the blocks."""
-        store, inputs = self._store, InputDigests(self._store.block)
-        for rows in self._job.inputs.scan(self._length):
-            inputs.add(rows)
+    def _recover(self, digests: dict[str, str]) -> bool:
+        """Make the record of progress again, if the manifest and the blocks suffice."""
+        store, inputs = self._store, self._digest_inputs(self._length)
         if _sha256(inputs.to_array()) != digests["inputs"]:
-            raise ValueError(
-                f"The store at {store.path} was made with other inputs: rows 0 to "
-                f"{self._length - 1} are not all the same. {manifest.ELSEWHERE}"
-            )
-        if store.manifest["keep"] and (checksums := self._survey(digests["rows"])):
+            raise self._other_inputs(0, self._length)
+        checksums = store.manifest["keep"] and self._survey(digests["rows"])
+        if checksums:
             store.checksums, self._input_digests = checksums, inputs
             store.statistics = self._count(self._length)
-            self._is_recorded = False
-        else:
-            self._input_digests = self._check_inputs()
+        return bool(checksums)
 
     def _survey(self, digest: str) -> list[list[int]] | None:
         """The checksums of the blocks, if all are those that the manifest describes."""
@@ -222,28 +216,32 @@ class StoreWriter:
         return checksums if _sha256(np.array(checksums, "<u4")) == digest else None
 
     def _check_inputs(self) -> InputDigests:
-        store = self._store
-        digests = InputDigests(store.block)
-        if not (self._job.inputs.leaves and store.done):
-            return digests
-        for rows in self._job.inputs.scan(store.done):
-            digests.add(rows)
-        differs = (digests.to_array() != store.input_digests).any(axis=1)
-        if differs.any():
-            first = int(differs.argmax()) * store.block
-            raise ValueError(
-                f"The store at {store.path} was made with other inputs: rows {first} "
-                f"to {min(first + store.block, store.done) - 1} are not all the same. "
-                f"{manifest.ELSEWHERE}"
-            )
+        store, digests = self._store, self._digest_inputs(self._store.done)
+        if self._job.inputs.leaves and store.done:
+            differs = (digests.to_array() != store.input_digests).any(axis=1)
+            if differs.any():
+                first = int(differs.argmax()) * store.block
+                raise self._other_inputs(first, min(first + store.block, store.done))
         return digests
+
+    def _digest_inputs(self, stop: int) -> InputDigests:
+        digests = InputDigests(self._store.block)
+        for rows in self._job.inputs.scan(stop):
+            digests.add(rows)
+        return digests
+
+    def _other_inputs(self, start: int, stop: int) -> ValueError:
+        return ValueError(
+            f"The store at {self._store.path} was made with other inputs: rows {start} "
+            f"to {stop - 1} are not all the same. {manifest.ELSEWHERE}"
+        )
 
     def _recount(self) -> None:
         """Off the lanes, a recomputed block may differ from the one that was lost."""
         store = self._store
         if store.manifest["keep"]:
             store.statistics = self._count(store.done)
-        else:
+        else:  # There are no rows to count, so every member runs again.
             store.reset()
             self._input_digests = InputDigests(store.block)
 
@@ -310,5 +308,5 @@ def _sha256(array: np.ndarray) -> str:
     return hashlib.sha256(array.tobytes()).hexdigest()
 
 
-def _encode(content: Any) -> bytes:
+def _encode(content: object) -> bytes:
     return json.dumps(content, indent=2).encode() + b"\n"

@@ -4,26 +4,31 @@ import collections
 import functools
 import hashlib
 from collections.abc import Callable, Hashable
-from typing import Any
 
 import jax
 from jax.extend.core import JaxprEqn
+from jax.typing import ArrayLike
 
 from shardwise._compat import callback_function
+from shardwise._jaxpr.control import CALLBACKS
 
 from ..serialise.leaves import as_bytes, to_host
 
-EFFECTS = frozenset({"io_callback", "debug_callback", "debug_print"})
-CALLBACKS = EFFECTS | {"pure_callback"}
-# The callbacks of `error_if` and of Diffrax's progress meters change no member's rows.
-_HARMLESS_MODULES = ("equinox._errors", "diffrax._progress_meter")
+EFFECTS = CALLBACKS - {"pure_callback"}
+
+
+def is_error_ifs(eqn: JaxprEqn) -> bool:
+    return _module_of(eqn) == "equinox._errors"
 
 
 def is_a_librarys(eqn: JaxprEqn) -> bool:
-    """Whether an equation is a callback that is known to leave the outputs alone."""
-    if eqn.primitive.name not in ("pure_callback", "io_callback"):
-        return False
-    return getattr(callback_function(eqn), "__module__", None) in _HARMLESS_MODULES
+    """Whether an equation is a callback that is known to change no member's rows."""
+    return is_error_ifs(eqn) or _module_of(eqn) == "diffrax._progress_meter"
+
+
+def _module_of(eqn: JaxprEqn) -> str | None:
+    has_function = eqn.primitive.name in ("pure_callback", "io_callback")
+    return getattr(callback_function(eqn), "__module__", None) if has_function else None
 
 
 class Journal:
@@ -64,7 +69,10 @@ class Journal:
         call = functools.partial(self._call, eqn.params["callback"], once)
         return eqn.replace(params=eqn.params | {"callback": call})
 
-    def _call(self, callback: Callable[..., object], once: bool, *args: Any) -> object:
+    def _call(
+        self, callback: Callable[..., object], once: bool, *args: ArrayLike
+    ) -> object:
+        # A retry has other batches, so only its arguments tell which call this is.
         key = (id(callback), _fingerprint(args)) if once else None
         try:
             outcome = self._earlier.get(key, []).pop()
@@ -73,20 +81,21 @@ class Journal:
         if once:
             self._calls.append((key, outcome))
         if isinstance(outcome, BaseException):
+            # Other members' callbacks may still fail, and must not hide a Ctrl-C.
             if not isinstance(self.error, KeyboardInterrupt):
                 self.error = outcome
             raise outcome
         return outcome
 
 
-def _outcome(callback: Callable[..., object], args: tuple[Any, ...]) -> object:
+def _outcome(callback: Callable[..., object], args: tuple[ArrayLike, ...]) -> object:
     try:
         return callback(*args)
     except BaseException as error:  # The journal raises it again.
         return error
 
 
-def _fingerprint(args: tuple[Any, ...]) -> bytes:
+def _fingerprint(args: tuple[ArrayLike, ...]) -> bytes:
     state = hashlib.sha256()
     for x in args:
         state.update(as_bytes(to_host(x)).data)
@@ -101,6 +110,7 @@ def _as_callback(eqn: JaxprEqn) -> JaxprEqn:
         return ()
 
     options = {name: eqn.params[name] for name in ("ordered", "partitioned")}
+    # The primitive is private to JAX, so take it from a trace.
     (model,) = jax.make_jaxpr(lambda: jax.debug.callback(print, **options))().eqns
     params = model.params | {"callback": show}
     return eqn.replace(primitive=model.primitive, params=params)

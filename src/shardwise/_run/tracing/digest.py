@@ -9,32 +9,33 @@ import dataclasses
 import enum
 import functools
 import hashlib
-import re
+import itertools
 import sys
 import types
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple, TypeAlias
 
 import jax
 import numpy as np
 from jax.core import ShapedArray, Tracer
-from jax.extend.core import Jaxpr, JaxprEqn, Literal, Primitive
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Primitive, Var
 
 from shardwise import _compat, _compiler, _generators
 from shardwise._compat import ClosedJaxpr
+from shardwise._jaxpr.control import CALLBACKS
+from shardwise._jaxpr.hashing import DERIVATIVE_RULES, outline
+from shardwise._jaxpr.nesting import opened
 from shardwise._jaxpr.sources import is_known
 
 from ..serialise.leaves import as_bytes, to_host
-from .callbacks import CALLBACKS, EFFECTS, is_a_librarys
+from ..serialise.statics import PLACEMENT, text
+from .callbacks import EFFECTS, is_a_librarys
 
 # Parameters of equations that name, place or differentiate, but do not compute.
-IGNORED_PARAMS = frozenset(
-    {
-        *("name", "policy", "ctx_mesh", "sharding", "out_sharding"),
-        *("in_layouts", "in_shardings", "out_layouts", "out_shardings"),
-        *("bwd", "fwd_jaxpr_thunk", "jvp_jaxpr_fun", "out_trees"),
-    }
-)
+IGNORED_PARAMS = DERIVATIVE_RULES | {
+    *("name", "policy", "ctx_mesh", "sharding", "out_sharding"),
+    *("in_layouts", "in_shardings", "out_layouts", "out_shardings"),
+}
 # `computation` repeats a reduction's jaxpr, and `impl` the type of the key it makes.
 _REDUNDANT_PARAMS = frozenset({"computation", "impl", "transpose_thunk"})
 # Primitives of JAX whose work is done by code that no jaxpr shows.
@@ -45,15 +46,10 @@ _UNTRACED = {
 }
 # Settings that change draws without showing in a jaxpr.
 _SETTINGS = ("jax_threefry_partitionable", "jax_random_seed_offset")
-_LIBRARIES = ("equinox", "jax", "jaxlib", "shardwise")
-_ADDRESS = re.compile(r"0x[0-9a-fA-F]+")
-_PLACEMENT = (
-    *(jax.sharding.Sharding, jax.sharding.Mesh, jax.sharding.AbstractMesh),
-    jax.Device,
-)
+LIBRARIES = ("equinox", "jax", "jaxlib", "shardwise")
 
 # A tag, and what identifies a value of that kind. A memoryview is hashed as it is.
-Parts = tuple[str, Iterable[object]]
+Tagged: TypeAlias = tuple[str, Iterable[object]]
 
 
 class Identity(NamedTuple):
@@ -78,7 +74,7 @@ def identify(jaxpr: ClosedJaxpr) -> Identity:
 
 
 class Hasher:
-    """Digests one function. Stores hold its results, so no tag may ever change."""
+    """The `Sameness` across processes. Stores hold its digests: no tag may change."""
 
     def __init__(self) -> None:
         self.unproven: dict[str, None] = {}
@@ -88,26 +84,51 @@ class Hasher:
 
     def of_function(self, jaxpr: ClosedJaxpr) -> str:
         settings = [getattr(jax.config, name, None) for name in _SETTINGS]
+        # Added only if set, so that it leaves the digests of format 1 as they were.
         if not getattr(jax.config, "jax_cpu_flush_subnormals", True):
             settings.append("with subnormals")
         return self._digest([settings, jaxpr]).hex()
+
+    def equations(self, jaxpr: Jaxpr) -> list[JaxprEqn]:
+        """All but prints, and what is computed only to be printed."""
+        live, kept = set(map(id, jaxpr.outvars)), []
+        for eqn in reversed(jaxpr.eqns):
+            is_used = not live.isdisjoint(map(id, eqn.outvars))
+            if is_used or (eqn.effects and eqn.primitive.name not in EFFECTS):
+                live.update(map(id, eqn.invars))
+                kept.append(eqn)
+        return kept[::-1]
+
+    def variables(self, variables: Sequence[Var]) -> str:
+        return " ".join(self._type(var.aval) for var in variables)
+
+    def literal(self, literal: Literal) -> object:
+        return self._type(literal.aval), literal.val
+
+    def equation(
+        self, eqn: JaxprEqn, within: Jaxpr, operands: object, results: object
+    ) -> Iterator[object]:
+        yield eqn.primitive.name, operands, self._params(eqn, within), results
+        if _compat.was_partitionable(eqn) != getattr(jax.config, _SETTINGS[0]):
+            yield "the other Threefry"
 
     def _digest(self, value: object) -> bytes:
         if value is None or type(value) in (bool, int, float, complex, str, bytes):
             return hashlib.sha256(repr(value).encode()).digest()
         if id(value) not in self._seen:
             self._seen[id(value)] = value, b"cycle"
-            tag, parts = self._parts(value)
+            tag, parts = self._tagged(value)
             state = hashlib.sha256(tag.encode())
             for part in parts:
                 state.update(part if type(part) is memoryview else self._digest(part))
             self._seen[id(value)] = value, state.digest()
         return self._seen[id(value)][1]
 
-    def _parts(self, value: Any) -> Parts:
+    def _tagged(self, value: object) -> Tagged:
         match value:
             case Jaxpr() | ClosedJaxpr():
-                return "_jaxpr", self._jaxpr(value)
+                consts = getattr(value, "consts", ())
+                return "_jaxpr", itertools.chain(consts, outline(opened(value), self))
             case Tracer() | ShapedArray() | jax.ShapeDtypeStruct():
                 return "_abstract", [self._type(getattr(value, "aval", value))]
             case np.ndarray() | np.generic() | jax.Array():
@@ -124,19 +145,20 @@ class Hasher:
                 kind, data = value.node_data() or (None, None)
                 name = getattr(kind, "__name__", None)
                 return "_treedef", (name, data, value.children())
-        return ("_nothing", ()) if isinstance(value, _PLACEMENT) else self._other(value)
+        return ("_nothing", ()) if isinstance(value, PLACEMENT) else self._other(value)
 
-    def _other(self, value: Any) -> Parts:
+    def _other(self, value: object) -> Tagged:
         """No class's name or module counts here, so that sources can be rearranged."""
+        # The compiler's settings change no bit, and a bare object is a sentinel.
         if isinstance(value, _compiler.Settings) or type(value) is object:
             return "_nothing", ()
         if isinstance(value, Primitive) and is_known(value):
             return "primitive", [value.name]
-        if isinstance(value, type) and _home(value) in ("builtins", "numpy", "jax"):
+        if isinstance(value, type) and home(value) in ("builtins", "numpy", "jax"):
             return "type", [value.__name__]
         if isinstance(value, slice | range | types.EllipsisType):
             return "_printed", [text(value)]
-        if _home(type(value)) not in _LIBRARIES or callable(value):
+        if home(type(value)) not in LIBRARIES or callable(value):
             name = getattr(value, "__name__", type(value).__name__)
             return "unproven", self._doubt(f"the Python object `{name}`")
         if dataclasses.is_dataclass(value):
@@ -144,32 +166,10 @@ class Hasher:
             return "fields", [{name: getattr(value, name) for name in names}]
         slots = (getattr(kind, "__slots__", ()) for kind in type(value).__mro__)
         names = {*getattr(value, "__dict__", ())}.union(*slots) - {"__weakref__"}
+        # A cached hash differs from one process to the next.
         fields = {x: getattr(value, x, None) for x in names if "hash" not in x}
         # A subclass of float, or an extension's type, shows its value only in print.
-        return "fields", [fields, _home(type(value)) == "shardwise" or text(value)]
-
-    def _jaxpr(self, closed: Jaxpr | ClosedJaxpr) -> Iterator[object]:
-        jaxpr, consts = _compat.open_jaxpr(closed)
-        yield from consts
-        numbers: dict[object, int] = {}
-
-        def define(variables: Iterable[Any]) -> str:
-            numbers.update((v, len(numbers)) for v in variables)
-            return " ".join(self._type(v.aval) for v in variables)
-
-        def use(atoms: Iterable[Any]) -> list[object]:
-            return [
-                (self._type(a.aval), a.val) if isinstance(a, Literal) else numbers[a]
-                for a in atoms
-            ]
-
-        yield define([*jaxpr.constvars, *jaxpr.invars])
-        for eqn in _needed(jaxpr):
-            params = self._params(eqn, jaxpr)
-            yield eqn.primitive.name, use(eqn.invars), params, define(eqn.outvars)
-            if _compat.was_partitionable(eqn) != getattr(jax.config, _SETTINGS[0]):
-                yield "the other Threefry"
-        yield use(jaxpr.outvars)
+        return "fields", [fields, home(type(value)) == "shardwise" or text(value)]
 
     def _params(self, eqn: JaxprEqn, within: Jaxpr) -> object:
         name = eqn.primitive.name
@@ -204,36 +204,21 @@ class Hasher:
         return [what]
 
 
-def text(value: object) -> str:
-    """How a value prints, without addresses."""
-    return _ADDRESS.sub("", repr(value))
-
-
-def _home(definition: object) -> str:
+def home(definition: object) -> str:
+    """The package that defines a class or a function."""
     return str(getattr(definition, "__module__", "")).partition(".")[0]
 
 
 def _is_jaxs_generator(dtype: object) -> bool:
     generator = _compat.key_generator(dtype)
     is_listed = generator.name in _compat.jax_generators()
-    return is_listed and _home(generator.random_bits) == "jax"
+    return is_listed and home(generator.random_bits) == "jax"
 
 
 def _is_its_lowering(eqn: JaxprEqn) -> bool:
     """Whether it holds Python, but a library's rules make it mean what it lowers to."""
     if eqn.primitive.name == "call_hi_primitive":
-        return all(_home(type(x)) == "jax" for x in eqn.params.values())
+        return all(home(type(x)) == "jax" for x in eqn.params.values())
     # Under vmap, Equinox passes such a primitive to another as `prim`.
     solve = getattr(sys.modules.get("lineax._solve"), "linear_solve_p", False)
     return eqn.params.get("prim", eqn.primitive) is solve
-
-
-def _needed(jaxpr: Jaxpr) -> list[JaxprEqn]:
-    """The equations, but for prints and what is computed only to be printed."""
-    live, kept = set(map(id, jaxpr.outvars)), []
-    for eqn in reversed(jaxpr.eqns):
-        is_used = not live.isdisjoint(map(id, eqn.outvars))
-        if is_used or (eqn.effects and eqn.primitive.name not in EFFECTS):
-            live.update(map(id, eqn.invars))
-            kept.append(eqn)
-    return kept[::-1]

@@ -4,16 +4,19 @@ import array
 import dataclasses
 import zlib
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 import numpy as np
+from jax.typing import ArrayLike
 
 from shardwise._compat import batching
+from shardwise._jaxpr.types import PyTree
 
 from ..serialise import structure
 from ..serialise.leaves import (
     LeafType,
+    Shaped,
     as_bytes,
     is_key,
     is_numeric,
@@ -24,6 +27,12 @@ from ..serialise.leaves import (
 _SCAN_BYTES = 2**26
 # `replay` reads this much around a member's row, to see that it has not changed.
 _CHECKED_BYTES = 2**20
+
+
+class Source(Shaped, Protocol):
+    """A leaf of the inputs."""
+
+    def __getitem__(self, rows: slice, /) -> ArrayLike: ...
 
 
 def pieces(start: int, stop: int, block: int) -> Iterator[tuple[int, slice]]:
@@ -42,24 +51,26 @@ def batches_itself(tree: object) -> bool:
 class Inputs:
     """A pytree whose leaves have `n` rows: arrays, memory maps or Zarr arrays."""
 
-    def __init__(self, tree: Any, n: int):
+    def __init__(self, tree: PyTree, n: int):
         self.given = tree is not None
         self.structure = structure.describe(tree)
-        self.names = [
-            structure.show("inputs", path) for path in structure.paths(self.structure)
-        ]
-        sources, self.treedef = jax.tree.flatten(tree)
+        self.names = structure.labels("inputs", self.structure)
+        sources, self._treedef = jax.tree.flatten(tree)
         for name, source in zip(self.names, sources):
             _check(name, source, n)
         self.leaves = [_row_type(source) for source in sources]
         if batches_itself(tree):
-            self.treedef = _row_treedef(self.treedef, self.leaves, n)
+            self._treedef = _row_treedef(self._treedef, self.leaves, n)
         self._row_bytes = max(sum(leaf.nbytes for leaf in self.leaves), 1)
         self._block = max(_CHECKED_BYTES // self._row_bytes, 1)
         self._checksums = [array.array("I") for _ in sources]
         self._remembered = 0
         # These are in memory already, and slicing one on its device would compile.
         self._sources = [to_host(x) if isinstance(x, jax.Array) else x for x in sources]
+
+    def abstract(self) -> PyTree:
+        """The type of one member's row."""
+        return self._treedef.unflatten(leaf.abstract() for leaf in self.leaves)
 
     def read(self, start: int, stop: int) -> list[np.ndarray]:
         """Rows of each leaf, in the type that the member gets."""
@@ -70,7 +81,7 @@ class Inputs:
 
     def remember(self, start: int, rows: Sequence[np.ndarray]) -> None:
         """Note the rows that members from `start` on were given. Call it in order."""
-        first = self._remembered
+        first = self._remembered  # Making up for lost progress reads rows twice.
         for checksums, leaf in zip(self._checksums, rows):
             new = leaf[first - start :]
             for index, span in pieces(first, first + len(new), self._block):
@@ -123,7 +134,7 @@ def _row_treedef(treedef: Any, leaves: list[LeafType], n: int) -> Any:
     return row_treedef
 
 
-def _check(name: str, source: Any, n: int) -> None:
+def _check(name: str, source: Source, n: int) -> None:
     if not all(hasattr(source, a) for a in ("shape", "dtype", "__getitem__")):
         raise TypeError(
             f"`{name}` must be an array with {n} rows, but got "
@@ -142,12 +153,12 @@ def _check(name: str, source: Any, n: int) -> None:
         )
 
 
-def _row_type(source: Any) -> LeafType:
+def _row_type(source: Source) -> LeafType:
     leaf = LeafType.of(source, skip=1)
     return dataclasses.replace(leaf, dtype=jax.dtypes.canonicalize_dtype(leaf.dtype))
 
 
-def _read(name: str, source: Any, members: range, leaf: LeafType) -> np.ndarray:
+def _read(name: str, source: Source, members: range, leaf: LeafType) -> np.ndarray:
     found, dtype = source[members.start : members.stop], leaf.dtype
     refuse_masked(name, found)
     rows = to_host(found)
