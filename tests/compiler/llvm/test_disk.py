@@ -255,3 +255,13 @@ def test_making_room_removes_only_the_caches_own_files(home, monkeypatch):
     link.symlink_to("notes.txt")
     disk.save(KEY, b"code")
     assert set(home.iterdir()) == {*others, link}
+
+
+def test_few_saves_list_the_folder_and_yet_the_limit_holds(home, monkeypatch):
+    monkeypatch.setattr(disk, "MAX_BYTES", 2**20)
+    listings, evict = [], disk._evict
+    monkeypatch.setattr(disk, "_evict", lambda at: listings.append(evict(at)))
+    for k in range(1200):
+        disk.save(f"{k:0{disk.KEY_DIGITS}x}", bytes(1000))
+    assert 0 < len(listings) < 400
+    assert sum(entry.stat().st_size for entry in home.iterdir()) <= disk.MAX_BYTES

@@ -115,19 +115,25 @@ def load(key: str) -> bytes | None:
 def save(key: str, code: bytes) -> None:
     if (home := _usable_folder()) is None:
         return
+    checksum = _checksum(key, code)
     with suppress(OSError):
         handle, temporary = tempfile.mkstemp(_SUFFIX, "partial-", home)
         try:
             with open(handle, "wb") as file:
                 os.fchmod(handle, 0o600)
-                file.write(_checksum(key, code) + code)
+                file.write(checksum + code)
             os.replace(temporary, home / (key + _SUFFIX))
         except OSError:
             os.unlink(temporary)
-        _evict(home)
+        # A full cache has tens of thousands of entries, too many to list at each save.
+        # The checksum draws lots, so that processes need share no count: on average
+        # one save looks for each 256th of the limit that is written.
+        if int.from_bytes(checksum[:4]) / 2**32 * MAX_BYTES / 256 < len(code):
+            _evict(home)
 
 
 def _evict(home: Path) -> None:
+    """Frees a 16th of the limit, far more than is written before the next look."""
     entries = []
     for entry in os.scandir(home):
         if _OURS.fullmatch(entry.name):
@@ -138,6 +144,6 @@ def _evict(home: Path) -> None:
     total = 0
     for _, size, path in sorted(entries, reverse=True):
         total += size
-        if total > MAX_BYTES:
+        if total > MAX_BYTES * 15 / 16:
             with suppress(OSError):
                 os.unlink(path)
