@@ -50,6 +50,17 @@ def test_a_dropped_program_leaves_nothing_and_can_be_compiled_again(new_kernels)
         assert set(kernel._codes) <= set(before)
 
 
+def test_a_forked_child_leaves_llvm_alone(new_kernels, monkeypatch):
+    call = program(1005)
+    assert_array_equal(call(X), X * 1005)
+    with monkeypatch.context() as child:
+        child.setattr(loader.loader(), "_process", -1)
+        del call
+        forget()
+        assert new_kernels() == 1
+    assert new_kernels() == 0
+
+
 def test_a_sweep_unloads_as_it_goes(new_kernels):
     for number in range(2000, 2012):
         assert_array_equal(sw.ensemble(lambda x, n=number: x * n)(X), X * number)

@@ -11,6 +11,7 @@ import base64
 import ctypes
 import gc
 import hashlib
+import os
 import threading
 from collections.abc import Sequence
 from ctypes import addressof, byref, sizeof
@@ -48,7 +49,7 @@ class _Loader:
         # A kernel fits only this CPU and this handler, but a program can be sent away.
         self.mark = jit.digest(host(), text).encode()
         self.kernels: dict[bytes, _Loaded] = {}
-        self._lock = threading.Lock()
+        self._lock, self._process = threading.Lock(), os.getpid()
         self._handler = self._link([jit.cached_code(text, host())], _EXPORTS)
         self._callback = abi.Loader(lambda loading: self._answer(loading.contents))
 
@@ -135,8 +136,11 @@ class _Loader:
 
     def _after_collection(self, phase: str, info: dict[str, int]) -> None:
         """XLA lets go where Python cannot run, so the unloading waits for a chance."""
+        # A forked child may have inherited llvmlite's lock from a thread that it lacks.
+        if (phase, info["generation"]) != ("stop", 2) or os.getpid() != self._process:
+            return
         # A collection can start anywhere, even in the thread that holds the lock.
-        if (phase, info["generation"]) == ("stop", 2) and self._lock.acquire(False):
+        if self._lock.acquire(blocking=False):
             try:
                 self._unload_unused()
             finally:
