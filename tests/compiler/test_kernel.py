@@ -12,7 +12,7 @@ from jax import lax
 from support.lanes import Case, assert_matches_vmap, avx2, on_lanes, plan_of
 
 from shardwise import _compiler
-from shardwise._compiler import tuning
+from shardwise._compiler.cpu import tuning
 
 COUNTS = np.arange(21, dtype=np.int32)
 

@@ -9,8 +9,8 @@ from jax.extend import core
 
 from shardwise import _compat, _compiler
 from shardwise._compiler import kernel
-from shardwise._compiler.llvm.target import host
-from shardwise._compiler.tuning import make_plan
+from shardwise._compiler.cpu.target import host
+from shardwise._compiler.cpu.tuning import make_plan
 
 # XLA would spend far longer optimising these programs than running them.
 QUICKLY = {

@@ -3,10 +3,10 @@
 jaxpr -> graph -> lane IR (lowering, rules) -> passes -> plan -> llvm
 """
 
+from .cpu.cache import folder as cache_folder
+from .cpu.target import host, unsupported_platform
 from .graph.definitions import error_callback, expand
 from .kernel import Faults, member_index, run_kernel
-from .llvm.disk import folder as cache_folder
-from .llvm.target import host, unsupported_platform
 from .settings import DEFAULT_SETTINGS, Settings, current_settings, settings
 from .support import Obstacle, may_fail, obstacle, too_large
 

@@ -14,16 +14,16 @@ from jax.extend import core
 
 from shardwise import _compat
 
+from .analysis.arrangement import Plan
+from .cpu import abi, loader
+from .cpu.module import modules
+from .cpu.tuning import make_plan
 from .graph.flatten import flatten
 from .ir import Mode, Program
-from .llvm import abi, loader
-from .llvm.module import modules
 from .lower.arrays import SMALL
 from .lower.program import lower
 from .passes import optimise
-from .plan import Plan
 from .settings import current_settings
-from .tuning import make_plan
 
 _MAX_MEMBERS = 2**31 - 1
 

@@ -6,7 +6,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import Any
 
-from .llvm.target import Target
+from .cpu.target import Target
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ import pytest
 from jax import lax
 from support.lanes import Case, assert_same_bits, avx2, on_lanes, plan_of
 
+from shardwise._compiler.analysis.access import scattered
 from shardwise._compiler.ir import walk
-from shardwise._compiler.passes.access import scattered
 
 SIZES = {"b": 3, "i": 21, "j": 37, "k": 50, "l": 131, "m": 1030, "s": 5}
 

@@ -8,13 +8,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ..analysis.access import may_overlap
+from ..analysis.arrangement import Plan
+from ..cpu.feeding import Blocks, Lanes
+from ..cpu.lockstep import meeting_points, tie
 from ..ir import BOOL, INDEX, Block, Op, Opcode, Value, carries, walk
-from ..passes.access import may_overlap
-from ..plan import Plan
 from . import structure
 from .arithmetic import OPERATIONS, convert, operation
-from .feeding import Blocks, Lanes
-from .lockstep import meeting_points, tie
 from .memory import Memory
 from .text import I32, I64, Operand, Writer, constant, sequence
 from .values import Values

@@ -7,8 +7,8 @@ from functools import cache
 import llvmlite
 import llvmlite.binding as llvm
 
-from . import disk
-from .target import Target
+from ..cpu import cache as disk
+from ..cpu.target import Target
 
 _RECENT = 512
 _lock = threading.Lock()

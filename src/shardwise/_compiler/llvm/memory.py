@@ -6,9 +6,9 @@ access. It has one spare element at its end, where idle lanes scatter to.
 
 import numpy as np
 
+from ..analysis.access import FEW, Stride
+from ..analysis.arrangement import Plan
 from ..ir import BOOL, Op, Opcode, Value
-from ..passes.access import FEW, Stride
-from ..plan import Plan
 from . import structure
 from .scattered import Scattered
 from .text import I32, I64, Operand, constant, sequence, type_name

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from ..cpu.target import Target
 from ..ir import BOOL
-from .target import Target
 from .text import I32, I64, Operand, Writer, constant, type_name
 
 

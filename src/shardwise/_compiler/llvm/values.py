@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from ..analysis.arrangement import Plan
 from ..ir import BOOL, Opcode, Value
-from ..plan import Plan
 from .arithmetic import convert, operation
 from .text import Operand, Writer, constant
 

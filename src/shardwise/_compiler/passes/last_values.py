@@ -4,9 +4,9 @@ A leapfrog integrator finds the log density at every step, beside its gradient, 
 next step reads only the gradient.
 """
 
+from ..analysis.cost import cost
 from ..ir import Op, Opcode, Program, Value, carries, walk
 from ..ir.editing import append, branch, literal, nested, operands
-from .cost import cost
 
 _LEAST_SAVING = 50
 

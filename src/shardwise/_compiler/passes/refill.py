@@ -11,9 +11,9 @@ lane, and the loop pauses whenever enough lanes are idle to be worth refilling:
 That is still a program for one lane, so masks and buffers are found as for any other.
 """
 
+from ..analysis.cost import cost
 from ..ir import BOOL, INDEX, UNDEFINED, Block, Op, Opcode, Program, Value
 from ..ir.editing import append, branch, literal, operands, substitute, values_like
-from .cost import cost
 
 _LEAST_STEP = 100  # A shorter step is not worth the bookkeeping.
 _MOST_AROUND = 6  # The code around the loop may cost as much as this many steps.

@@ -15,8 +15,9 @@ import numpy as np
 import pytest
 from support.lanes import Case, on_lanes
 
-from shardwise._compiler.llvm import disk, jit
-from shardwise._compiler.llvm.target import host
+from shardwise._compiler.cpu import cache as disk
+from shardwise._compiler.cpu.target import host
+from shardwise._compiler.llvm import jit
 
 _unique = count(7_654_321)
 KEY = "e" * disk.KEY_DIGITS

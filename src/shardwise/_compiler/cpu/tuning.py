@@ -8,15 +8,15 @@ from collections.abc import Callable
 
 from shardwise._machine import available_cores
 
-from .ir import BOOL, Mode, Op, Opcode, Program, walk
-from .ir.editing import nested
-from .llvm.target import host
-from .passes.access import scattered
-from .passes.cost import cost, cost_of_sums
-from .passes.refill import refillable
-from .passes.spreading import NARROWEST
-from .plan import IN_FLIGHT, Plan, arrange
-from .settings import Settings
+from ..analysis.access import scattered
+from ..analysis.arrangement import IN_FLIGHT, Plan, arrange
+from ..analysis.cost import cost, cost_of_sums
+from ..analysis.spreading import NARROWEST
+from ..ir import BOOL, Mode, Op, Opcode, Program, walk
+from ..ir.editing import nested
+from ..passes.refill import refillable
+from ..settings import Settings
+from .target import host
 
 # A block shrinks until one thread's scratch memory is within this, or it is one member.
 _MAX_SCRATCH = 64 * 2**20

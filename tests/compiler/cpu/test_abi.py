@@ -7,8 +7,8 @@ import subprocess
 import jax
 import pytest
 
-from shardwise._compiler.llvm import abi
-from shardwise._compiler.llvm.loader import loader
+from shardwise._compiler.cpu import abi
+from shardwise._compiler.cpu.loader import loader
 
 
 def claims():

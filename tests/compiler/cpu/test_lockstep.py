@@ -3,8 +3,8 @@ import numpy as np
 import pytest
 from support.lanes import Case, assert_same_bits, avx2, on_lanes, plan_of
 
-from shardwise._compiler.llvm.module import modules
-from shardwise._compiler.llvm.target import host
+from shardwise._compiler.cpu.module import modules
+from shardwise._compiler.cpu.target import host
 
 
 @pytest.mark.skipif(not host().is_x86, reason="Only x86 is short of registers.")

@@ -3,13 +3,13 @@
 from collections import Counter
 from dataclasses import dataclass
 
-from .ir import BOOL, INDEX, Op, Opcode, Program, Value, walk
-from .llvm.target import Target
-from .passes import checking
-from .passes.access import Stride, strides
-from .passes.lifetimes import ALIGNMENT, Lifetime, lifetimes, pack
-from .passes.spreading import spread_loops
-from .passes.uniformity import Uniformity, analyse
+from ..cpu.target import Target
+from ..ir import BOOL, INDEX, Op, Opcode, Program, Value, walk
+from ..passes import checking
+from .access import Stride, strides
+from .lifetimes import ALIGNMENT, Lifetime, lifetimes, pack
+from .spreading import spread_loops
+from .uniformity import Uniformity, analyse
 
 # Threefry and polynomials are bound by latency, which several vectors in flight hide.
 IN_FLIGHT = 4

@@ -14,7 +14,7 @@ from importlib import resources
 from itertools import count
 from string import Template
 
-from ..passes.lifetimes import ALIGNMENT
+from ..analysis.lifetimes import ALIGNMENT
 from . import abi
 from .module import as_module
 from .target import Target

@@ -22,7 +22,8 @@ import jax
 import llvmlite.binding as llvm
 from llvmlite.binding.orcjit import ResourceTracker
 
-from . import abi, jit
+from ..llvm import jit
+from . import abi
 from .handler import handler_module
 from .target import Target, host
 

@@ -6,8 +6,8 @@ import pytest
 from jax import lax
 from support.lanes import Case, assert_matches_vmap, avx2, on_lanes, plan_of
 
+from shardwise._compiler.analysis.access import scattered
 from shardwise._compiler.ir import Opcode, walk
-from shardwise._compiler.passes.access import scattered
 
 LAYOUTS = [{"width": 1}, {"width": 1, "target": avx2()}, {"width": 4}]
 

@@ -2,10 +2,10 @@
 
 from ctypes import c_void_p
 
-from ..passes.lifetimes import ALIGNMENT
-from ..plan import Plan
+from ..analysis.arrangement import Plan
+from ..analysis.lifetimes import ALIGNMENT
+from ..llvm.emit import emit_kernel
 from . import abi
-from .emit import emit_kernel
 from .target import Target
 
 # Without a frame pointer LLVM does not align spilled vectors, so they span cache lines.

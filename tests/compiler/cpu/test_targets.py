@@ -14,10 +14,11 @@ from jax import lax
 from support import fuzz, rule_cases
 from support.lanes import Case, plan_of
 
-from shardwise._compiler.llvm import jit, target
-from shardwise._compiler.llvm.handler import handler_module
-from shardwise._compiler.llvm.module import modules
-from shardwise._compiler.llvm.target import Target
+from shardwise._compiler.cpu import target
+from shardwise._compiler.cpu.handler import handler_module
+from shardwise._compiler.cpu.module import modules
+from shardwise._compiler.cpu.target import Target
+from shardwise._compiler.llvm import jit
 
 LINUX_ARM = Target("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon")
 APPLE_ARM = Target("arm64-apple-darwin", "apple-m1", "+neon")

@@ -5,10 +5,10 @@ from collections.abc import Callable
 import numpy as np
 
 from ..ir import BOOL, INDEX, Value
-from . import structure
-from .memory import Memory
-from .rows import move_rows
-from .text import I32, I64, Operand, constant, sequence, type_name
+from ..llvm import structure
+from ..llvm.memory import Memory
+from ..llvm.rows import move_rows
+from ..llvm.text import I32, I64, Operand, constant, sequence, type_name
 
 _TOTAL, _GRAIN, _FIRST = (Operand(n, I64) for n in ("%members", "%grain", "%first"))
 

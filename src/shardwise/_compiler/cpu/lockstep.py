@@ -5,7 +5,7 @@ starts the next. An empty instruction that needs all of them at once prevents th
 """
 
 from ..ir import Block, Op, Opcode, Value
-from .text import Operand, Writer
+from ..llvm.text import Operand, Writer
 
 _CYCLES = {
     Opcode.FMA: 4,

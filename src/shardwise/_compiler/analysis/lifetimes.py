@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from ..ir import Block, Op, Program, Value
-from .buffers import is_scratch
+from ..passes.buffers import is_scratch
 
 ALIGNMENT = 64
 

@@ -13,7 +13,7 @@ from numpy.testing import assert_array_equal
 
 import shardwise as sw
 from shardwise._compiler import kernel
-from shardwise._compiler.llvm import loader
+from shardwise._compiler.cpu import loader
 
 X = np.arange(40, dtype=np.int32)
 
