@@ -11,9 +11,9 @@ import os
 
 from shardwise._compat import hide_frames
 
+from .analysis.callbacks import is_callback
 from .analysis.guards import holds_guard
-from .analysis.hazards import is_callback, may_hang
-from .analysis.pools import disturbed_by_vmap
+from .analysis.hazards import disturbed_by_vmap, may_hang
 from .analysis.variation import (
     DEPENDENCE,
     Given,
@@ -23,7 +23,8 @@ from .analysis.variation import (
 )
 from .exchange.shard import Shard, on_words
 from .job import BACKENDS, Job, MapPrimitive
-from .plan.backends import cuts, plan_for
+from .plan.backends import plan_for
+from .plan.barriers import cuts
 from .plan.steps import Plan
 from .report import RegionReport, Report, describe, describe_plain_vmap
 from .run.execution import execute

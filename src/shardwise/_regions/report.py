@@ -3,14 +3,12 @@
 import dataclasses
 from collections.abc import Iterator, Sequence
 
-from jax.extend.core import ClosedJaxpr
-
 from shardwise._jaxpr.nesting import walk
 from shardwise._jaxpr.sources import source_line
 
 from .job import Job, job_of
 from .plan.backends import plan_for
-from .plan.steps import Control, Exchange, Gathered, Plan, Region, Step
+from .plan.steps import Control, Exchange, Gathered, Plan, Region
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,7 +62,7 @@ class Report:
 
 
 def _region(step: Region | Gathered) -> RegionReport:
-    jaxpr: ClosedJaxpr = step.jaxpr
+    jaxpr = step.jaxpr
     sources = map(source_line, jaxpr.eqns)
     operations = sum(1 for eqn in jaxpr.eqns for _ in walk(eqn))
     if step.reason is None:
@@ -75,50 +73,47 @@ def _region(step: Region | Gathered) -> RegionReport:
     return RegionReport("xla", text, primitive, source, operations, not step.outvars)
 
 
-def _inner_job(step: Step) -> Job | None:
-    nests = isinstance(step, Region) and step.reason and step.reason.nests
-    return job_of(step.jaxpr.eqns[0]) if isinstance(step, Region) and nests else None
+# A line of a report, and how deep it is indented.
+_Entry = tuple[int, RegionReport | Exchange | str]
 
 
-def _entries(
-    plan: Plan, platform: str, depth: int = 1
-) -> Iterator[tuple[int, RegionReport | Exchange | str]]:
+def _entries(plan: Plan, platform: str, depth: int = 1) -> Iterator[_Entry]:
     for step in plan.steps:
         if isinstance(step, Control):
-            yield (
-                depth,
-                f"{step.eqn.primitive.name} at {source_line(step.eqn)}, each time:",
-            )
+            eqn = step.eqn
+            yield depth, f"{eqn.primitive.name} at {source_line(eqn)}, each time:"
             for inner in step.plans:
                 yield from _entries(inner, platform, depth + 1)
-        elif job := _inner_job(step):
-            yield depth, "an inner ensemble:"
-            yield from _entries(plan_for(job, platform), platform, depth + 1)
         elif isinstance(step, Exchange):
             yield depth, step
+        elif isinstance(step, Region) and (job := _inner_job(step)):
+            yield depth, f"an inner {step.jaxpr.eqns[0].primitive.name}:"
+            yield from _entries(plan_for(job, platform), platform, depth + 1)
         elif isinstance(step, Region | Gathered):
             yield depth, _region(step)
+
+
+def _inner_job(step: Region) -> Job | None:
+    return job_of(step.jaxpr.eqns[0]) if step.reason and step.reason.nests else None
 
 
 def _line(entry: RegionReport | Exchange | str) -> str:
     if not isinstance(entry, Exchange):
         return str(entry)
-    first, more = entry.eqns[0], len(entry.eqns) - 1
+    more = len(entry.eqns) - 1
     joined = f", and {more} more in the same messages" if more else ""
-    return f"{'all':<6}`{first.primitive.name}` at {source_line(first)}{joined}"
+    return f"{'all':<6}`{entry.name}` at {source_line(entry.eqns[0])}{joined}"
 
 
 def describe(jobs: Sequence[Job], platform: str, devices: int, heading: str) -> Report:
     """Report on the last of `jobs`, after any that do its members' shared work."""
     *preludes, plan = (plan_for(job, platform) for job in jobs)
-    entries: list[tuple[int, RegionReport | Exchange | str]] = []
+    entries: list[_Entry] = []
     for prelude in preludes:
         entries += [(1, "once, for all members:"), *_entries(prelude, platform, 2)]
     entries += _entries(plan, platform)
     regions = tuple(e for _, e in entries if isinstance(e, RegionReport))
-    names = tuple(
-        e.eqns[0].primitive.name for _, e in entries if isinstance(e, Exchange)
-    )
+    names = tuple(e.name for _, e in entries if isinstance(e, Exchange))
     reproducible = all(region.reproducible for region in regions)
     lines = [
         heading,

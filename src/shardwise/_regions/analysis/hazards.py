@@ -1,34 +1,24 @@
 """Work that must not be done for a member that does not reach it.
 
-Anything else may run for every row, and be thrown away.
+That is a callback, an `error_if` or a loop. Anything else may run for every row and be
+thrown away, as it is under vmap.
 """
 
-from jax.extend.core import Jaxpr, JaxprEqn, Var, jaxprs_in_params
+from jax.extend.core import Jaxpr, JaxprEqn
 
-from shardwise._compat import weakref_lru_cache
-from shardwise._jaxpr.control import CONTROL_FLOW
-from shardwise._jaxpr.nesting import has_effects, primitives_in, variables
-from shardwise._jaxpr.types import is_inexact
+from shardwise._jaxpr.nesting import (
+    cached_per_jaxpr,
+    children,
+    has_effects,
+    primitives_in,
+    variables,
+)
 
-from .guards import is_guard
-from .variation import POOLS
+from .callbacks import callbacks_for_all, is_callback
+from .guards import gives_nan, is_guard
+from .pools import DECLARATION, POOLS, decided_by, is_pooled_loop
 
-
-def calls_host(eqn: JaxprEqn) -> bool:
-    """Whether `eqn` holds an effect or a callback, other than an `error_if`'s."""
-    if has_effects(eqn) or eqn.primitive.name == "pure_callback":
-        return True
-    return not is_guard(eqn) and any(map(_calls_host, jaxprs_in_params(eqn.params)))
-
-
-@weakref_lru_cache
-def _calls_host(jaxpr: Jaxpr) -> bool:
-    return any(map(calls_host, jaxpr.eqns))
-
-
-def is_callback(eqn: JaxprEqn) -> bool:
-    """Whether `eqn` itself calls the host."""
-    return calls_host(eqn) and not any(True for _ in jaxprs_in_params(eqn.params))
+_CHOOSING = ("cond", "while")  # Only some members may get inside these.
 
 
 def may_hang(eqn: JaxprEqn) -> bool:
@@ -36,69 +26,59 @@ def may_hang(eqn: JaxprEqn) -> bool:
     return "while" in primitives_in(eqn)
 
 
-def holds_pool(jaxpr: Jaxpr) -> bool:
-    return any(not POOLS.isdisjoint(primitives_in(eqn)) for eqn in jaxpr.eqns)
-
-
-def is_pooled_loop(eqn: JaxprEqn) -> bool:
-    """Whether `eqn` goes on while any member wants it to, as Equinox's loops do."""
-    return eqn.primitive.name == "while" and holds_pool(eqn.params["cond_jaxpr"].jaxpr)
-
-
 def skips_a_loop(eqn: JaxprEqn) -> bool:
     """Whether `eqn` holds a loop that only some members may reach."""
-    inner = [child for jaxpr in jaxprs_in_params(eqn.params) for child in jaxpr.eqns]
-    if eqn.primitive.name in ("cond", "while") and not is_pooled_loop(eqn):
-        return any(map(may_hang, inner))
-    return any(map(skips_a_loop, filter(may_hang, inner)))
+    loops = [
+        inner for jaxpr in children(eqn) for inner in jaxpr.eqns if may_hang(inner)
+    ]
+    if eqn.primitive.name in _CHOOSING and not is_pooled_loop(eqn):
+        return bool(loops)
+    return any(map(skips_a_loop, loops))
 
 
-def _only_reports(eqn: JaxprEqn, jaxpr: Jaxpr, read: set[Var]) -> bool:
-    """Whether a callback gives the member nothing to compute with.
-
-    A progress meter's step hands on the number of its bar, to keep the calls in order.
-    """
-    handles = [v.aval for v in variables(eqn.invars) if v in jaxpr.invars]
-    return all(
-        var not in read and not is_inexact(var.aval) and var.aval in handles
-        for var in eqn.outvars
+@cached_per_jaxpr
+def _notices_false_steps(jaxpr: Jaxpr) -> bool:
+    """Whether `jaxpr` may call the host, fail or hang for a finished member."""
+    for_all = set(map(id, callbacks_for_all(jaxpr)))
+    return any(
+        is_guard(eqn)
+        or (is_callback(eqn) and id(eqn) not in for_all)
+        or (eqn.primitive.name == "while" and not is_pooled_loop(eqn))
+        or any(map(_notices_false_steps, children(eqn)))
+        for eqn in jaxpr.eqns
     )
 
 
-def seen_by_host_alone(jaxpr: Jaxpr) -> set[Var]:
-    """The variables that go to callbacks, and bear on none of the member's values."""
-    seen: set[Var] = set()
-    felt = set(variables(jaxpr.outvars))
-    read: set[Var] = set()
-    for eqn in reversed(jaxpr.eqns):
-        inputs = variables(eqn.invars)
-        if is_callback(eqn):
-            (seen if _only_reports(eqn, jaxpr, read) else felt).update(inputs)
-        elif eqn.primitive.name in CONTROL_FLOW or not felt.isdisjoint(eqn.outvars):
-            felt.update(inputs)
-        elif not seen.isdisjoint(eqn.outvars):
-            seen.update(inputs)
-        read.update(inputs)
-    return seen - felt
-
-
-def callbacks_for_all(jaxpr: Jaxpr) -> list[JaxprEqn]:
-    """The callbacks that are written to serve a whole batch, as a progress meter's are.
-
-    They report a result of `unvmap_*`, or their own is declared `nonbatchable`.
-    """
-    reported = seen_by_host_alone(jaxpr)
-    pooled: set[Var] = set()
-    declared: set[Var] = set()
+@cached_per_jaxpr
+def may_keep_step(jaxpr: Jaxpr) -> bool:
+    """Whether finished members can go along unnoticed in all of Equinox's loops."""
+    # The "bounded" kind has no `while`: it is a scan of branches on such a predicate.
+    declared = decided_by(jaxpr, POOLS) & decided_by(jaxpr, {DECLARATION})
     for eqn in jaxpr.eqns:
-        inputs = variables(eqn.invars)
-        if eqn.primitive.name in POOLS or (inputs and pooled.issuperset(inputs)):
-            pooled.update(reported.intersection(eqn.outvars))
-        if eqn.primitive.name == "nonbatchable":
-            declared.update(inputs)
-    return [
-        eqn
-        for eqn in filter(is_callback, jaxpr.eqns)
-        if pooled.intersection(variables(eqn.invars))
-        or declared.intersection(eqn.outvars)
-    ]
+        index = variables(eqn.invars[:1]) if eqn.primitive.name == "cond" else ()
+        pooled = is_pooled_loop(eqn) or declared.intersection(index)
+        if pooled and any(map(_notices_false_steps, children(eqn))):
+            return False
+        if not all(map(may_keep_step, children(eqn))):
+            return False
+    return True
+
+
+@cached_per_jaxpr
+def disturbed_by_vmap(jaxpr: Jaxpr, everyone: bool = True) -> bool:
+    """Whether plain vmap could give a member an effect or an error that is not its own.
+
+    `everyone` says that all members reach `jaxpr`.
+    """
+    for_all = set(map(id, callbacks_for_all(jaxpr)))
+
+    def disturbed(eqn: JaxprEqn) -> bool:
+        if is_guard(eqn) or is_callback(eqn):
+            matters = is_guard(eqn) or has_effects(eqn)
+            return matters and not everyone and id(eqn) not in for_all
+        inside = everyone and eqn.primitive.name not in _CHOOSING
+        return gives_nan(eqn) or any(
+            disturbed_by_vmap(j, inside) for j in children(eqn)
+        )
+
+    return any(map(disturbed, jaxpr.eqns))

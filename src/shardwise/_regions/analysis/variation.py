@@ -1,59 +1,49 @@
 """Which values differ between members, and which all members share."""
 
 import dataclasses
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import compress
 
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Var, jaxprs_in_params
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var
 
 from shardwise._compat import weakref_lru_cache
-from shardwise._jaxpr.control import Rules, callee
+from shardwise._jaxpr.collectives import COLLECTIVES, NAMED, REDUCTIONS, named_axes
+from shardwise._jaxpr.control import Rules, callee, view_cond, view_scan
 from shardwise._jaxpr.dataflow import Flow
 from shardwise._jaxpr.masks import Mask, mask_of
-from shardwise._jaxpr.nesting import closed_over
-from shardwise._jaxpr.types import AnyJaxpr
+from shardwise._jaxpr.nesting import cached_per_jaxpr, children, closed_over
+from shardwise._jaxpr.types import AnyJaxpr, AxisName
 
 from ..job import job_of
 from .guards import is_guard
+from .pools import DECLARATION, POOLS
 
-# Each collective: the parameter that names its axes, and whether its result is shared.
-COLLECTIVES = {
-    "psum": ("axes", True),
-    "pmax": ("axes", True),
-    "pmin": ("axes", True),
-    "all_gather": ("axis_name", True),
-    "axis_index": ("axis_name", False),
-    "ppermute": ("axis_name", False),
-    "reduce_scatter": ("axis_name", False),
-    "all_to_all": ("axis_name", False),
-    "pbroadcast": ("axis_name", False),
-}
-
-# Equinox's reductions over whatever batch they find themselves in.
-POOLS = frozenset({"unvmap_any", "unvmap_all", "unvmap_max"})
+# The collectives that give every member the same result.
+_AGREEING = REDUCTIONS | {"all_gather"}
 
 
-def axes_of(eqn: JaxprEqn) -> tuple[Hashable, ...]:
-    """The axes that `eqn` itself communicates over."""
-    if eqn.primitive.name not in COLLECTIVES:
-        return ()
-    axes = eqn.params[COLLECTIVES[eqn.primitive.name][0]]
-    return tuple(axes) if isinstance(axes, tuple | list) else (axes,)
+def axes_of(eqn: JaxprEqn) -> frozenset[AxisName]:
+    """The axes over which `eqn` itself is a collective, as `axis_index` is too."""
+    return named_axes(eqn) if eqn.primitive.name in NAMED else frozenset()
 
 
-def collectives_in(eqn: JaxprEqn, axis: Hashable) -> tuple[JaxprEqn, ...]:
+def collectives_in(eqn: JaxprEqn, axis: AxisName) -> tuple[JaxprEqn, ...]:
     """The collectives over `axis` among `eqn` and the equations nested in it."""
     if axis in axes_of(eqn):
         return (eqn,)
     if (job := job_of(eqn)) and job.axis == axis:
         return ()  # The inner job's axis hides ours.
-    inner = jaxprs_in_params(eqn.params)
-    return tuple(found for jaxpr in inner for found in collectives_of(jaxpr, axis))
+    return tuple(e for jaxpr in children(eqn) for e in collectives_of(jaxpr, axis))
 
 
-@weakref_lru_cache
-def collectives_of(jaxpr, axis: Hashable) -> tuple[JaxprEqn, ...]:
+@cached_per_jaxpr
+def collectives_of(jaxpr: Jaxpr, axis: AxisName) -> tuple[JaxprEqn, ...]:
     return tuple(found for eqn in jaxpr.eqns for found in collectives_in(eqn, axis))
+
+
+def meetings_in(eqn: JaxprEqn, axis: AxisName) -> list[JaxprEqn]:
+    """The collectives in `eqn` that need every member: all but `axis_index`."""
+    return [e for e in collectives_in(eqn, axis) if e.primitive.name in COLLECTIVES]
 
 
 class Given(Flow[bool]):
@@ -79,7 +69,7 @@ class Variation(Flow[bool]):
         unchecked: Whether to pass over each `error_if`, which changes no value.
     """
 
-    axis: Hashable
+    axis: AxisName
     pooled: bool
     unchecked: bool = False
     nothing = False
@@ -92,15 +82,16 @@ class Variation(Flow[bool]):
 
     def equation(self, eqn: JaxprEqn, ins: list[bool], control: bool) -> list[bool]:
         if self.unchecked and is_guard(eqn):
-            return self.jaxpr(eqn.params["branches"][0], ins[1:], control)
+            (passing, _), _, _, operands = view_cond(eqn.params, ins)
+            return self.jaxpr(passing, operands, control)
         return super().equation(eqn, ins, control)
 
     def other(self, eqn: JaxprEqn, ins: list[bool], control: bool) -> list[bool]:
         name = eqn.primitive.name
         if self.axis in axes_of(eqn):
             grouped = eqn.params.get("axis_index_groups") is not None
-            varies = grouped or not COLLECTIVES[name][1]
-        elif self.pooled and (name in POOLS or name == "nonbatchable"):
+            varies = grouped or name not in _AGREEING
+        elif self.pooled and (name in POOLS or name == DECLARATION):
             varies = False
         else:
             varies = any(ins) or bool(collectives_in(eqn, self.axis))
@@ -126,9 +117,11 @@ class Variation(Flow[bool]):
         """
         name = eqn.primitive.name
         if name == "scan":
-            return [(eqn.params["jaxpr"], tuple(self.scan_inputs(eqn, mapped, False)))]
+            body = view_scan(eqn.params, mapped).body
+            return [(body, tuple(self.scan_inputs(eqn, mapped, False)))]
         if name == "cond" and not mapped[0]:
-            return [(branch, mapped[1:]) for branch in eqn.params["branches"]]
+            choice = view_cond(eqn.params, mapped)
+            return [(branch, tuple(choice.operands)) for branch in choice.branches]
         body = callee(eqn, losing=Rules.NONE)
         return [] if body is None else [(body, mapped)]
 

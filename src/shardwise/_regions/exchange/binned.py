@@ -14,12 +14,12 @@ sum, then the remaining bits of each, top bin first.
 
 from collections.abc import Callable, Sequence
 from itertools import zip_longest
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import DTypeLike
 
 _WIDTH = 16
 _LOW = 2**_WIDTH - 1
@@ -30,7 +30,7 @@ MOST_TERMS = 1 << 15  # So many digits can be added in an int32.
 _NOT_FINITE = 1 << 10
 
 
-def _scale(top: jax.Array, dtype: Any) -> jax.Array:
+def _scale(top: jax.Array, dtype: DTypeLike) -> jax.Array:
     """The power of two that puts the digit of bin `top` just before the point."""
     info = jnp.finfo(dtype)
     exponent = jnp.maximum(2 * (info.maxexp - 1) - _WIDTH * top, 1)
@@ -38,23 +38,27 @@ def _scale(top: jax.Array, dtype: Any) -> jax.Array:
     return lax.bitcast_convert_type(bits, dtype)
 
 
-def _reduce_each(op: Callable[..., Any], vectors: list[jax.Array]) -> list[jax.Array]:
+def _reduce_each(
+    op: Callable[[jax.Array, jax.Array], jax.Array], vectors: list[jax.Array]
+) -> list[jax.Array]:
     """Reduce each vector, starting from zero, in one pass over all of them."""
     zeros = [np.zeros((), x.dtype) for x in vectors]
     return lax.reduce(vectors, zeros, lambda a, b: list(map(op, a, b)), (0,))
 
 
-def _pack(top: Any, lows: Sequence[Any], highs: Sequence[Any]) -> jax.Array:
+def _pack(
+    top: jax.Array, lows: Sequence[jax.Array], highs: Sequence[jax.Array | int]
+) -> jax.Array:
     carried = (high + (low >> _WIDTH) for low, high in zip(lows, highs))
     return jnp.stack([top, *(low & _LOW for low in lows), *carried])
 
 
-def _unpack(words: jax.Array) -> tuple[Any, list[Any], list[Any]]:
+def _unpack(words: jax.Array) -> tuple[jax.Array, list[jax.Array], list[jax.Array]]:
     top, *rest = (words[..., i] for i in range(words.shape[-1]))
     return top, rest[: len(rest) // 2], rest[len(rest) // 2 :]
 
 
-def words_in_total(dtype: Any) -> int:
+def words_in_total(dtype: DTypeLike) -> int:
     return 1 + 2 * _DIGITS[jnp.finfo(dtype).bits]
 
 
@@ -116,7 +120,7 @@ def rounded(words: jax.Array) -> jax.Array:
     top, lows, highs = _unpack(words)
     dtype = np.float32 if len(lows) == _DIGITS[32] else np.float64
 
-    def normalised(sign: Any) -> list[jax.Array]:
+    def normalised(sign: jax.Array | int) -> list[jax.Array]:
         """Digits of `sign` times the total, lowest first. Only the last has a sign."""
         digits, carry = [], jnp.int32(0)
         for low, high in zip(lows[::-1], highs[::-1]):

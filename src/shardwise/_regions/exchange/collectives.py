@@ -1,7 +1,6 @@
 """Collectives over all members, whose results do not depend on the layout."""
 
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -9,17 +8,20 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn
 
-from ..analysis.variation import POOLS, axes_of
+from shardwise._jaxpr.types import AxisName
+
+from ..analysis.pools import POOLS
+from ..analysis.variation import axes_of
 from .shard import Shard, on_words, select_rows
 from .sums import Sum, across_devices
 
 
-def has_rule(eqn: JaxprEqn, axis: Hashable) -> bool:
+def has_rule(eqn: JaxprEqn, axis: AxisName) -> bool:
     """Whether `eqn` is an exchange between members that this module carries out."""
     name = eqn.primitive.name
     return name in POOLS or (
         (name in RULES or name == "psum")
-        and axes_of(eqn) == (axis,)
+        and axes_of(eqn) == {axis}
         and eqn.params.get("axis_index_groups") is None
     )
 
@@ -48,7 +50,7 @@ def _least(dtype: np.dtype) -> np.ndarray:
     return np.array(False if dtype == np.bool_ else -np.inf, dtype)
 
 
-def _pmax(shard: Shard, x: jax.Array, **_: Any) -> jax.Array:
+def _pmax(shard: Shard, x: jax.Array, **_: object) -> jax.Array:
     if jnp.issubdtype(x.dtype, jnp.floating):
         # Integers order NaN and the two zeros in the same way on every device.
         positive_nan = jnp.where(jnp.isnan(x), np.nan, x)
@@ -58,13 +60,13 @@ def _pmax(shard: Shard, x: jax.Array, **_: Any) -> jax.Array:
     return shard.maximum(shard.without_padding(x, least).max(axis=0, initial=least))
 
 
-def _pmin(shard: Shard, x: jax.Array, **_: Any) -> jax.Array:
+def _pmin(shard: Shard, x: jax.Array, **_: object) -> jax.Array:
     reverse = jnp.negative if jnp.issubdtype(x.dtype, jnp.floating) else jnp.invert
     return reverse(_pmax(shard, reverse(x)))
 
 
 def _all_gather(
-    shard: Shard, x: jax.Array, *, all_gather_dimension: int, tiled: bool, **_: Any
+    shard: Shard, x: jax.Array, *, all_gather_dimension: int, tiled: bool, **_: object
 ) -> jax.Array:
     at = all_gather_dimension
     stacked = jnp.moveaxis(shard.all_members(x), 0, at)
@@ -72,7 +74,7 @@ def _all_gather(
 
 
 def _reduce_scatter(
-    shard: Shard, x: jax.Array, *, scatter_dimension: int, tiled: bool, **_: Any
+    shard: Shard, x: jax.Array, *, scatter_dimension: int, tiled: bool, **_: object
 ) -> jax.Array:
     at = scatter_dimension
     (total,) = psum(shard, [x])
@@ -83,7 +85,7 @@ def _reduce_scatter(
 
 
 def _ppermute(
-    shard: Shard, x: jax.Array, *, perm: Sequence[tuple[int, int]], **_: Any
+    shard: Shard, x: jax.Array, *, perm: Sequence[tuple[int, int]], **_: object
 ) -> jax.Array:
     pairs = np.array(perm, np.int32).reshape(-1, 2) % max(shard.size, 1)
     if any(len(set(column)) < len(pairs) for column in pairs.T.tolist()):

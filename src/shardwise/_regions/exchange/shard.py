@@ -6,20 +6,24 @@ member count, the last rows are padding. No member's code ever runs on those.
 
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import ArrayLike
 
 from shardwise._jaxpr.masks import Mask
+from shardwise._jaxpr.types import AxisName, is_key
+
+_T = TypeVar("_T")
 
 
 def on_words(f: Callable[..., jax.Array], *arrays: jax.Array) -> jax.Array:
     """Apply a function of the leading axes to arrays, or to the words of keys."""
-    if not jnp.issubdtype(arrays[0].dtype, jax.dtypes.prng_key):
+    if not is_key(jax.typeof(arrays[0])):
         return f(*arrays)
     words = f(*map(jax.random.key_data, arrays))
     return jax.random.wrap_key_data(words, impl=jax.random.key_impl(arrays[0]))
@@ -33,6 +37,7 @@ def pad_rows(x: jax.Array, rows: int) -> jax.Array:
 
 
 def first_row(x: jax.Array) -> jax.Array:
+    """Row 0, or zeros where there are no members."""
     return x[0] if len(x) else jnp.zeros_like(x, shape=x.shape[1:])
 
 
@@ -46,7 +51,7 @@ class Shard:
 
     size: int
     devices: int = 1
-    axes: tuple[Hashable, ...] = ()
+    axes: tuple[AxisName, ...] = ()
     lanes: bool = False  # Whether kernels may be used.
 
     @property
@@ -65,12 +70,14 @@ class Shard:
         """Which rows are members."""
         return self.indices() < self.size
 
-    def without_padding(self, x: jax.Array, fill: Any) -> jax.Array:
+    def without_padding(self, x: jax.Array, fill: ArrayLike) -> jax.Array:
         if self.rows * self.devices == self.size:
             return x
         return select_rows(self.real(), x, jnp.full_like(x, fill))
 
-    def spread(self, values: Sequence[Any], have: Mask, want: Mask) -> list[Any]:
+    def spread(
+        self, values: Sequence[jax.Array], have: Sequence[bool], want: Mask
+    ) -> list[jax.Array]:
         """Give a member axis to the values that should have one and do not."""
         return [
             lax.broadcast(x, (self.rows,)) if wanted and not had else x
@@ -108,17 +115,17 @@ class Shard:
 
     def on_members(
         self,
-        f: Callable[[int, list[Any]], tuple[list[Any], Any]],
-        args: Sequence[Any],
+        f: Callable[[int, list[jax.Array]], tuple[list[jax.Array], _T]],
+        args: Sequence[jax.Array],
         mapped: Mask,
-    ) -> tuple[list[Any], Any]:
+    ) -> tuple[list[jax.Array], _T]:
         """Call `f(count, args)` on this device's `count` members, without the padding.
 
         `f` returns a list of arrays of `count` rows, which are padded again, and a
         pytree whose shapes do not depend on the count.
         """
 
-        def call(count: int) -> tuple[list[Any], Any]:
+        def call(count: int) -> tuple[list[jax.Array], _T]:
             trim = count < self.rows
             rows, rest = f(
                 count, [x[:count] if m and trim else x for x, m in zip(args, mapped)]

@@ -3,15 +3,17 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.extend.core import ClosedJaxpr
+from jax.typing import DTypeLike
 
 from shardwise import _compiler
+from shardwise._jaxpr.types import AxisName
 
 from . import binned
 from .shard import pad_rows
@@ -21,14 +23,16 @@ from .shard import pad_rows
 _NARROW = 64
 # The numbers in one lane's run: few enough for a block of lanes to stay in cache.
 _RUN = 4096
+_OfRow = Callable[[jax.Array], jax.Array]
 
 
+# Kernels are cached by their jaxpr's identity.
 @functools.lru_cache(maxsize=256)
-def _traced(f: Callable[..., Any], row: jax.ShapeDtypeStruct) -> Any:
+def _traced(f: _OfRow, row: jax.ShapeDtypeStruct) -> ClosedJaxpr:
     return jax.make_jaxpr(f)(row)
 
 
-def _each(f: Callable[..., Any], rows: jax.Array, lanes: bool) -> jax.Array:
+def _each(f: _OfRow, rows: jax.Array, lanes: bool) -> jax.Array:
     """`jax.vmap(f)(rows)`. A kernel compiles and runs these many times faster."""
     if not lanes:
         return jax.vmap(f)(rows)
@@ -61,7 +65,7 @@ def _totals(terms: jax.Array, lanes: bool) -> jax.Array:
     return totals.reshape(columns, runs, -1)
 
 
-def _working(dtype: Any) -> np.dtype:
+def _working(dtype: DTypeLike) -> np.dtype:
     return np.dtype(np.float64 if jnp.finfo(dtype).bits == 64 else np.float32)
 
 
@@ -78,7 +82,7 @@ class Sum:
 
     state: jax.Array
     shape: tuple[int, ...] = dataclasses.field(metadata={"static": True})
-    dtype: Any = dataclasses.field(metadata={"static": True})
+    dtype: np.dtype = dataclasses.field(metadata={"static": True})
     lanes: bool = dataclasses.field(metadata={"static": True})
 
     @classmethod
@@ -87,6 +91,7 @@ class Sum:
         shape, dtype = terms.shape[1:], terms.dtype
         terms = terms.reshape(len(terms), math.prod(shape))
         if not jnp.issubdtype(dtype, jnp.inexact):
+            # Integers wrap in the same way in any order.
             return cls(terms.sum(axis=0, dtype=dtype), shape, dtype, lanes)
         if jnp.issubdtype(dtype, jnp.complexfloating):
             terms = jnp.concatenate([terms.real, terms.imag], axis=1)
@@ -123,7 +128,7 @@ class Sum:
         return value.astype(self.dtype).reshape(self.shape)
 
 
-def across_devices(sums: Sequence[Sum], axes: tuple[Hashable, ...]) -> list[Sum]:
+def across_devices(sums: Sequence[Sum], axes: tuple[AxisName, ...]) -> list[Sum]:
     """Add each sum over mesh axes, with two collectives for all the floats.
 
     The first agrees on each column's top bin, and the second adds the digits under it.
@@ -132,6 +137,7 @@ def across_devices(sums: Sequence[Sum], axes: tuple[Hashable, ...]) -> list[Sum]
     tops = _packed(lax.pmax, [s.state[..., :1] for s in floats], axes)
     digits = []
     for s, top in zip(floats, tops):
+        # Adding a zero with the agreed top bin moves our digits under that bin.
         zero = jnp.zeros_like(s.state).at[..., :1].set(top)
         digits.append((s + s.holding(zero)).state[..., 1:])
     states = (
@@ -144,7 +150,11 @@ def across_devices(sums: Sequence[Sum], axes: tuple[Hashable, ...]) -> list[Sum]
     ]
 
 
-def _packed(collective: Any, arrays: list[jax.Array], axes: Any) -> list[jax.Array]:
+def _packed(
+    collective: Callable[..., jax.Array],
+    arrays: list[jax.Array],
+    axes: tuple[AxisName, ...],
+) -> list[jax.Array]:
     """A collective of several arrays, in one message."""
     if not any(x.size for x in arrays):
         return arrays

@@ -5,16 +5,17 @@ import functools
 import warnings
 
 import jax
-from jax.extend.core import ClosedJaxpr, JaxprEqn
+from jax.extend.core import ClosedJaxpr
 
 from shardwise import _compiler
-from shardwise._jaxpr.types import AxisName
 
-from ..analysis.pools import separated
-from ..analysis.variation import POOLS, axes_of
+from ..analysis.pools import POOLS
+from ..analysis.variation import axes_of
 from ..job import Job
-from .planning import Policy, RaggedCollectiveError, is_barrier, make_plan
-from .steps import Exchange, Gathered, Plan, Region, Step
+from .barriers import Policy, is_barrier
+from .planning import RaggedCollectiveError, make_plan
+from .separation import separated
+from .steps import Exchange, Plan, Step
 
 
 def plan_for(job: Job, platform: str) -> Plan:
@@ -29,10 +30,7 @@ def plan_for(job: Job, platform: str) -> Plan:
     if job.record and any(map(_is_pool, plan.walk())):
         # These members are a chunk of a longer run, which must not show in its results.
         plan = _planned(separated(jaxpr, job.axis, results=False), job, policy)
-    for step in plan.walk() if insist else ():
-        reason = step.reason if isinstance(step, Region | Gathered) else None
-        if reason is None or reason.nests:
-            continue
+    for reason, _ in plan.in_xla() if insist else ():
         what = (
             f"`{reason.primitive}` at {reason.source}"
             if reason.primitive
@@ -45,21 +43,16 @@ def plan_for(job: Job, platform: str) -> Plan:
     return plan
 
 
-def cuts(eqn: JaxprEqn, axis: AxisName, backend: str) -> bool:
-    """Whether a kernel would have to end at `eqn`."""
-    return is_barrier(eqn, Policy(axis, backend == "lanes"))
-
-
 def _planned(jaxpr: ClosedJaxpr, job: Job, policy: Policy) -> Plan:
     with contextlib.suppress(RaggedCollectiveError):
         return make_plan(jaxpr, job.mapped, policy, job.out_mapped)
-    # The predicate may only have passed a member's check.
+    # The predicate may vary only because it passed a member's check in a kernel.
     policy = policy._replace(expose=True)
     return make_plan(jaxpr, job.mapped, policy, job.out_mapped)
 
 
 def _is_pool(step: Step) -> bool:
-    return isinstance(step, Exchange) and step.eqns[0].primitive.name in POOLS
+    return isinstance(step, Exchange) and step.name in POOLS
 
 
 def _why_not_lanes(jaxpr: ClosedJaxpr, backend: str, platform: str) -> str | None:

@@ -1,14 +1,13 @@
 """Cut a member into regions, at its collectives and at what lanes cannot run."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from itertools import compress
-from typing import NamedTuple
 
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
 
 from shardwise import _compiler
 from shardwise._compat import weakref_lru_cache
-from shardwise._jaxpr.control import CONTROL_FLOW, callee
+from shardwise._jaxpr.control import view_cond, view_scan, view_while
 from shardwise._jaxpr.editing import build, prune
 from shardwise._jaxpr.masks import Mask, invert, mask_of
 from shardwise._jaxpr.nesting import (
@@ -20,34 +19,17 @@ from shardwise._jaxpr.nesting import (
 )
 from shardwise._jaxpr.sources import source_line
 
-from ..analysis.guards import expose_guards, fault_p, holds_guard
-from ..analysis.hazards import callbacks_for_all, calls_host, skips_a_loop
-from ..analysis.pools import flattened
-from ..analysis.variation import POOLS, Given, Variation, collectives_in
-from ..exchange import collectives
+from ..analysis.callbacks import callbacks_for_all, calls_host
+from ..analysis.guards import holds_guard
+from ..analysis.pools import POOLS
+from ..analysis.variation import Given, Variation, collectives_in, meetings_in
+from ..exchange.collectives import has_rule
 from ..job import job_of
+from .barriers import Policy, find_barriers, is_barrier, opens
+from .calls import flattened
+from .checks import expose_guards, fault_p
 from .scheduling import Schedule
 from .steps import Check, Control, Exchange, Gathered, Plan, Reason, Region, Step
-
-
-class Policy(NamedTuple):
-    """What a plan depends on, besides the member.
-
-    Attributes:
-        axis: The members' axis name.
-        insist: Use lanes even where XLA would be faster.
-        xla: If set, why nothing may use lanes.
-        recompute: Compute large values again, rather than pass them between regions.
-        expose: Keep each `error_if` out of kernels, so what it passes stays shared.
-        ragged: Only some members get here, so each that does has its own effects.
-    """
-
-    axis: Hashable
-    insist: bool = False
-    xla: str | None = None
-    recompute: bool = False
-    expose: bool = False
-    ragged: bool = False
 
 
 class RaggedCollectiveError(ValueError):
@@ -64,48 +46,12 @@ def make_plan(
     """
 
     def in_the_way(eqn: JaxprEqn) -> bool:
-        return is_barrier(eqn, policy) or not POOLS.isdisjoint(primitives_in(eqn))
+        pools = not POOLS.isdisjoint(primitives_in(eqn))
+        return is_barrier(eqn, policy) or pools or holds_guard(eqn)
 
-    flat = flattened(closed, lambda eqn: in_the_way(eqn) or holds_guard(eqn))
+    flat = flattened(closed, in_the_way)
     flat = expose_guards(flat, lambda eqn: is_barrier(eqn, policy))
     return _Planner(flat, mapped, policy, wanted).plan()
-
-
-def is_barrier(eqn: JaxprEqn, policy: Policy) -> bool:
-    """Whether `eqn` holds a collective, or something that lanes cannot run."""
-    if collectives_in(eqn, policy.axis) or eqn.primitive is fault_p:
-        return True
-    if (policy.xla or policy.expose) and _opens(eqn) and holds_guard(eqn):
-        return True
-    if policy.xla:
-        return calls_host(eqn) or (_opens(eqn) and skips_a_loop(eqn))
-    return _compiler.obstacle(eqn, insist=policy.insist) is not None
-
-
-def _opens(eqn: JaxprEqn) -> bool:
-    """Whether we can plan the inside of `eqn`."""
-    # Some branches of a choice by platform cannot even be lowered on this one.
-    by_platform = eqn.params.get("branches_platforms") is not None
-    control = eqn.primitive.name in CONTROL_FLOW and not by_platform
-    return control or callee(eqn) is not None
-
-
-def _find_barriers(closed: ClosedJaxpr, policy: Policy) -> list[bool]:
-    """Which equations cannot be part of a region of ordinary work.
-
-    A kernel takes Equinox's `unvmap_*` over each member alone, which is only right
-    when the result does no more than steer a loop or a branch of that kernel.
-    """
-    escaping = set(variables(closed.jaxpr.outvars))
-    barriers = []
-    for eqn in reversed(closed.jaxpr.eqns):
-        escapes = not escaping.isdisjoint(eqn.outvars)
-        name = eqn.primitive.name
-        barrier = (escapes and name in POOLS) or is_barrier(eqn, policy)
-        if barrier or (escapes and name not in CONTROL_FLOW):
-            escaping.update(variables(eqn.invars))
-        barriers.append(barrier)
-    return barriers[::-1]
 
 
 def _reason(eqn: JaxprEqn, text: str, primitive: str, source: str | None) -> Reason:
@@ -118,8 +64,9 @@ class _Planner:
 
     def __init__(self, closed: ClosedJaxpr, mapped: Mask, policy: Policy, wanted: Mask):
         self.closed, self.mapped, self.policy = closed, mapped, policy
+        self.as_vmap = Variation(policy.axis, pooled=True)
         self.varying = set(compress(closed.jaxpr.invars, mapped))
-        barriers = _find_barriers(closed, policy)
+        barriers = find_barriers(closed, policy)
         self.schedule = Schedule(closed.jaxpr, barriers, policy.recompute)
         # A kernel may as well write these for each member, and save a shared kernel.
         results = closed.jaxpr.outvars
@@ -129,10 +76,11 @@ class _Planner:
             for var in variables(compress(results, wanted))
             if self.schedule.readers[var] == 1 and var not in unwanted
         }
+        # A region adds these up as it goes, so their rows are never all in memory.
         self.summands = {
             var
             for eqn in closed.eqns
-            if eqn.primitive.name == "psum" and collectives.has_rule(eqn, policy.axis)
+            if eqn.primitive.name == "psum" and has_rule(eqn, policy.axis)
             for var in variables(eqn.invars)
         }
 
@@ -167,8 +115,8 @@ class _Planner:
         for_each: bool = False,
     ) -> Region:
         mapped = mask_of(invars, self.varying)
-        out_mapped = Variation(self.policy.axis, reason is not None)(jaxpr, mapped)
-        if for_each:
+        out_mapped = Variation(self.policy.axis, pooled=bool(reason))(jaxpr, mapped)
+        if for_each:  # Each call may give another answer, even to the same question.
             out_mapped = (True,) * len(outvars)
         elif reason is None and any(out_mapped):
             out_mapped = tuple(
@@ -183,36 +131,30 @@ class _Planner:
     def _barriers(self, stage: int) -> list[Step]:
         """The steps of one odd stage. Neighbouring sums travel together."""
         steps: list[Step] = []
-        pending: list[JaxprEqn] = []
-
-        def flush() -> None:
-            if pending:
-                steps.append(self._exchange(list(pending)))
-                pending.clear()
-
+        sums: list[JaxprEqn] = []
         for eqn in self.schedule.stages[stage]:
-            awaited = {var for waiting in pending for var in waiting.outvars}
+            awaited = {var for waiting in sums for var in waiting.outvars}
             if not awaited.isdisjoint(variables(eqn.invars)):
-                flush()
-            if not collectives.has_rule(eqn, self.policy.axis):
+                steps.append(self._exchange(sums))
+                sums = []
+            if not has_rule(eqn, self.policy.axis):
                 steps.append(self._barrier(eqn))
             elif eqn.primitive.name == "psum":
-                pending.append(eqn)
+                sums.append(eqn)
             else:
                 steps.append(self._exchange([eqn]))
-        flush()
-        return steps
+        return [*steps, self._exchange(sums)] if sums else steps
 
     def _exchange(self, eqns: list[JaxprEqn]) -> Exchange:
         invars = [atom for eqn in eqns for atom in eqn.invars]
         outvars = [var for eqn in eqns for var in eqn.outvars]
         mapped = mask_of(invars, self.varying)
-        varies = Variation(self.policy.axis, True).of_equation(eqns[0], mapped)[0]
+        varies = self.as_vmap.of_equation(eqns[0], mapped)[0]
         self.varying.update(outvars if varies else ())
         return Exchange(invars, outvars, mapped, (varies,) * len(outvars), eqns)
 
     def _barrier(self, eqn: JaxprEqn) -> Step:
-        if _opens(eqn):
+        if opens(eqn):
             return self._control(eqn)
         if eqn.primitive is fault_p:
             mapped = mask_of(eqn.invars, self.varying)
@@ -223,7 +165,7 @@ class _Planner:
             text = "its collective needs all members on each device"
             reason = _reason(eqn, text, eqn.primitive.name, source_line(eqn))
             mapped = mask_of(invars, self.varying)
-            out_mapped = Variation(self.policy.axis, True)(jaxpr, mapped)
+            out_mapped = self.as_vmap(jaxpr, mapped)
             self.varying.update(compress(eqn.outvars, out_mapped))
             return Gathered(invars, eqn.outvars, mapped, out_mapped, jaxpr, reason)
         if self.policy.xla:
@@ -245,50 +187,48 @@ class _Planner:
         return all(eqn is not other for other in callbacks_for_all(self.closed.jaxpr))
 
     def _control(self, eqn: JaxprEqn) -> Control:
-        def plan(inner: ClosedJaxpr, mapped: Mask, ragged: bool = False) -> Plan:
+        def plan(body: ClosedJaxpr, mapped: Mask, ragged: bool = False) -> Plan:
+            # Only effects heed this, so other bodies reuse the plans that `flow` made.
             ragged = self.policy.ragged or (ragged and has_effects(eqn))
-            return make_plan(inner, tuple(mapped), self.policy._replace(ragged=ragged))
+            return make_plan(body, mapped, self.policy._replace(ragged=ragged))
 
-        outputs = lambda inner, mapped: plan(inner, mapped).out_mapped
-        mapped = mask_of(eqn.invars, self.varying)
-        name, params = eqn.primitive.name, eqn.params
-        out_mapped = tuple(Given(outputs).equation(eqn, list(mapped), False))
-        if name == "scan":
-            inputs = Given(outputs).scan_inputs(eqn, mapped, False)
-            plans = [plan(params["jaxpr"], tuple(inputs))]
-            ragged = False
-        elif name == "while":
-            test_end = params["cond_nconsts"]
-            body_end = test_end + params["body_nconsts"]
-            tested, stepped = mapped[:test_end], mapped[test_end:body_end]
-            (ragged,) = outputs(params["cond_jaxpr"], tested + out_mapped)
-            plans = [
-                plan(params["cond_jaxpr"], tested + out_mapped, ragged),
-                plan(params["body_jaxpr"], stepped + out_mapped, ragged),
-            ]
-        else:
-            ragged = mapped[0]
-            plans = [plan(branch, mapped[1:], ragged) for branch in params["branches"]]
-        talking = [
-            found
-            for found in collectives_in(eqn, self.policy.axis)
-            if found.primitive.name != "axis_index"
-        ]
-        if ragged and talking:
+        # A kernel's results may vary where vmap's would not, so we ask the plans.
+        flow = Given(lambda body, mapped: plan(body, mapped).out_mapped)
+        name, mapped = eqn.primitive.name, mask_of(eqn.invars, self.varying)
+        out_mapped = tuple(flow.equation(eqn, list(mapped), False))
+        bodies, ragged = _BODIES[name](eqn, mapped, flow)
+        plans = [plan(body, tuple(inputs), ragged) for body, inputs in bodies]
+        meetings = meetings_in(eqn, self.policy.axis)
+        if ragged and meetings:
             raise RaggedCollectiveError(
-                f"`{talking[0].primitive.name}` at {source_line(talking[0])} needs "
+                f"`{meetings[0].primitive.name}` at {source_line(meetings[0])} needs "
                 f"every member, but it is inside the `{name}` at {source_line(eqn)}, "
                 "whose predicate differs between members.\nMove the collective out, or "
                 "make the predicate shared, as `jax.lax.pmax(predicate, axis_name)` is."
             )
         self.varying.update(compress(eqn.outvars, out_mapped))
-        return Control(
-            eqn.invars,
-            eqn.outvars,
-            mapped,
-            out_mapped,
-            eqn,
-            plans,
-            bool(talking),
-            ragged,
-        )
+        ends = eqn.invars, eqn.outvars, mapped, out_mapped
+        return Control(*ends, eqn, plans, together=bool(meetings), ragged=ragged)
+
+
+# Each body with the inputs that vary, and whether the predicate does.
+_Bodies = tuple[list[tuple[ClosedJaxpr, list[bool]]], bool]
+
+
+def _scan(eqn: JaxprEqn, mapped: Mask, flow: Given) -> _Bodies:
+    body = view_scan(eqn.params, mapped).body
+    return [(body, flow.scan_inputs(eqn, mapped, False))], False
+
+
+def _while(eqn: JaxprEqn, mapped: Mask, flow: Given) -> _Bodies:
+    test, body, test_consts, body_consts, _ = view_while(eqn.params, mapped)
+    carry, ragged = flow.while_carry(eqn, mapped, False)
+    return [(test, test_consts + carry), (body, body_consts + carry)], ragged
+
+
+def _cond(eqn: JaxprEqn, mapped: Mask, flow: Given) -> _Bodies:
+    branches, _, ragged, operands = view_cond(eqn.params, mapped)
+    return [(branch, operands) for branch in branches], ragged
+
+
+_BODIES = {"scan": _scan, "while": _while, "cond": _cond}

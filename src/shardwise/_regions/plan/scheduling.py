@@ -6,14 +6,16 @@ kernels and few messages. Even stages are regions; odd ones hold barriers.
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from typing import Any
 
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 
 from shardwise._jaxpr.nesting import has_effects, variables
+from shardwise._jaxpr.types import aval_of
 
-from ..analysis.guards import fault_p, holds_guard
-from ..analysis.hazards import calls_host, may_hang
+from ..analysis.callbacks import calls_host
+from ..analysis.guards import holds_guard
+from ..analysis.hazards import may_hang
+from .checks import fault_p
 
 # A backward pass computes again the values with more numbers than this.
 _WORTH_KEEPING = 32
@@ -82,7 +84,7 @@ class Schedule:
             if barrier or may_hang(eqn):
                 earliest = max(earliest, last_stop)
             stage = max([earliest, *(self._made_in.get(var, -1) for var in inputs)])
-            stage += stage % 2 != barrier
+            stage += stage % 2 != barrier  # On to the next stage of its own kind.
             last_effect = stage if effectful else last_effect
             last_check = max(last_check, stage) if checks else last_check
             last_stop = stage if checks and barrier else last_stop
@@ -96,8 +98,9 @@ class Schedule:
         """
 
         def large(eqn: JaxprEqn) -> list[Var]:
-            inputs: Any = variables(eqn.invars)
-            return [var for var in inputs if var.aval.size > _WORTH_KEEPING]
+            return [
+                v for v in variables(eqn.invars) if aval_of(v).size > _WORTH_KEEPING
+            ]
 
         wanted = {var for eqn in self.stages[stage] for var in large(eqn)}
         earlier = sorted(at for at in self.stages if at < stage and at % 2 == 0)

@@ -1,13 +1,15 @@
 """A plan: one member's jaxpr, cut into steps that each run for all members at once."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
+import numpy as np
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
 
 from shardwise import _compiler
 from shardwise._jaxpr.masks import Mask
+from shardwise._jaxpr.types import Atom
 
 
 class Reason(NamedTuple):
@@ -23,7 +25,7 @@ class Reason(NamedTuple):
 class Step:
     """What every step has: operands, results, and which of each have a member axis."""
 
-    invars: Sequence[Any]
+    invars: Sequence[Atom]
     outvars: Sequence[Var]
     mapped: Mask
     out_mapped: Mask
@@ -31,7 +33,7 @@ class Step:
     @property
     def may_fault(self) -> bool:
         """Whether a member can reach an `equinox.error_if` here that we record."""
-        return False
+        return isinstance(self, Check)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,6 +61,10 @@ class Exchange(Step):
 
     eqns: Sequence[JaxprEqn]
 
+    @property
+    def name(self) -> str:
+        return self.eqns[0].primitive.name
+
 
 @dataclasses.dataclass(frozen=True)
 class Gathered(Step):
@@ -70,13 +76,9 @@ class Gathered(Step):
 
 @dataclasses.dataclass(frozen=True)
 class Check(Step):
-    """An `equinox.error_if` outside any kernel, as `guards` leaves it."""
+    """An `equinox.error_if` outside any kernel, as `checks` leaves it."""
 
-    callback: Any
-
-    @property
-    def may_fault(self) -> bool:
-        return True
+    callback: Callable[[np.ndarray], object]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -114,8 +116,15 @@ class Plan:
     def may_fault(self) -> bool:
         return any(step.may_fault for step in self.walk())
 
-    def left_to_xla(self) -> Iterator[JaxprEqn]:
-        """The equations that no kernel runs, other than those of inner jobs."""
+    def in_xla(self) -> Iterator[tuple[Reason, ClosedJaxpr]]:
+        """The work that no kernel runs, and why. Inner jobs answer for themselves."""
         for step in self.walk():
-            if isinstance(step, Region | Gathered) and step.reason:
-                yield from () if step.reason.nests else step.jaxpr.eqns
+            if (
+                isinstance(step, Region | Gathered)
+                and step.reason
+                and not step.reason.nests
+            ):
+                yield step.reason, step.jaxpr
+
+    def left_to_xla(self) -> Iterator[JaxprEqn]:
+        return (eqn for _, jaxpr in self.in_xla() for eqn in jaxpr.eqns)

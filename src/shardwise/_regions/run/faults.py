@@ -5,9 +5,8 @@ collective. Each member keeps its first fault, and from there on starts no loop 
 calls no callback. All devices raise together at the end.
 """
 
-from collections.abc import Callable
 from itertools import compress, count
-from typing import Any
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -15,69 +14,71 @@ import numpy as np
 from jax import lax
 from jax.experimental import io_callback
 
+from shardwise import _compiler
 from shardwise._jaxpr.masks import invert, merge
 
 from ..exchange.shard import Shard, select_rows
 from ..verdicts import Sites, Verdict
 
+# `int32[rows, 3]`: a site, which is 0 for no fault, and then a kernel's two codes.
+Table: TypeAlias = jax.Array
 # The site of a member that has not failed, but has heard from one that has.
 _STOPPED = -1
 
 
-class FaultLog:
-    """Makes and reads `int32[rows, 3]` tables: a site, then a kernel's two codes.
+def no_faults(rows: int) -> Table:
+    return jnp.zeros((rows, 3), np.int32)
 
-    Site 0 means no fault. A table of None means that no member can have failed yet.
-    """
+
+class FaultLog:
+    """Makes and reads the tables of one device, and numbers their sites."""
 
     def __init__(self, shard: Shard, sites: Sites):
         self.shard, self.sites, self._numbers = shard, sites, count(1)
 
-    def blank(self, rows: int) -> jax.Array:
-        return jnp.zeros((rows, 3), np.int32)
-
-    def entries(
-        self, codes: jax.Array, message: Callable[[np.ndarray], str]
-    ) -> jax.Array:
+    def entries(self, faults: _compiler.Faults) -> Table:
         """A table of one kernel's faults."""
-        number = next(self._numbers)
-        self.sites.messages[number] = message
+        number, codes = next(self._numbers), faults.codes
+        self.sites.messages[number] = faults.message
         site = jnp.where(codes[:, :1] != 0, np.int32(number), np.int32(0))
         return jnp.concatenate([site, codes], axis=1)
 
-    def failed(self, table: jax.Array) -> jax.Array:
+    def failed(self, table: Table) -> jax.Array:
         return (table[:, 0] != 0) & self.shard.real()
 
-    def first(self, earlier: jax.Array | None, later: jax.Array) -> jax.Array:
+    def first(self, earlier: Table | None, later: Table) -> Table:
+        """Each row's first fault. A `later` of one row is for all of them."""
         later = jnp.broadcast_to(later, (self.shard.rows, 3))
         if earlier is None:
             return later
         return select_rows(earlier[:, 0] != 0, earlier, later)
 
-    def stop_all(self, table: jax.Array) -> jax.Array:
+    def stop_all(self, table: Table) -> Table:
         """Stop every row if a member has failed, before its value reaches them."""
         stopped = np.array([_STOPPED, 0, 0], np.int32)
         failed = self.shard.maximum(self.failed(table).any())
         return self.first(table, jnp.where(failed, stopped, 0))
 
-    def verdict(self, table: jax.Array) -> jax.Array:
+    def verdict(self, table: Table) -> jax.Array:
         """The row of a `Verdict`, the same on every device."""
         shard, failed = self.shard, self.failed(table) & (table[:, 0] != _STOPPED)
         if not shard.size:
             return jnp.zeros(4, np.int32)
-        first = jnp.where(
-            failed, jnp.arange(shard.rows, dtype=np.int32), shard.rows
-        ).min()
+        places = jnp.arange(shard.rows, dtype=np.int32)
+        first = jnp.where(failed, places, shard.rows).min()
         row = lax.dynamic_index_in_dim(table, first, keepdims=False)
         row = jnp.append(row, shard.start() + first)
         if shard.devices == 1:
             return row
+        # Devices agree on one integer. The rest of the row travels only on a failure.
         member = -shard.maximum(-jnp.where(first < shard.rows, row[3], shard.size))
         mine = (first < shard.rows) & (row[3] == member)
         share = lambda: shard.maximum(jnp.where(mine, row, np.iinfo(np.int32).min))
         return lax.cond(member < shard.size, share, lambda: jnp.zeros_like(row))
 
-    def raise_from_program(self, row: jax.Array, outs: list[Any]) -> list[Any]:
+    def raise_from_program(
+        self, row: jax.Array, outs: list[jax.Array]
+    ) -> list[jax.Array]:
         """Enforce a verdict where there is no Python caller to do it: under jit.
 
         The results `outs` pass through the same branch, so that no work can use them
