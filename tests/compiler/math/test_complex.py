@@ -145,3 +145,13 @@ def test_array_operations_match_vmap():
 
     a, b = normals(3, 4, dtype=np.complex64), normals(4, 3, dtype=np.complex64, seed=1)
     assert_agrees(member, a, b)
+
+
+def test_an_array_of_one_constant_keeps_the_side_of_a_cut_as_a_scalar_does():
+    def member(z):
+        full = lambda value: jnp.full(z.shape, value, z.dtype)
+        return jnp.log(z + full(0)), jnp.log(full(1) * z), jnp.log(z ** full(1))
+
+    z = np.full((3, 2), complex(-2, -0.0), np.complex64)
+    for found in on_lanes(member, z):
+        np.testing.assert_allclose(found, np.log(z), rtol=1e-6)

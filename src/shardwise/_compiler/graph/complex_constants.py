@@ -30,6 +30,7 @@ def shortcut(name: str, ins: list[Var], out: Var) -> tuple[Shortcut, list[Var]] 
     """A function to apply to each element in a primitive's place, and its operands."""
     if len(ins) != 2 or {getattr(v.dtype, "kind", "") for v in (*ins, out)} != {"c"}:
         return None
+    ins = [var.fill or var for var in ins]
     z, w = ins[::-1] if name in ("add", "mul") and ins[1].const is None else ins
     if z.const is not None or w.const is None or w.size != 1 or z.dtype != out.dtype:
         return None

@@ -114,7 +114,11 @@ class _Flattener:
             return ins
         if how.jaxprs:
             params = params | {"update_jaxpr": _function(how.jaxprs[0])}
-        return self._node(name, eqn, ins, params)
+        outs = self._node(name, eqn, ins, params)
+        if name == "broadcast_in_dim":
+            (x,) = ins
+            outs[0].fill = x if x.const is not None and not x.shape else x.fill
+        return outs
 
     def _scalar(self, eqn: Any, how: Definition, ins: list[Var]) -> list[Var]:
         (jaxpr,), out = how.jaxprs, _variable(eqn.outvars[0].aval)

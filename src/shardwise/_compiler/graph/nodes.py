@@ -19,13 +19,14 @@ from typing import Any
 
 
 class Var:
-    __slots__ = ("const", "dtype", "pinned", "reread", "shape", "size")
+    __slots__ = ("const", "dtype", "fill", "pinned", "reread", "shape", "size")
 
     def __init__(self, shape: tuple[int, ...], dtype: Any, const: Any = None) -> None:
         self.shape = tuple(shape)
         self.size = math.prod(shape)
         self.dtype = dtype
         self.const = const  # a NumPy array
+        self.fill: Var | None = None  # the one constant that it is a broadcast of
         self.reread = False  # its elements are read more than once
         self.pinned = False  # it must be computed where it stands
 
