@@ -54,3 +54,12 @@ def test_searchsorted_runs_on_lanes(method):
 def test_order_statistics_and_their_gradients_run_on_lanes():
     loss = lambda x: jnp.median(x) + jnp.quantile(x, 0.3) * lax.top_k(x, 2)[0].sum()
     assert_agrees(jax.value_and_grad(loss), normals(10))
+
+
+def test_the_least_elements_come_in_the_order_of_a_stable_sort():
+    values = np.float32([0, -0.0, 1, -1, np.nan, -np.nan])
+    x = np.random.default_rng(0).choice(values, (30, 6))
+    found, positions = on_lanes(lambda x: lax.approx_min_k(x, 3), x)
+    order = np.argsort(x, kind="stable")[:, :3]
+    np.testing.assert_array_equal(positions, order)
+    assert found.tobytes() == np.take_along_axis(x, order, 1).tobytes()

@@ -71,3 +71,10 @@ def test_convolution_and_its_gradients_match_vmap(x, w, options):
 def test_convolve_and_correlate_match_vmap(dtype):
     member = lambda x, w: (jnp.convolve(x, w), jnp.correlate(x, w[:3], "same"))
     assert_agrees(member, normals(20, dtype=dtype), normals(12, dtype=dtype, seed=1))
+
+
+def test_a_window_of_masked_elements_has_no_forward_derivative():
+    pool = lambda x: lax.reduce_window(x, -np.inf, lax.max, (3,), (1,), "SAME")
+    x = np.random.default_rng(0).choice(np.float32([-np.inf, -np.inf, 1, 2]), (20, 5))
+    tangents = normals(5, members=20)
+    assert_agrees(lambda x, tangent: jax.jvp(pool, (x,), (tangent,)), x, tangents)

@@ -14,7 +14,7 @@ from jax import Array, lax
 from ..parameters import accepts, among
 from ..unsupported import Unsupported
 from .batches import along_axis
-from .floats import INF, bits_of, from_bits, tiny, to_bits, where, width
+from .floats import INF, NAN, bits_of, from_bits, tiny, to_bits, where, width
 from .scalars import is_complex
 from .workspace import Index, Variable, Workspace, int32
 
@@ -210,5 +210,9 @@ def approx_top_k(
 ) -> list[Array]:
     """The exact answer, as XLA gives on a CPU."""
     axis = reduction_dimension % x.ndim
-    values, positions = top_k(x if is_max_k else -x, k=k, axis=axis)
-    return [values if is_max_k else -values, positions]
+    if is_max_k:
+        return top_k(x, k=k, axis=axis)
+    # The least come in the order of `sort`: zeros tie, and a NaN of any sign is last.
+    keys = where(x != x, -NAN, where(x == 0, 0, -x))
+    _, positions = top_k(keys, k=k, axis=axis)
+    return [jnp.take_along_axis(x, positions, axis, mode="clip"), positions]

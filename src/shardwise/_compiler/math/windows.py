@@ -187,7 +187,9 @@ def select_and_gather_add(
     windows = Windows(x.shape, **layout)
     if not math.prod(windows.shape):
         return jnp.zeros(windows.shape, tangent.dtype)
-    padded = windows.pad(tangent, 0)
+    # In XLA a window starts from the padding's value, which wins a tie and is flat.
+    fill = _extreme(x.dtype, highest=select_prim is lax.le_p)
+    padded = windows.pad(where(x == fill, 0, tangent), 0)
     return _select(windows, x, select_prim, lambda k: windows.elements(padded, k))
 
 
