@@ -1,4 +1,4 @@
-"""List the primitives that run on lanes, from the compiler's own tables.
+"""List the primitives that run on lanes, from the compiler's registry.
 
     python tools/support_table.py
 
@@ -9,31 +9,28 @@ import textwrap
 from collections import defaultdict
 from pathlib import Path
 
-from shardwise._compiler import math
-from shardwise._compiler.graph import definitions, keys
-from shardwise._compiler.math import advice, fourier
-from shardwise._compiler.rules import RULES
-from shardwise._generators import BLOCK_FUNCTIONS
+from shardwise._compiler.math.arrays.fourier import LARGEST_PRIME
+from shardwise._compiler.registry import ENTRIES, Form, Numbers
 
 TARGET = Path(__file__).parents[1] / "docs/supported.md"
-# The compiler's own nodes, which no user's program contains.
-INTERNAL = {"draw", "guard", "member_index", "multiply_add", "roll", "scalar"}
-# Each family, and the modules that define its primitives.
+# No user's program contains these.
+INTERNAL = {"member_index", "raw_bits"}
+# Titles for the modules or folders that define primitives. A new one needs none.
 FAMILIES = {
-    "Arithmetic, logic and conversion": "elementwise conversions bits",
+    "Arithmetic, logic and conversion": "arithmetic comparisons conversions bits",
     "Exponentials, logarithms and powers": "exponential logarithm power",
     "Trigonometry": "trigonometric inverse_trigonometric",
-    "Special functions": "error_function gamma zeta incomplete bessel",
+    "Special functions": "special",
     "Shapes": "shapes",
     "Indexing": "indexing",
     "Reductions and running totals": "reductions",
     "Sorting": "sorting",
-    "Linear algebra": "products lu triangular tridiagonal householder eigh svd",
-    "Convolution, pooling and FFT": "windows fourier",
-    "Random numbers": "keys",
+    "Linear algebra": "products linalg",
+    "Convolution, pooling and FFT": "convolution windows fourier",
+    "Random numbers": "keys _generators",
     "Control flow": "control",
     "Calls, which are inlined": "calls",
-    "Annotations, which have no effect on lanes": "identities",
+    "Annotations, which have no effect on lanes": "annotations",
 }
 
 PAGE = """\
@@ -44,7 +41,7 @@ other parts stay with XLA, and `explain` names each with its reason and your sou
 line. Derivatives are made of the same primitives. [Accuracy](accuracy.md) gives the
 errors of the math functions.
 
-`python tools/support_table.py` writes this page from the compiler's rule tables.
+`python tools/support_table.py` writes this page from the compiler's registry.
 
 ## Types
 
@@ -89,40 +86,19 @@ complex operands wherever JAX allows them. So do these:
 | An FFT whose length has a prime factor above {prime} | It has no rule. |
 
 XLA is faster past the sizes below, which are those of one member. `backend="auto"`
-leaves such an operation to XLA, and `backend="lanes"` compiles it all the same. The
-same goes for large matrix products.
+leaves such an operation to XLA, and `backend="lanes"` compiles it all the same.
 
 | Operation | Largest on lanes |
 | --- | --- |
 {sizes}
-| Any of these | {entries:,} entries in a matrix |
-| `triangular_solve` | Size {triangular}, or any size with {sides} right-hand sides |
-| `conv_general_dilated` | {pairs} pairs of input and output channels in a group |
-| `fft` | {points:,} points |
 """
 
 
-def home(function):
-    """The name of the module that defines a rule or a definition."""
-    return getattr(function, "func", function).__module__.rpartition(".")[2]
-
-
-def primitives_by_family():
-    homes = {name: home(f) for name, f in (math.ELEMENTWISE | math.COMPOUND).items()}
-    homes |= {name: home(rule.function) for name, rule in RULES.items()}
-    homes |= dict.fromkeys(BLOCK_FUNCTIONS, "keys")
-    homes |= dict.fromkeys(keys.ARRAY_DEFINITIONS.keys() - {"raw_bits"}, "keys")
-    homes |= dict.fromkeys(definitions.CALLS, "calls")
-    homes |= dict.fromkeys(definitions.IDENTITIES, "identities")
-    family_of = {m: title for title, names in FAMILIES.items() for m in names.split()}
-    families = {title: [] for title in FAMILIES}
-    for name in homes.keys() - INTERNAL:
-        # A new module has a row of its own until it is given a family above.
-        title = family_of.get(homes[name]) or (
-            homes[name].replace("_", " ").capitalize()
-        )
-        families.setdefault(title, []).append(name)
-    return families
+def family(entry):
+    *_, folder, module = entry.function.__module__.split(".")
+    titles = {m: title for title, names in FAMILIES.items() for m in names.split()}
+    own = module.replace("_", " ").capitalize()
+    return titles.get(module) or titles.get(folder) or own
 
 
 def listed(names):
@@ -131,24 +107,24 @@ def listed(names):
 
 def page():
     """The text of the page."""
-    by_size = defaultdict(list)
-    for name, size in advice.LARGEST_MATRIX.items():
-        by_size[size].append(name)
-    families = primitives_by_family()
-    titles = [*FAMILIES, *sorted(families.keys() - FAMILIES.keys())]
+    families = defaultdict(list, {title: [] for title in FAMILIES})
+    limits, on_complex = defaultdict(list), []
+    for (name, numbers), entry in sorted(ENTRIES.items(), key=lambda item: item[0][0]):
+        if name in INTERNAL:
+            continue
+        if numbers is Numbers.COMPLEX:
+            shared = entry is ENTRIES.get((name, Numbers.REAL))
+            if entry.form is Form.ELEMENTWISE or not shared:
+                on_complex.append(name)
+            continue
+        families[family(entry)].append(name)
+        if entry.advice and entry.advice.limit:
+            limits[entry.advice.limit].append(name)
     return PAGE.format(
-        families="\n".join(f"| {t} | {listed(families[t])} |" for t in titles),
-        complex=textwrap.fill(listed(math.COMPLEX | math.COMPLEX_COMPOUND), 88),
-        prime=fourier.LARGEST_PRIME,
-        sizes="\n".join(
-            f"| {listed(names)} | {size} on the shorter side |"
-            for size, names in by_size.items()
-        ),
-        entries=advice.MOST_ENTRIES,
-        triangular=advice.LARGEST_TRIANGLE,
-        sides=advice.FEW_SIDES,
-        pairs=advice.MOST_CHANNEL_PAIRS,
-        points=advice.MOST_FFT_POINTS,
+        families="\n".join(f"| {k} | {listed(v)} |" for k, v in families.items()),
+        complex=textwrap.fill(listed(on_complex), 88),
+        prime=LARGEST_PRIME,
+        sizes="\n".join(f"| {listed(v)} | {k} |" for k, v in limits.items()),
     )
 
 

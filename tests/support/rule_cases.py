@@ -16,7 +16,7 @@ from jax import lax
 from jax.extend import core
 from support.lanes import Case
 
-from shardwise._compiler.math import fma
+from shardwise._compiler.math.floats import fma
 
 FLOATS = ["float32", "float64"]
 INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]

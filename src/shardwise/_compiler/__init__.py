@@ -5,8 +5,8 @@ jaxpr -> graph -> lane IR (lowering, rules) -> passes -> plan -> llvm
 
 from .cpu.cache import folder as cache_folder
 from .cpu.target import host, unsupported_platform
-from .graph.definitions import error_callback, expand
 from .kernel import Faults, member_index, run_kernel
+from .registry import expand
 from .settings import DEFAULT_SETTINGS, Settings, current_settings, settings
 from .support import Obstacle, may_fail, obstacle, too_large
 
@@ -17,7 +17,6 @@ __all__ = [
     "Settings",
     "cache_folder",
     "current_settings",
-    "error_callback",
     "expand",
     "host",
     "may_fail",

@@ -1,23 +1,20 @@
 """Says what cannot, or should not, run on lanes. Only one member's shapes count."""
 
 from dataclasses import dataclass, replace
-from math import prod
-from typing import Any
 from weakref import WeakKeyDictionary
 
-from jax.extend import core
+from jax.extend.core import Jaxpr, JaxprEqn
 
-from shardwise import _compat
-from shardwise._jaxpr.sources import is_known, source_line
+from shardwise._jaxpr.nesting import cached_per_jaxpr, children, opened
+from shardwise._jaxpr.sources import source_line
+from shardwise._jaxpr.types import AnyJaxpr, avals_of
 
-from .graph.definitions import define
+from .graph.definitions import Kind, define
 from .lower.arrays import is_unrolled
-from .math import ADVICE
-from .parameters import read_by
-from .unsupported import Unsupported
+from .registry import Unsupported, lookup, read_by
 
 MAX_OPERATIONS = 200_000
-_MAX_NESTING = 100
+_MAX_NESTING = 100  # Each level takes several of Python's frames, here and later.
 
 
 @dataclass(frozen=True)
@@ -30,35 +27,19 @@ class Obstacle:
     advisory: bool = False
 
 
-def _large_product(eqn: core.JaxprEqn) -> str | None:
-    if eqn.primitive.name != "dot_general":
+def _advice(eqn: JaxprEqn) -> str | None:
+    if (entry := lookup(eqn)) is None or entry.advice is None:
         return None
-    contracted, batch = eqn.params["dimension_numbers"]
-    shapes: list[Any] = [getattr(v.aval, "shape", ()) for v in eqn.invars]
-    rows, columns = (
-        prod(n for axis, n in enumerate(shape) if axis not in (*inner, *outer))
-        for shape, inner, outer in zip(shapes, contracted, batch)
-    )
-    depth = prod(shapes[0][axis] for axis in contracted[0])
-    least, middle, _ = sorted((rows, columns, depth))
-    if least >= 48 or middle >= 192:
-        return f"XLA is faster at a matrix product of {rows} x {depth} x {columns}"
-    return None
+    reason = entry.advice.reason
+    return reason(*avals_of(eqn.invars), **read_by(reason, eqn.params))
 
 
-def _advice(eqn: core.JaxprEqn) -> str | None:
-    if not is_known(eqn.primitive):
-        return None
-    if advise := ADVICE.get(eqn.primitive.name):
-        return advise(*(v.aval for v in eqn.invars), **read_by(advise, eqn.params))
-    return _large_product(eqn)
+# Not `cached_per_jaxpr`, which would look again at each depth.
+_found: WeakKeyDictionary[Jaxpr, dict[bool, Obstacle | None]] = WeakKeyDictionary()
 
 
-_found: WeakKeyDictionary[Any, dict[bool, Obstacle | None]] = WeakKeyDictionary()
-
-
-def _within(closed: Any, insist: bool, depth: int) -> Obstacle | None:
-    jaxpr = _compat.open_jaxpr(closed)[0]
+def _within(closed: AnyJaxpr, insist: bool, depth: int) -> Obstacle | None:
+    jaxpr = opened(closed)
     known = _found.setdefault(jaxpr, {})
     if insist not in known:
         found = (_obstacle(eqn, insist, depth + 1) for eqn in jaxpr.eqns)
@@ -66,7 +47,7 @@ def _within(closed: Any, insist: bool, depth: int) -> Obstacle | None:
     return known[insist]
 
 
-def _obstacle(eqn: core.JaxprEqn, insist: bool, depth: int) -> Obstacle | None:
+def _obstacle(eqn: JaxprEqn, insist: bool, depth: int) -> Obstacle | None:
     name = eqn.primitive.name
     if depth > _MAX_NESTING:
         return Obstacle(name, "its calls are nested too deeply", source_line(eqn))
@@ -78,7 +59,7 @@ def _obstacle(eqn: core.JaxprEqn, insist: bool, depth: int) -> Obstacle | None:
         return Obstacle(name, reason, source_line(eqn), advisory=True)
     for jaxpr in definition.jaxprs:
         if inner := _within(jaxpr, insist, depth):
-            if any(True for _ in core.jaxprs_in_params(eqn.params)):
+            if children(eqn):
                 return inner
             # The user wrote this equation, not the definition that stands for it.
             if inner.primitive != name:
@@ -89,31 +70,26 @@ def _obstacle(eqn: core.JaxprEqn, insist: bool, depth: int) -> Obstacle | None:
     return None
 
 
-def obstacle(eqn: core.JaxprEqn, insist: bool = False) -> Obstacle | None:
+def obstacle(eqn: JaxprEqn, insist: bool = False) -> Obstacle | None:
     """Why an equation, or one inside it, stays with XLA. `insist` ignores advice."""
     return _obstacle(eqn, insist, 0)
 
 
-_fallible: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()
-
-
-def may_fail(closed: Any) -> bool:
+@cached_per_jaxpr
+def may_fail(jaxpr: AnyJaxpr) -> bool:
     """Whether a jaxpr with no obstacle holds an `equinox.error_if`.
 
     One may be hidden in a primitive's definition, as in Lineax's solve.
     """
-    jaxpr = _compat.open_jaxpr(closed)[0]
-    if jaxpr not in _fallible:
-        _fallible[jaxpr] = any(
-            how.kind == "guard" or any(map(may_fail, how.jaxprs))
-            for how in map(define, jaxpr.eqns)
-        )
-    return _fallible[jaxpr]
+    return any(
+        how.kind is Kind.GUARD or any(map(may_fail, how.jaxprs))
+        for how in map(define, opened(jaxpr).eqns)
+    )
 
 
-def _length(closed: Any, lengths: dict[Any, int]) -> int:
+def _length(closed: AnyJaxpr, lengths: dict[Jaxpr, int]) -> int:
     """About how many scalar operations a jaxpr becomes. Counting stops at the limit."""
-    jaxpr = _compat.open_jaxpr(closed)[0]
+    jaxpr = opened(closed)
     if jaxpr not in lengths:
         total = 0
         for eqn in jaxpr.eqns:
@@ -123,19 +99,19 @@ def _length(closed: Any, lengths: dict[Any, int]) -> int:
     return lengths[jaxpr]
 
 
-def _equation_length(eqn: core.JaxprEqn, lengths: dict[Any, int]) -> int:
+def _equation_length(eqn: JaxprEqn, lengths: dict[Jaxpr, int]) -> int:
     try:
-        kind, jaxprs, _ = define(eqn)
+        kind, jaxprs, *_ = define(eqn)
     except Unsupported:
-        kind, jaxprs = "call", tuple(core.jaxprs_in_params(eqn.params))
+        kind, jaxprs = Kind.CALL, children(eqn)
     inner = sum(_length(jaxpr, lengths) for jaxpr in jaxprs)
-    if kind not in ("rule", "scalar", "draw"):
+    if kind not in (Kind.RULE, Kind.SCALAR, Kind.DRAW):
         return inner
     size = max((getattr(v.aval, "size", 1) for v in eqn.outvars), default=1)
     return max(inner, 1) * (size if is_unrolled(size, inner) else 2)
 
 
-def too_large(jaxpr: Any) -> str | None:
+def too_large(jaxpr: AnyJaxpr) -> str | None:
     """Why a member would take too long to compile, if it would."""
     if _length(jaxpr, {}) <= MAX_OPERATIONS:
         return None

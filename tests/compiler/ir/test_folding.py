@@ -9,7 +9,7 @@ from support import rule_cases
 from support.lanes import Case, assert_same_bits, on_lanes
 
 from shardwise._compiler.ir import Builder, Opcode, Value, bounds, folding
-from shardwise._compiler.math import fma
+from shardwise._compiler.math.floats import fma
 
 
 @pytest.mark.parametrize("dtype", ["bool", "int8", "uint32", "int64", "float32"])

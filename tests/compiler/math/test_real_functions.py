@@ -15,7 +15,7 @@ from support.definitions import (
     precision_of,
 )
 
-from shardwise._compiler.math import ELEMENTWISE
+from shardwise._compiler.registry import ENTRIES, Numbers
 
 FLOATS = [np.float32, np.float64]
 EDGES = [0.0, -0.0, 1, -1, 0.5, -0.5, 2, -2, 3, -3, -2.5, np.inf, -np.inf, np.nan]
@@ -155,7 +155,7 @@ def test_definitions_trace_under_strict_promotion():
     x = jax.ShapeDtypeStruct((), np.float32)
     for function in FUNCTIONS:
         name = {"betainc": "regularized_incomplete_beta"}.get(function.name)
-        definition = ELEMENTWISE[name or function.name]
+        definition = ENTRIES[name or function.name, Numbers.REAL].function
         count = len(arguments(function, np.float32, 10))
         with jax.numpy_dtype_promotion("strict"), jax.enable_x64(True):
             assert jax.eval_shape(definition, *[x] * count).dtype == np.float32

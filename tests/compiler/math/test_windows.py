@@ -78,3 +78,11 @@ def test_a_window_of_masked_elements_has_no_forward_derivative():
     x = np.random.default_rng(0).choice(np.float32([-np.inf, -np.inf, 1, 2]), (20, 5))
     tangents = normals(5, members=20)
     assert_agrees(lambda x, tangent: jax.jvp(pool, (x,), (tangent,)), x, tangents)
+
+
+def test_a_complex_window_sums_from_zero_and_so_loses_a_zeros_sign():
+    def member(z):
+        pooled = lax.reduce_window(z, 0j, lax.add, (2,), (1,), "VALID")
+        return jnp.log(pooled), jnp.log(jnp.convolve(z, z[:1] * z[:1].conj()))
+
+    assert_agrees(member, np.full((3, 4), complex(-2, -0.0), np.complex64))

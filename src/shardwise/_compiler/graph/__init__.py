@@ -1,1 +1,10 @@
-"""A member's jaxpr as one flat graph, without calls, duplicates or dead code."""
+"""A member's jaxpr as one flat graph, without calls, duplicates or dead code.
+
+`definitions` looks each equation up in the registry, which `math` and `structures`
+fill. `flatten` turns the definitions into `nodes`, and `rewrites` improves those.
+"""
+
+from .. import math, registry
+
+registry.import_definitions(f"{__name__}.structures")
+del math  # It is imported for its entries.

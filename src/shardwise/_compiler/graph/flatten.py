@@ -1,175 +1,181 @@
 """Turns a jaxpr into a graph: inlines calls and definitions, and merges duplicates."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from functools import lru_cache
-from typing import Any
+from itertools import takewhile
 
 import jax
 import numpy as np
 from jax.extend import core
+from jax.extend.core import JaxprEqn
 
 from shardwise import _compat
+from shardwise._jaxpr.control import view_cond, view_scan, view_while
+from shardwise._jaxpr.editing import build
+from shardwise._jaxpr.guards import error_callback
+from shardwise._jaxpr.interpreter import interpret
+from shardwise._jaxpr.nesting import constants_of, opened
+from shardwise._jaxpr.types import AnyJaxpr, Atom, Params, aval_of, is_key
 
-from ..parameters import read_by
-from ..rules import RULES
-from .complex_constants import shortcut
-from .definitions import Definition, define, error_callback
-from .nodes import Graph, Node, Var
-from .simplify import fuse_multiply_adds, remove_dead_code
-from .tracing import trace
-from .updates import branch_on_updates
+from .definitions import Definition, Kind, define
+from .nodes import SELECTS, Graph, Node, Var
+from .rewrites.complex_constants import shortcut
+from .rewrites.dead_code import remove_dead_code
+from .rewrites.multiply_adds import fuse_multiply_adds
+from .rewrites.updates import branch_on_updates
+from .tracing import is_hashable, trace
 
 _COMMUTATIVE = {"add", "mul"}
 
 
-def _variable(aval: Any) -> Var:
+def _variable(atom: Atom) -> Var:
+    aval = aval_of(atom)
     # A float0 holds nothing, so any dtype serves.
     dtype = np.dtype(bool) if aval.dtype == jax.dtypes.float0 else aval.dtype
     return Var(tuple(map(int, aval.shape)), dtype)
 
 
-class _Flattener:
-    """Collects the nodes of one graph."""
+def _exactly(value: object) -> object:
+    """A parameter as a key. As numbers, 0.0 and -0.0 would be the same one."""
+    return repr(value) if isinstance(value, float | complex | np.inexact) else value
 
-    def __init__(self, exact: bool, constants: dict[Any, Var]) -> None:
+
+class _Flattener:
+    """Collects the nodes of one graph. Nested graphs share its `constants`."""
+
+    def __init__(self, exact: bool, constants: dict[Hashable, Var]) -> None:
         self.exact = exact
         self.constants = constants
         self.nodes: list[Node] = []
-        self.seen: dict[Any, list[Var]] = {}
+        self.seen: dict[Hashable, list[Var]] = {}
 
-    def constant(self, value: Any, aval: Any) -> Var:
-        var = _variable(aval)
-        if _compat.is_key_dtype(aval.dtype):
+    def constant(self, atom: Atom, value: object) -> Var:
+        var = _variable(atom)
+        if is_key(atom.aval):
             var.const = _compat.key_words(value)
-        elif aval.dtype == jax.dtypes.float0:
+        elif aval_of(atom).dtype == jax.dtypes.float0:
             var.const = np.zeros(var.shape, bool)
         else:
             var.const = np.asarray(value).astype(var.dtype)
         key = (var.shape, var.dtype, var.const.tobytes())
         return self.constants.setdefault(key, var)
 
-    def inline(
-        self, closed: Any, args: Sequence[Var], until: core.JaxprEqn | None = None
-    ) -> list[Var]:
-        """A jaxpr's results, or else the operands of its equation `until`."""
-        jaxpr, consts = _compat.open_jaxpr(closed)
-        if len(args) == len(jaxpr.invars):
-            pairs = zip(consts, jaxpr.constvars, strict=True)
-            args = [*(self.constant(value, var.aval) for value, var in pairs), *args]
-        env = dict(zip([*jaxpr.constvars, *jaxpr.invars], args, strict=True))
+    def equation(self, eqn: JaxprEqn, ins: list[Var]) -> list[Var]:
+        how = define(eqn)
+        return _CONVERSIONS[how.kind](self, eqn, how, ins)
 
-        def read(atoms: Sequence[Any]) -> list[Var]:
-            return [
-                self.constant(a.val, a.aval) if type(a) is core.Literal else env[a]
-                for a in atoms
-            ]
+    def inline(self, jaxpr: AnyJaxpr, args: Sequence[Var]) -> list[Var]:
+        return interpret(jaxpr, args, self.equation, self.constant)
 
-        for eqn in jaxpr.eqns:
-            if eqn is until:
-                return read(eqn.invars)
-            definition = define(eqn)
-            convert = getattr(self, f"_{definition.kind}")
-            env.update(zip(eqn.outvars, convert(eqn, definition, read(eqn.invars))))
-        return read(jaxpr.outvars)
-
-    def body(self, jaxpr: Any, free: list[Var], ins: list[Var]) -> Graph:
+    def body(self, jaxpr: AnyJaxpr, free: list[Var], ins: list[Var]) -> Graph:
         inner = _Flattener(self.exact, self.constants)
         return Graph(list(ins), inner.nodes, inner.inline(jaxpr, free + ins))
 
-    def _node(
+    def node(
         self,
         name: str,
-        eqn: core.JaxprEqn,
+        eqn: JaxprEqn,
         ins: list[Var],
-        params: dict[str, Any],
+        params: Params,
         bodies: Sequence[Graph] = (),
     ) -> list[Var]:
-        outs = [_variable(v.aval) for v in eqn.outvars]
-        if not bodies:
-            operands = sorted(ins, key=id) if name in _COMMUTATIVE else ins
-            types = [(v.shape, v.dtype) for v in outs]
-            try:
-                key = (name, *operands, *params.items(), *types)
-                if (earlier := self.seen.setdefault(key, outs)) is not outs:
-                    return earlier
-            except TypeError:  # A parameter cannot be hashed.
-                pass
+        """The results of a new node, or of an earlier one that is the same."""
+        outs = list(map(_variable, eqn.outvars))
+        operands = sorted(ins, key=id) if name in _COMMUTATIVE else ins
+        settings = [(key, _exactly(value)) for key, value in params.items()]
+        key = (name, *operands, *settings, *((v.shape, v.dtype) for v in outs))
+        if not bodies and is_hashable(key):
+            if key in self.seen:
+                return self.seen[key]
+            self.seen[key] = outs
         self.nodes.append(Node(name, ins, list(outs), params, list(bodies), self.exact))
         return outs
 
-    # One method for each kind of definition.
 
-    def _identity(self, eqn: Any, how: Definition, ins: list[Var]) -> list[Var]:
+def _call(f: _Flattener, eqn: JaxprEqn, how: Definition, ins: list[Var]) -> list[Var]:
+    return f.inline(how.jaxprs[0], ins[how.skipped :])
+
+
+def _rule(f: _Flattener, eqn: JaxprEqn, how: Definition, ins: list[Var]) -> list[Var]:
+    name, params = eqn.primitive.name, how.params
+    # Either would hide that a loop passes a carry on unchanged, or a product to a sum.
+    if name in SELECTS and len(set(ins[1:])) == 1:
+        return ins[1:2]
+    if name == "convert_element_type" and ins[0].dtype == eqn.params["new_dtype"]:
         return ins
-
-    def _call(self, eqn: Any, how: Definition, ins: list[Var]) -> list[Var]:
-        return self.inline(how.jaxprs[0], ins[how.skipped :])
-
-    def _rule(self, eqn: Any, how: Definition, ins: list[Var]) -> list[Var]:
-        name = eqn.primitive.name
-        params = read_by(RULES[name].function, eqn.params)
-        if name in ("select_n", "select_if_vmap") and len(set(ins[1:])) == 1:
-            return ins[1:2]
-        if name == "convert_element_type" and ins[0].dtype == eqn.params["new_dtype"]:
-            return ins
-        if how.jaxprs:
-            params = params | {"update_jaxpr": _function(how.jaxprs[0])}
-        outs = self._node(name, eqn, ins, params)
-        if name == "broadcast_in_dim":
-            (x,) = ins
-            outs[0].fill = x if x.const is not None and not x.shape else x.fill
-        return outs
-
-    def _scalar(self, eqn: Any, how: Definition, ins: list[Var]) -> list[Var]:
-        (jaxpr,), out = how.jaxprs, _variable(eqn.outvars[0].aval)
-        if short := shortcut(eqn.primitive.name, ins, out):
-            function, ins = short
-            jaxpr = trace(function, tuple(((), v.dtype, False) for v in ins), {})
-        return self._node(how.kind, eqn, ins, {"function": _function(jaxpr)})
-
-    _draw = _scalar
-
-    def _guard(self, eqn: Any, how: Definition, ins: list[Var]) -> list[Var]:
-        failing = eqn.params["branches"][1]
-        callback = error_callback(failing)
-        assert callback
-        (detail,) = self.inline(failing, ins[1:], until=callback)
-        passed = self._call(eqn, how, ins)
-        params = {"callback": _compat.callback_function(callback)}
-        return self._node("guard", eqn, [ins[0], detail, *passed], params)
-
-    def _cond(self, eqn: Any, how: Definition, ins: list[Var]) -> list[Var]:
-        bodies = [self.body(branch, ins[1:], []) for branch in how.jaxprs]
-        return self._node("cond", eqn, ins[:1], {}, bodies)
-
-    def _scan(self, eqn: Any, how: Definition, ins: list[Var]) -> list[Var]:
-        consts, carries = _compat.scan_counts(eqn.params)
-        inner = _compat.open_jaxpr(how.jaxprs[0])[0].invars[consts:]
-        body = self.body(
-            how.jaxprs[0], ins[:consts], [_variable(v.aval) for v in inner]
-        )
-        length, reverse = int(eqn.params["length"]), eqn.params["reverse"]
-        params = {"length": length, "reverse": reverse, "carries": carries}
-        return self._node("scan", eqn, ins[consts:], params, [body])
-
-    def _while(self, eqn: Any, how: Definition, ins: list[Var]) -> list[Var]:
-        middle = eqn.params["cond_nconsts"]
-        end = middle + eqn.params["body_nconsts"]
-        carries = [Var(v.shape, v.dtype) for v in ins[end:]]
-        test = self.body(how.jaxprs[0], ins[:middle], carries)
-        step = self.body(how.jaxprs[1], ins[middle:end], carries)
-        return self._node("while", eqn, ins[end:], {}, [test, step])
+    if how.jaxprs:
+        params = {**params, "update_jaxpr": _function(how.jaxprs[0])}
+    outs = f.node(name, eqn, ins, params)
+    if name == "broadcast_in_dim":
+        (x,) = ins
+        outs[0].fill = x if x.const is not None and not x.shape else x.fill
+    return outs
 
 
-def _flatten(closed: Any, binders: Sequence[Any], exact: bool) -> Graph:
-    graph = _Flattener(exact, {}).body(closed, [], [_variable(v.aval) for v in binders])
-    remove_dead_code(graph)
-    return graph
+def _scalar(f: _Flattener, eqn: JaxprEqn, how: Definition, ins: list[Var]) -> list[Var]:
+    (jaxpr,) = how.jaxprs
+    if short := shortcut(eqn.primitive.name, ins, _variable(eqn.outvars[0])):
+        function, ins = short
+        jaxpr = trace(function, tuple(((), v.dtype, False) for v in ins), {})
+    return f.node("scalar", eqn, ins, {"function": _function(jaxpr)})
+
+
+def _draw(f: _Flattener, eqn: JaxprEqn, how: Definition, ins: list[Var]) -> list[Var]:
+    return f.node("draw", eqn, ins, {"function": _function(how.jaxprs[0])})
+
+
+def _guard(f: _Flattener, eqn: JaxprEqn, how: Definition, ins: list[Var]) -> list[Var]:
+    (_, failing), _, which, operands = view_cond(eqn.params, ins)
+    callback, branch = error_callback(failing), opened(failing)
+    assert callback
+    # The callback's operand picks the message, so the branch is run up to there.
+    before = list(takewhile(lambda other: other is not callback, branch.eqns))
+    start = build(branch, constants_of(failing), branch.invars, before, callback.invars)
+    (detail,) = f.inline(start, operands)
+    params = {"callback": _compat.callback_function(callback)}
+    return f.node("guard", eqn, [which, detail, *_call(f, eqn, how, ins)], params)
+
+
+def _cond(f: _Flattener, eqn: JaxprEqn, how: Definition, ins: list[Var]) -> list[Var]:
+    branches, _, which, operands = view_cond(eqn.params, ins)
+    bodies = [f.body(branch, operands, []) for branch in branches]
+    return f.node("cond", eqn, [which], {}, bodies)
+
+
+def _scan(f: _Flattener, eqn: JaxprEqn, how: Definition, ins: list[Var]) -> list[Var]:
+    step, length, reverse, consts, carry, xs = view_scan(eqn.params, ins)
+    inner = list(map(_variable, opened(step).invars[len(consts) :]))
+    params = {"length": int(length), "reverse": reverse, "carries": len(carry)}
+    return f.node("scan", eqn, carry + xs, params, [f.body(step, consts, inner)])
+
+
+def _while(f: _Flattener, eqn: JaxprEqn, how: Definition, ins: list[Var]) -> list[Var]:
+    test, step, test_consts, step_consts, carry = view_while(eqn.params, ins)
+    inner = [Var(v.shape, v.dtype) for v in carry]
+    bodies = [f.body(test, test_consts, inner), f.body(step, step_consts, inner)]
+    return f.node("while", eqn, carry, {"carries": len(carry)}, bodies)
+
+
+_CONVERSIONS = {
+    Kind.IDENTITY: lambda f, eqn, how, ins: ins,
+    Kind.CALL: _call,
+    Kind.RULE: _rule,
+    Kind.SCALAR: _scalar,
+    Kind.DRAW: _draw,
+    Kind.GUARD: _guard,
+    Kind.COND: _cond,
+    Kind.SCAN: _scan,
+    Kind.WHILE: _while,
+}
 
 
 @lru_cache(maxsize=1024)
-def _function(closed: Any) -> Graph:
-    return _flatten(closed, _compat.open_jaxpr(closed)[0].invars, exact=True)
+def _function(jaxpr: AnyJaxpr) -> Graph:
+    """A function of scalars. Equal ones must be one graph, for their nodes to merge."""
+    ins = list(map(_variable, opened(jaxpr).invars))
+    graph = _Flattener(True, {}).body(jaxpr, [], ins)
+    remove_dead_code(graph)
+    return graph
 
 
 def flatten(jaxpr: core.Jaxpr, known: Sequence[tuple[int, bytes]] = ()) -> Graph:
@@ -177,7 +183,15 @@ def flatten(jaxpr: core.Jaxpr, known: Sequence[tuple[int, bytes]] = ()) -> Graph
 
     `known` gives the positions and data of inputs to compile in.
     """
-    graph = _flatten(jaxpr, [*jaxpr.constvars, *jaxpr.invars], exact=False)
+    f = _Flattener(False, {})
+    ins = {var: _variable(var) for var in (*jaxpr.constvars, *jaxpr.invars)}
+
+    def constant(atom: Atom, value: object) -> Var:
+        return f.constant(atom, value) if isinstance(atom, core.Literal) else ins[atom]
+
+    outs = interpret(jaxpr, [ins[var] for var in jaxpr.invars], f.equation, constant)
+    graph = Graph(list(ins.values()), f.nodes, outs)
+    remove_dead_code(graph)
     for position, data in known:
         var = graph.ins[position]
         var.const = np.frombuffer(data, var.dtype).reshape(var.shape)

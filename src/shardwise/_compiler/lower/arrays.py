@@ -5,35 +5,24 @@ only the way to compute an element, so a chain of such arrays becomes one loop.
 """
 
 from collections.abc import Callable, Sequence
-from functools import cache
 from math import prod
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
-from shardwise import _compat
-
-from ..ir import Builder, Element, Opcode, Value, parts_of
+from ..graph.nodes import part_dtypes
+from ..ir import Block, Builder, Element, Opcode, Value, parts_of
 from . import indices
 from .indices import Index, all_indices
 
 # Up to this size an array is unrolled. Beyond it, code would grow faster than speed.
 SMALL = 12
+_T = TypeVar("_T")
 
 
 def is_unrolled(size: int, length: int) -> bool:
     """Whether a function of `length` operations is repeated for `size` elements."""
     return size <= 4 or (size <= SMALL and size * length <= 300)
-
-
-@cache
-def part_dtypes(dtype: Any) -> tuple[np.dtype, ...]:
-    """The scalars that one element is made of."""
-    if _compat.is_key_dtype(dtype):
-        return (np.dtype(np.uint32),) * prod(_compat.key_generator(dtype).key_shape)
-    if dtype.kind == "c":
-        return (np.finfo(dtype).dtype,) * 2
-    return (np.dtype(dtype.name),)
 
 
 def element_of(parts: Sequence[Value]) -> Element:
@@ -43,10 +32,10 @@ def element_of(parts: Sequence[Value]) -> Element:
 class Array:
     costly = False  # reading an element computes it
     depth = 0  # of the chain of lazy arrays behind it
-    only: Any = None  # the element, if all are known to be the same
+    only: Element | None = None  # the element, if all are known to be the same
     transposes: "tuple[Array, list[int]] | None" = None  # an array, and its axes' order
 
-    def __init__(self, b: Builder, shape: Sequence[int], dtype: Any) -> None:
+    def __init__(self, b: Builder, shape: Sequence[int], dtype: np.dtype) -> None:
         self.b = b
         self.shape = tuple(shape)
         self.size = prod(shape)
@@ -84,13 +73,13 @@ class Array:
 
 class Stored(Array):
     def __init__(
-        self, b: Builder, shape: Sequence[int], dtype: Any, parts: Sequence[Value]
+        self, b: Builder, shape: Sequence[int], dtype: np.dtype, parts: Sequence[Value]
     ) -> None:
         super().__init__(b, shape, dtype)
         self.parts = list(parts)
 
     @classmethod
-    def empty(cls, b: Builder, shape: Sequence[int], dtype: Any) -> "Stored":
+    def empty(cls, b: Builder, shape: Sequence[int], dtype: np.dtype) -> "Stored":
         parts = [b.undefined(part, prod(shape)) for part in part_dtypes(dtype)]
         return cls(b, shape, dtype, parts)
 
@@ -114,7 +103,7 @@ class Stored(Array):
 
 class Scalars(Array):
     def __init__(
-        self, b: Builder, shape: Sequence[int], dtype: Any, items: list[Element]
+        self, b: Builder, shape: Sequence[int], dtype: np.dtype, items: list[Element]
     ) -> None:
         super().__init__(b, shape, dtype)
         self.items = items
@@ -157,6 +146,7 @@ class Scalars(Array):
         return all(p.const is not None for x in self.items for p in parts_of(x))
 
     def spill(self) -> Stored:
+        # A copy made inside a loop or branch that has ended cannot be read here.
         if self._spilled and all(part.block.open for part in self._spilled.parts):
             return self._spilled
         stored = Stored.empty(self.b, self.shape, self.dtype)
@@ -176,7 +166,7 @@ class Lazy(Array):
         self,
         b: Builder,
         shape: Sequence[int],
-        dtype: Any,
+        dtype: np.dtype,
         compute: Callable[[Index], Element],
         costly: bool,
         depth: int,
@@ -186,9 +176,9 @@ class Lazy(Array):
         self.get = remember(b, compute)  # type: ignore[method-assign]
 
 
-def remember(b: Builder, compute: Callable[[Index], Any]) -> Callable[[Index], Any]:
+def remember(b: Builder, compute: Callable[[Index], _T]) -> Callable[[Index], _T]:
     """Computes once for each index and block, however many paths lead to it."""
-    done: dict[Any, Any] = {}
+    done: dict[tuple[Block, Index], _T] = {}
 
     def get(index: Index) -> Any:
         key = (b.stack[-1], index)

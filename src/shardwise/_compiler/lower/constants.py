@@ -6,10 +6,10 @@ constant only where its loop is unrolled and the array is lazy, and both depend 
 mode. Whether an input is compiled in depends on the caller.
 """
 
-from ..graph.nodes import Graph, Node, Var, graphs_in
-from ..graph.simplify import dependents
+from ..graph.nodes import Graph, Node, Var, nodes_in
+from ..graph.rewrites.dead_code import dependents
 from .arrays import SMALL
-from .context import RULES
+from .rule import RULES, Access
 
 _ARITHMETIC = {
     *("add", "add_any", "sub", "mul", "div", "multiply_add", "fma", "fmuladd"),
@@ -21,15 +21,11 @@ _SCATTERS = {"scatter-add", "scatter-sub", "scatter-mul", "scatter-min", "scatte
 _STRICT = _ARITHMETIC | {"dot_general", "neg", "abs", "sqrt", "square"}
 
 
-def _kind(var: Var) -> str:
-    return getattr(var.dtype, "kind", "key")
-
-
 def _repeats(nodes: list[Node]) -> set[Var]:
     """The views of a single element, which are the same at every index."""
     found = {var for node in nodes for var in node.ins if var.size == 1}
     for node in nodes:
-        if RULES[node.name].access == "view" and node.ins[0] in found:
+        if RULES[node.name].access is Access.VIEW and node.ins[0] in found:
             found.update(node.outs)
     return found
 
@@ -37,23 +33,23 @@ def _repeats(nodes: list[Node]) -> set[Var]:
 def _find_variables(graph: Graph, found: set[Var]) -> None:
     """Adds arrays of which no element is a constant in any mode."""
     for node in graph.nodes:
+        # A scan of one step gets no loop, so its carries may be constants.
         if node.name == "while" or (node.name == "scan" and node.params["length"] > 1):
-            step = node.bodies[-1]
-            count = node.params.get("carries", len(node.ins))
+            step, count = node.bodies[-1], node.params["carries"]
             carried = zip(step.ins[:count], step.outs)
-            found.update(x for x, out in carried if x is not out and _kind(x) == "f")
+            found.update(x for x, out in carried if x is not out and x.kind == "f")
         for body in node.bodies:
             _find_variables(body, found)
         varies = [var.size > 0 and var in found for var in node.ins]
-        floats = all(_kind(var) == "f" for var in (*node.ins, *node.outs))
+        floats = all(var.kind == "f" for var in (*node.ins, *node.outs))
         strict = node.name in _STRICT or (node.name == "scalar" and len(varies) == 1)
-        is_view = RULES[node.name].access == "view"
+        is_view = RULES[node.name].access is Access.VIEW
         if (is_view and varies[0]) or (floats and strict and any(varies)):
             found.update(node.outs)
 
 
 def hide_chance_constants(graph: Graph) -> None:
-    nodes = [node for inner in graphs_in(graph) for node in inner.nodes]
+    nodes = nodes_in(graph)
     repeats, variables = _repeats(nodes), {v for v in graph.ins if v.const is None}
     _find_variables(graph, variables)
     roots = [
@@ -69,6 +65,6 @@ def hide_chance_constants(graph: Graph) -> None:
             node.hidden = tuple(
                 position
                 for position, var in enumerate(node.ins[first:], first)
-                if _kind(var) in ("f", "c") and var not in variables
+                if var.kind in ("f", "c") and var not in variables
                 if var in unsure or (looped and var not in repeats)
             )

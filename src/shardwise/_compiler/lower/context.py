@@ -1,66 +1,22 @@
-"""What a rule is, and the interpreter that applies rules to a graph."""
+"""The interpreter that applies rules to a graph."""
 
-from collections.abc import Callable, Container, Sequence
-from dataclasses import dataclass
-from functools import partial
-from typing import Any, Literal
+from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
 
 from shardwise import _compat
 
-from ..graph.nodes import Graph, Node, Var
+from ..graph.nodes import Graph, Node, Var, part_dtypes
 from ..ir import Builder, Element, Mode, Value, parts_of
-from ..parameters import Entry, read_by
-from .arrays import SMALL, Array, Lazy, Scalars, Stored, element_of, part_dtypes
+from ..registry import read_by
+from .arrays import SMALL, Array, Lazy, Scalars, Stored, element_of
 from .indices import Index
 from .loops import in_memory, in_registers
+from .rule import RULES
 
 # A lazy chain is evaluated by recursion, so its length is bounded.
 _MAX_DEPTH = 48
-_NEUTRAL = (0, 1, np.inf)
-
-
-@dataclass(frozen=True)
-class Rule:
-    """How to lower one primitive.
-
-    function: what was registered, whose signature names the parameters that it reads.
-    access: how its results read their operands, which decides what is fused.
-        "map": at the same index. "view": it only rearranges them, and is free.
-        "compute": at other indices. "store": once, into memory.
-    rereads: the operands whose elements it reads more than once.
-    updates: the operands that it may overwrite.
-    sequential: whether its loop carries a scalar, and so cannot be vectorised.
-    any_dtype: it handles complex numbers.
-    """
-
-    lower: Callable[..., Array | Sequence[Array]]
-    function: Entry
-    access: Literal["map", "view", "compute", "store"]
-    rereads: Callable[[Node], Container[int]] = lambda node: ()
-    updates: Callable[[Node], Sequence[Var]] = lambda node: ()
-    sequential: Callable[[Node], bool] = lambda node: False
-    any_dtype: bool = False
-
-
-RULES: dict[str, Rule] = {}
-
-
-def rule(
-    *names: str, adapter: Callable[..., Array] | None = None, **traits: Any
-) -> Callable[[Any], Any]:
-    """Registers `function(context, node, *operands, **params)` for primitives `names`.
-
-    With an `adapter`, that is called in its place, and is given the function first.
-    """
-
-    def register(function: Any) -> Any:
-        lower = partial(adapter, function) if adapter else function
-        RULES.update(dict.fromkeys(names, Rule(lower, function, **traits)))
-        return function
-
-    return register
+_NEUTRAL = (0, 1, np.inf)  # In a sum, a product, and a maximum or minimum.
 
 
 class Context:
@@ -68,16 +24,17 @@ class Context:
         self.mode = mode
         self.b = Builder()
         self.member: Value | None = None
-        self.errors: list[Any] = []
-        self.copies: dict[Any, Stored] = {}  # rearranged arrays that rules share
+        self.errors: list[Callable[..., object]] = []
+        self.copies: dict[Hashable, Stored] = {}  # rearranged arrays that rules share
         self._arrays: dict[Var, Array] = {}
 
     def run(self, graph: Graph, args: Sequence[Array]) -> list[Array]:
         for var, array in zip(graph.ins, args, strict=True):
             self._bind(var, array)
         for node in graph.nodes:
+            # So no rule need think of empty results. A guard may fail all the same.
             if not any(var.size for var in node.outs) and node.name != "guard":
-                results: Any = [self.zeros(var) for var in node.outs]
+                results = [self.zeros(var) for var in node.outs]
             else:
                 rule = RULES[node.name]
                 params = read_by(rule.function, node.params)
@@ -111,7 +68,7 @@ class Context:
         zero = element_of([self.b.const(0, part) for part in part_dtypes(var.dtype)])
         return self.free(var, lambda index: zero)
 
-    def constant(self, value: Any, shape: tuple[int, ...], dtype: Any) -> Array:
+    def constant(self, value: object, shape: tuple[int, ...], dtype: np.dtype) -> Array:
         dtypes = part_dtypes(dtype)
         value = np.ascontiguousarray(value).reshape(-1)
         rows = value.view(dtypes[0]).reshape(-1, len(dtypes))
@@ -120,7 +77,7 @@ class Context:
         items = [element_of([self.b.const(x, dtypes[0]) for x in row]) for row in rows]
         return Scalars(self.b, shape, dtype, items)
 
-    def scalar(self, value: Any, dtype: Any) -> Element:
+    def scalar(self, value: object, dtype: np.dtype) -> Element:
         if _compat.is_key_dtype(dtype):
             return self.constant(_compat.key_words(value), (), dtype).get(())
         return self.constant(np.asarray(value).astype(dtype), (), dtype).get(())
@@ -128,6 +85,7 @@ class Context:
     def _operands(self, node: Node) -> list[Array]:
         arrays = list(map(self._read, node.ins))
         for position in node.hidden:
+            # Any constant divisor would become a product by its reciprocal.
             arrays[position] = self._veiled(arrays[position], node.name == "div")
         return arrays
 

@@ -5,20 +5,21 @@ there. One with more is computed once, into memory.
 """
 
 from collections import defaultdict
-from typing import Any
+from collections.abc import Hashable, Iterable
 
-from ..graph.nodes import Graph, Var, graphs_in, use_counts
+from ..graph.nodes import Graph, Var, graphs_in, nodes_in, use_counts
 from .arrays import SMALL
-from .context import RULES
+from .rule import RULES, Access
 
-_MANY = ("many", "sites")
+_MANY = ("many", "sites")  # Any two will do: all that counts is more than one.
 
 
-def _mark_rereads(graph: Graph, sites: dict[Var, set[Any]]) -> None:
+def _mark_rereads(graph: Graph, sites: dict[Var, set[Hashable]]) -> None:
     own = {*graph.ins, *(out for node in graph.nodes for out in node.outs)}
 
-    def read(var: Var, where: Any) -> None:
+    def read(var: Var, where: Iterable[Hashable]) -> None:
         if var.size > SMALL:
+            # An array from outside a body would be computed again on every trip.
             sites[var].update(where if var in own else _MANY)
             if var.reread:
                 sites[var].update(_MANY)
@@ -31,18 +32,24 @@ def _mark_rereads(graph: Graph, sites: dict[Var, set[Any]]) -> None:
             _mark_rereads(body, sites)
         rule, out = RULES[node.name], node.outs[0]
         stays_lazy = len(node.outs) == 1 and out.size > SMALL and not out.pinned
-        if rule.access == "store" or (out.reread and rule.access != "view"):
+        if rule.access is Access.STORE or (
+            out.reread and rule.access is not Access.VIEW
+        ):
             stays_lazy = False
         inherited = list(sites[out])[:2] if stays_lazy else [node]
         rereads = rule.rereads(node)
         for position, var in enumerate(node.ins):
-            if position in rereads or (rule.access == "map" and var.size < out.size):
+            if position in rereads or (
+                rule.access is Access.MAP and var.size < out.size
+            ):
                 read(var, _MANY)
-            elif rule.access == "map":
+            elif rule.access is Access.MAP:
                 read(var, inherited)
             else:
                 read(var, [(site, node, position) for site in inherited])
-        if node.name == "guard" or (len(node.outs) > 1 and rule.access != "store"):
+        if node.name == "guard" or (
+            len(node.outs) > 1 and rule.access is not Access.STORE
+        ):
             for var in node.ins:
                 read(var, _MANY)
 
@@ -52,10 +59,13 @@ def _mark_pinned(graph: Graph) -> None:
 
     Left lazy, it might be read after the update, which would then need a whole copy.
     """
-    nodes = [node for inner in graphs_in(graph) for node in inner.nodes]
+    nodes = nodes_in(graph)
     original: dict[Var, Var] = {}
     for node in nodes:
-        if RULES[node.name].access == "view" and node.ins[0].size == node.outs[0].size:
+        if (
+            RULES[node.name].access is Access.VIEW
+            and node.ins[0].size == node.outs[0].size
+        ):
             original[node.outs[0]] = original.get(node.ins[0], node.ins[0])
     updated = {original.get(v, v) for n in nodes for v in RULES[n.name].updates(n)}
     for node in nodes:
@@ -75,7 +85,7 @@ def _delay_pins(graph: Graph, uses: dict[Var, int]) -> None:
         rule, out = RULES[node.name], node.outs[0]
         if node.bodies or rule.updates(node):
             recent.clear()
-        if rule.access == "map" and len(node.outs) == 1 and out.size > SMALL:
+        if rule.access is Access.MAP and len(node.outs) == 1 and out.size > SMALL:
             for var in recent.intersection(node.ins):
                 if uses[var] == 1 and var.size == out.size:
                     var.pinned, out.pinned = False, True
@@ -84,7 +94,7 @@ def _delay_pins(graph: Graph, uses: dict[Var, int]) -> None:
 
 def _mark_sequential(graph: Graph) -> None:
     """Pins what a sequential loop reads, so that computing it can be vectorised."""
-    for node in (node for inner in graphs_in(graph) for node in inner.nodes):
+    for node in nodes_in(graph):
         if RULES[node.name].sequential(node):
             for var in node.ins:
                 var.reread = True

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..graph.nodes import Graph, Var
-from ..graph.rolls import view_rolls
+from ..graph.nodes import Graph, Var, part_dtypes
+from ..graph.rewrites.rolls import view_rolls
 from ..ir import BOOL, Element, Mode, Opcode, Program, Value, parts_of
 from . import indices
-from .arrays import SMALL, Array, Lazy, Stored, element_of, part_dtypes
+from .arrays import SMALL, Array, Lazy, Stored, element_of
 from .constants import hide_chance_constants
 from .context import Context
 from .fusion import plan_fusion
@@ -60,6 +60,7 @@ def _result(array: Array) -> Value:
 
 
 def lower(graph: Graph, mapped: Sequence[bool], mode: Mode = "across") -> Program:
+    # First, since what follows depends on the mode, and this decides bits.
     hide_chance_constants(graph)
     view_rolls(graph, mode == "within")
     plan_fusion(graph, mode == "within")

@@ -6,7 +6,7 @@ traced operand's type.
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import TypeVar, cast
 
 import jax
 import numpy as np
@@ -17,6 +17,7 @@ from jax.interpreters import batching, mlir
 Operand = Array | float
 Table = Mapping[int, Sequence[float]]
 INF, NAN = math.inf, math.nan
+_T = TypeVar("_T")
 
 fma_p = Primitive("fma")
 fma_p.def_abstract_eval(lambda a, b, c: a.update(weak_type=False))
@@ -27,7 +28,9 @@ mlir.register_lowering(
 )
 
 
-def _batch_fma(operands: Sequence[Any], axes: Sequence[Any]) -> tuple[Array, int]:
+def _batch_fma(
+    operands: Sequence[Array], axes: Sequence[int | None]
+) -> tuple[Array, int]:
     size = next(x.shape[axis] for x, axis in zip(operands, axes) if axis is not None)
     return fma(*(batching.bdim_at_front(x, i, size) for x, i in zip(operands, axes))), 0
 
@@ -35,14 +38,25 @@ def _batch_fma(operands: Sequence[Any], axes: Sequence[Any]) -> tuple[Array, int
 batching.primitive_batchers[fma_p] = _batch_fma
 
 
-def _alike(*operands: Any) -> list[Any]:
-    model = next(x for x in operands if hasattr(x, "dtype"))
-    return [x if hasattr(x, "dtype") else constant(model, x) for x in operands]
+def typed(x: Array | complex, dtype: np.dtype) -> Array:
+    """`x`, or a Python number as `dtype`. NumPy's scalars are traced as literals."""
+    return cast(Array, x if hasattr(x, "dtype") else np.asarray(x, dtype))
 
 
-def constant(like: Array, value: complex) -> Any:
+def _alike(*operands: Operand) -> list[Array]:
+    model = cast(Array, next(x for x in operands if hasattr(x, "dtype")))
+    return cast(
+        list[Array],
+        [
+            x if hasattr(x, "dtype") else constant(model, cast(float, x))
+            for x in operands
+        ],
+    )
+
+
+def constant(like: Array, value: complex) -> Array:
     """`value` with the type and shape of `like`."""
-    scalar = np.asarray(value, like.dtype)
+    scalar = cast(Array, np.asarray(value, like.dtype))
     return lax.full(like.shape, scalar) if like.shape else scalar
 
 
@@ -56,7 +70,7 @@ def where(condition: Array, a: Operand, b: Operand) -> Array:
     return lax.select(condition, *_alike(a, b))
 
 
-def rarely(condition: Array, compute: Callable[[], Any], otherwise: Any) -> Any:
+def rarely(condition: Array, compute: Callable[[], _T], otherwise: _T) -> _T:
     """Like `where`, but `compute` is skipped when no lane needs it."""
     return lax.cond(condition, compute, lambda: otherwise)
 
@@ -76,7 +90,7 @@ def width(x: Array) -> int:
     return 8 * x.dtype.itemsize
 
 
-def by_width(x: Array, single: Any, double: Any) -> Any:
+def by_width(x: Array, single: _T, double: _T) -> _T:
     """`single` for float32 and `double` for float64."""
     return single if width(x) == 32 else double
 
@@ -171,12 +185,12 @@ def two_product(a: Array, b: Operand) -> tuple[Array, Array]:
     return product, fma(a, b, -product)
 
 
-def horner(x: Array, coefficients: Sequence[Any]) -> Array:
+def horner(x: Array, coefficients: Sequence[Operand]) -> Array:
     """A polynomial, given from the lowest power up."""
     total = coefficients[-1]
     for coefficient in reversed(coefficients[:-1]):
         total = fma(total, x, coefficient)
-    return total
+    return cast(Array, total)
 
 
 def polynomial(x: Array, table: Table) -> Array:

@@ -1,14 +1,12 @@
 """Arithmetic that reads the same for real and complex numbers."""
 
-from typing import Any
-
 import numpy as np
 from jax import Array, lax
 
 from .floats import NAN, constant, fma
 
 
-def is_complex(x: Any) -> bool:
+def is_complex(x: Array) -> bool:
     return np.issubdtype(x.dtype, np.complexfloating)
 
 

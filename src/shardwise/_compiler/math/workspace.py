@@ -13,60 +13,62 @@ indices are the same for all members, so no access needs a gather.
 """
 
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Generic, TypeVar, cast
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import DTypeLike
 
-from .floats import where
+from shardwise._jaxpr.types import PyTree
+
+from .floats import Operand, typed, where
 from .scalars import multiply_add
 
-Index = Any  # A Python int when unrolled, else possibly an int32 scalar.
+_T = TypeVar("_T")
+Index = int | Array  # A Python int when unrolled, else possibly an int32 scalar.
+Place = Index | tuple[Index, ...]
 Body = Callable[[Index], None]
 
 
-class Variable:
+class Variable(Generic[_T]):
     """A value that loops may change."""
 
-    def __init__(self, value: Any):
+    def __init__(self, value: _T) -> None:
         self.value = value
 
 
-class Buffer(Variable):
+class Buffer(Variable[PyTree]):
     """An array, read and written an element at a time."""
 
     def __init__(self, array: Array):
         super().__init__(array)
         self.shape, self.dtype = array.shape, array.dtype
 
-    def _start(self, index: Index) -> list[Any]:
+    def _start(self, index: Place) -> list[Array]:
         parts = index if isinstance(index, tuple) else (index,)
-        return [np.int32(i) if isinstance(i, int) else i for i in parts]
+        return list(map(int32, parts))
 
-    def __getitem__(self, index: Index) -> Array:
+    def __getitem__(self, index: Place) -> Array:
         ones = (1,) * len(self.shape)
         element = lax.dynamic_slice(
             self.value, self._start(index), ones, allow_negative_indices=False
         )
         return lax.reshape(element, ())
 
-    def __setitem__(self, index: Index, element: Any) -> None:
-        update = lax.broadcast(self._typed(element), (1,) * len(self.shape))
+    def __setitem__(self, index: Place, element: Operand) -> None:
+        update = lax.broadcast(typed(element, self.dtype), (1,) * len(self.shape))
         self.value = lax.dynamic_update_slice(
             self.value, update, self._start(index), allow_negative_indices=False
         )
-
-    def _typed(self, element: Any) -> Any:
-        return element if hasattr(element, "dtype") else np.asarray(element, self.dtype)
 
     def result(self) -> Array:
         """The current contents."""
         return self.value
 
 
-class Scalars(Buffer):
+class _Unrolled(Buffer):
     """A buffer held as separate scalars, for constant indices only."""
 
     def __init__(self, array: Array):
@@ -76,15 +78,15 @@ class Scalars(Buffer):
             lax.index_in_dim(flat, i, keepdims=False) for i in range(array.size)
         ]
 
-    def _position(self, index: Index) -> int:
+    def _position(self, index: Place) -> int:
         return int(np.ravel_multi_index(self._start(index), self.shape))
 
-    def __getitem__(self, index: Index) -> Array:
+    def __getitem__(self, index: Place) -> Array:
         return self.value[self._position(index)]
 
-    def __setitem__(self, index: Index, element: Any) -> None:
+    def __setitem__(self, index: Place, element: Operand) -> None:
         self.value = list(self.value)
-        self.value[self._position(index)] = self._typed(element)
+        self.value[self._position(index)] = typed(element, self.dtype)
 
     def result(self) -> Array:
         if not self.value:
@@ -93,24 +95,24 @@ class Scalars(Buffer):
         return lax.reshape(lax.concatenate(elements, 0), self.shape)
 
 
-class View(Variable):
+class View(Variable[PyTree]):
     """Some of a buffer's elements, under other indices."""
 
-    def __init__(self, base: "Elements", locate: Callable[[Any], Index]):
+    def __init__(self, base: "Elements", locate: Callable[..., Place]):
         self.base, self.locate, self.dtype = base, locate, base.dtype
 
     @property
-    def value(self) -> Any:
+    def value(self) -> PyTree:
         return self.base.value
 
     @value.setter
-    def value(self, value: Any) -> None:  # pyright: ignore[reportIncompatibleVariableOverride]
+    def value(self, value: PyTree) -> None:  # pyright: ignore[reportIncompatibleVariableOverride]
         self.base.value = value
 
-    def __getitem__(self, index: Index) -> Array:
+    def __getitem__(self, index: Place) -> Array:
         return self.base[self.locate(index)]
 
-    def __setitem__(self, index: Index, element: Any) -> None:
+    def __setitem__(self, index: Place, element: Operand) -> None:
         self.base[self.locate(index)] = element
 
 
@@ -125,14 +127,16 @@ def transposed(matrix: Elements) -> View:
     return View(matrix, lambda index: index[::-1])
 
 
-def _carrying(step: Callable[[], None], changed: tuple[Variable, ...], values: Any):
+def _carrying(
+    step: Callable[[], None], changed: Sequence[Variable], values: list[PyTree]
+) -> list[PyTree]:
     """Run `step` with `changed` set to `values`, and return their new values."""
     _assign(changed, values)
     step()
     return [variable.value for variable in changed]
 
 
-def _assign(changed: tuple[Variable, ...], values: Any) -> None:
+def _assign(changed: Sequence[Variable], values: list[PyTree]) -> None:
     for variable, value in zip(changed, values):
         variable.value = value
 
@@ -145,9 +149,9 @@ class Workspace:
 
     def array(self, array: Array) -> Buffer:
         """A buffer that starts as a copy of `array`."""
-        return Scalars(array) if self.unrolled else Buffer(array)
+        return _Unrolled(array) if self.unrolled else Buffer(array)
 
-    def zeros(self, shape: tuple[int, ...], dtype: Any) -> Buffer:
+    def zeros(self, shape: tuple[int, ...], dtype: DTypeLike) -> Buffer:
         return self.array(jnp.zeros(shape, dtype))
 
     def loop(
@@ -261,7 +265,7 @@ def repeat(
 ) -> Callable[[Callable[[], None]], None]:
     """Run the decorated body while `condition` holds. It is never unrolled."""
 
-    def test(values: Any) -> Array:
+    def test(values: list[PyTree]) -> Array:
         _assign(changed, values)
         return condition()
 
@@ -272,6 +276,6 @@ def repeat(
     return run
 
 
-def int32(index: Index) -> Any:
+def int32(index: Index) -> Array:
     """An index as an int32 scalar, whether or not it is known while tracing."""
-    return np.int32(index) if isinstance(index, int) else index
+    return cast(Array, np.int32(index)) if isinstance(index, int) else index

@@ -1,0 +1,1 @@
+"""The rules that lower primitives to lane IR, a module for each family."""

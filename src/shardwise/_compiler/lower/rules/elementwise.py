@@ -1,0 +1,65 @@
+"""Applies a function to each element: one that writes IR, or a graph of scalars."""
+
+from collections.abc import Callable
+from functools import partial
+
+from ...graph.nodes import Graph, Node, nodes_in
+from ...ir import Element
+from ..arrays import SMALL, Array, Scalars, element_of, is_unrolled, remember
+from ..context import Context
+from ..indices import Index
+from ..loops import in_memory
+from ..rule import Access, rule
+
+
+def mapped(
+    cx: Context, node: Node, function: Callable[..., Element], *operands: Array
+) -> Array:
+    """`function` of the operands' elements, which are broadcast as in `lax`."""
+    (out,) = node.outs
+    if not out.shape:
+        return Scalars(cx.b, (), out.dtype, [function(*[x.get(()) for x in operands])])
+
+    def compute(index: Index) -> Element:
+        return function(*[x.broadcast_get(index) for x in operands])
+
+    return cx.computed(out, compute, *operands)
+
+
+def _mapping(
+    function: Callable[..., Element],
+    cx: Context,
+    node: Node,
+    *operands: Array,
+    **params: object,
+) -> Array:
+    return mapped(cx, node, partial(function, cx.b, node, **params), *operands)
+
+
+# Registers `function(builder, node, *elements, **params)`.
+on_elements = partial(rule, adapter=_mapping, access=Access.MAP)
+
+
+@rule("scalar", access=Access.MAP, on=None)
+def _scalar(cx: Context, node: Node, *operands: Array, function: Graph) -> list[Array]:
+    def compute(index: Index) -> list[Element]:
+        return cx.apply(function, [x.broadcast_get(index) for x in operands])
+
+    return spread(cx, node, compute, *operands)
+
+
+def spread(
+    cx: Context, node: Node, compute: Callable[[Index], list[Element]], *operands: Array
+) -> list[Array]:
+    """A node's results, from a function that gives an element, or word, of each."""
+    shared = remember(cx.b, compute)
+    if len(node.outs) == 1:
+        array = cx.computed(node.outs[0], lambda i: element_of(shared(i)), *operands)
+        length = len(nodes_in(node.params["function"]))
+        # A long function gets a loop even when its array is small.
+        looped = array.size <= SMALL and not is_unrolled(array.size, length)
+        return [in_memory(array) if looped else array]
+    return [
+        cx.computed(out, lambda index, k=k: shared(index)[k], *operands)
+        for k, out in enumerate(node.outs)
+    ]

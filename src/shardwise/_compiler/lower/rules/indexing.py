@@ -1,0 +1,221 @@
+"""Reads and writes at computed positions, with JAX's handling of those out of range."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from jax import lax
+
+from ...graph.nodes import Graph, Node, Var
+from ...ir import BOOL, Builder, Element, Opcode, Value
+from ...registry import Numbers, among, harmless
+from .. import indices
+from ..arrays import SMALL, Array, Scalars, Stored
+from ..context import Context
+from ..indices import Index, Position, all_indices
+from ..loops import each, in_memory, in_registers, paste
+from ..rule import Access, rule
+from .comparisons import compare
+
+_Mode = lax.GatherScatterMode
+_WINDOWED = harmless(
+    *("indices_are_sorted", "unique_indices", "out_sharding"),
+    mode=among("CLIP", "FILL_OR_DROP", "PROMISE_IN_BOUNDS"),
+)
+
+
+def _target(node: Node) -> list[Var]:
+    return node.ins[:1]
+
+
+def _clamped(
+    b: Builder, starts: Sequence[Array], outer: Array, sizes: Sequence[int]
+) -> Index:
+    return tuple(
+        indices.known(b.clamp(start.get(()), 0, n - size))
+        for start, n, size in zip(starts, outer.shape, sizes)
+    )
+
+
+def _shifted(b: Builder, start: Index, offset: Index) -> Index:
+    return tuple(indices.add(b, s, i) for s, i in zip(start, offset))
+
+
+@rule(
+    "dynamic_slice", access=Access.VIEW, on=Numbers.ANY, accepts=harmless("slice_sizes")
+)
+def _dynamic_slice(cx: Context, node: Node, x: Array, *starts: Array) -> Array:
+    shape = node.outs[0].shape
+    start = _clamped(cx.b, starts, x, shape)
+    return x.view(shape, lambda index: x.get(_shifted(cx.b, start, index)))
+
+
+def _overwrite(x: Scalars, at: Index, element: Element, allowed: Value) -> Scalars:
+    """`x` with one element replaced, if `allowed`."""
+    b, items = x.b, list(x.items)
+    for k, index in enumerate(all_indices(x.shape)):
+        if any(isinstance(p, int) and p != i for p, i in zip(at, index)):
+            continue
+        hit = allowed
+        for position, i in zip(at, index):
+            if isinstance(position, Value):
+                hit = b.op(Opcode.AND, b.op(Opcode.EQ, position, i), hit)
+        items[k] = b.select(hit, element, items[k])
+    return Scalars(b, x.shape, x.dtype, items)
+
+
+@rule("dynamic_update_slice", access=Access.STORE, updates=_target, on=Numbers.ANY)
+def _dynamic_update_slice(
+    cx: Context, node: Node, x: Array, update: Array, *starts: Array
+) -> Array:
+    b = cx.b
+    start = _clamped(b, starts, x, update.shape)
+    if x.size > SMALL:
+        return paste(update, in_memory(x), lambda index: _shifted(b, start, index))
+    result = in_registers(x)
+    for index in all_indices(update.shape):
+        at = _shifted(b, start, index)
+        result = _overwrite(result, at, update.get(index), b.const(True, BOOL))
+    return result
+
+
+def _locate(
+    b: Builder,
+    starts: Array,
+    batch: Index,
+    shape: Sequence[int],
+    sizes: Sequence[int],
+    indexed: Sequence[int],
+    batching: Sequence[tuple[int, int]],
+) -> tuple[list[Position], Value]:
+    """Where one window of a gather or scatter starts, and if it fitted unclamped."""
+    start: list[Position] = [0] * len(shape)
+    inside = b.const(True, BOOL)
+    for k, axis in enumerate(indexed):
+        wanted, last = starts.get((*batch, k)), shape[axis] - sizes[axis]
+        start[axis] = indices.known(b.clamp(wanted, 0, last))
+        # A narrow index cannot pass the end, which its type could not even hold.
+        if last < np.iinfo(wanted.dtype).max:
+            inside = b.op(Opcode.AND, b.op(Opcode.LE, wanted, last), inside)
+        inside = b.op(
+            Opcode.AND, compare(b, "ge", wanted, b.const(0, wanted.dtype)), inside
+        )
+    for axis, source in batching:
+        start[axis] = batch[source]
+    return start, inside
+
+
+def _within(
+    b: Builder, start: list[Position], axes: Sequence[int], offset: Index
+) -> Index:
+    for axis, i in zip(axes, offset, strict=True):
+        start[axis] = indices.add(b, start[axis], i)
+    return tuple(start)
+
+
+def _separate(index: Index, window_axes: Sequence[int]) -> tuple[Index, Index]:
+    batch = tuple(i for axis, i in enumerate(index) if axis not in window_axes)
+    return batch, tuple(index[axis] for axis in window_axes)
+
+
+def _gather_rereads(node: Node) -> tuple[int, ...]:
+    starts = node.ins[1]
+    windows = starts.size // max(starts.shape[-1], 1)
+    return (0,) * (windows > 1) + (1,) * (node.outs[0].size > windows)
+
+
+@rule(
+    "gather",
+    access=Access.COMPUTE,
+    rereads=_gather_rereads,
+    on=Numbers.ANY,
+    accepts=_WINDOWED,
+)
+def _gather(
+    cx: Context,
+    node: Node,
+    x: Array,
+    starts: Array,
+    *,
+    dimension_numbers: lax.GatherDimensionNumbers,
+    slice_sizes: Sequence[int],
+    mode: _Mode,
+    fill_value: object,
+) -> Array:
+    b, (out,), numbers = cx.b, node.outs, dimension_numbers
+    dropped = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)
+    axes = [axis for axis in range(len(x.shape)) if axis not in dropped]
+    batching = list(
+        zip(numbers.operand_batching_dims, numbers.start_indices_batching_dims)
+    )
+    fill = None
+    if mode == _Mode.FILL_OR_DROP:
+        fill = cx.scalar(fill_value, out.dtype)
+
+    def compute(index: Index) -> Element:
+        batch, offset = _separate(index, numbers.offset_dims)
+        start, inside = _locate(
+            b, starts, batch, x.shape, slice_sizes, numbers.start_index_map, batching
+        )
+        element = x.get(_within(b, start, axes, offset))
+        return element if fill is None else b.select(inside, element, fill)
+
+    return cx.computed(out, compute, x, starts)
+
+
+@rule(
+    *("scatter", "scatter-add", "scatter-sub", "scatter-mul"),
+    *("scatter-min", "scatter-max"),
+    access=Access.STORE,
+    rereads=lambda node: (1,) if node.ins[2].size > node.ins[1].size else (),
+    updates=_target,
+    on=Numbers.ANY,
+    accepts={**_WINDOWED, "update_consts": lambda consts, eqn: not consts},
+)
+def _scatter(
+    cx: Context,
+    node: Node,
+    x: Array,
+    starts: Array,
+    updates: Array,
+    *,
+    dimension_numbers: lax.ScatterDimensionNumbers,
+    mode: _Mode,
+    update_jaxpr: Graph | None,
+) -> Array:
+    b, numbers = cx.b, dimension_numbers
+    dropped = (*numbers.inserted_window_dims, *numbers.operand_batching_dims)
+    axes = [axis for axis in range(len(x.shape)) if axis not in dropped]
+    sizes = [1] * len(x.shape)
+    for axis, source in zip(axes, numbers.update_window_dims):
+        sizes[axis] = updates.shape[source]
+    indexed = numbers.scatter_dims_to_operand_dims
+    batching = list(
+        zip(numbers.operand_batching_dims, numbers.scatter_indices_batching_dims)
+    )
+
+    def change(target: Array, index: Index) -> tuple[Index, Element, Value]:
+        batch, offset = _separate(index, numbers.update_window_dims)
+        start, inside = _locate(b, starts, batch, x.shape, sizes, indexed, batching)
+        at, new = _within(b, start, axes, offset), updates.get(index)
+        if update_jaxpr:
+            (new,) = cx.apply(update_jaxpr, [target.get(at), new])
+        # XLA drops an update that is out of range, whatever was promised.
+        clipped = mode == _Mode.CLIP
+        return at, new, b.const(True, BOOL) if clipped else inside
+
+    if max(x.size, updates.size) <= SMALL:
+        result = in_registers(x)
+        for index in all_indices(updates.shape):
+            result = _overwrite(result, *change(result, index))
+        return result
+
+    def step(index: Index, parts: list[Value]) -> list[Value]:
+        target = Stored(b, x.shape, x.dtype, parts)
+        at, new, inside = change(target, index)
+        return target.set(at, b.select(inside, new, target.get(at))).parts
+
+    # Without an index, windows differ only along the batching axes.
+    batched = numbers.scatter_indices_batching_dims if not indexed else ()
+    apart = all(n == 1 or a in batched for a, n in enumerate(starts.shape[:-1]))
+    parts = each(b, updates.shape, in_memory(x).parts, step, independent=apart)
+    return Stored(b, x.shape, x.dtype, parts)

@@ -1,0 +1,1 @@
+"""Sorting, reductions, windows and Fourier transforms."""

@@ -1,0 +1,1 @@
+"""Complex numbers, in terms of real ones."""

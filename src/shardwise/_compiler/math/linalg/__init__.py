@@ -1,0 +1,1 @@
+"""Factorisations and solvers. They follow LAPACK, whose results XLA gives."""

@@ -1,0 +1,189 @@
+"""Eigenvalues and eigenvectors of a symmetric or Hermitian matrix.
+
+Reflections make the matrix tridiagonal, and the implicit QL iteration makes that
+diagonal. The steps are those of LAPACK's sytd2 and steqr, so that eigenvectors have
+the signs that XLA gives them, unless rounding changes the number of sweeps.
+"""
+
+from typing import cast
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from ...registry import Unsupported, among, compound, harmless
+from ..batches import over_batch
+from ..floats import epsilon, flip_sign, fma, hypot, tiny, where
+from ..scalars import conjugate, real_part, undefined
+from ..workspace import (
+    Buffer,
+    Index,
+    Variable,
+    Workspace,
+    column,
+    int32,
+    repeat,
+    transposed,
+)
+from .householder import make_reflection, reflect, times_q
+from .rotations import (
+    LARGEST,
+    MOST_SWEEPS,
+    UNROLLED,
+    givens,
+    mirrored,
+    normalised,
+    rotate_columns,
+    sort_columns,
+)
+from .sizes import up_to
+
+
+def _tridiagonalise(work: Workspace, matrix: Array) -> tuple[Array, Array]:
+    """The two diagonals with the reflections below them, and the reflections' taus."""
+    n = len(matrix)
+    a, taus = work.array(matrix), work.zeros((n - 1,), matrix.dtype)
+
+    @work.loop(0, n - 1, a, taus)
+    def _(k: Index) -> None:
+        v, rest = column(a, k), (k + 1, n)
+        taus[k] = tau = make_reflection(work, v, k + 1, n)
+        reflect(work, v, conjugate(tau), a, rest, rest)
+        reflect(work, v, tau, transposed(a), rest, rest, conjugated=True)
+
+    return a.result(), taus.result()
+
+
+def _block_end(work: Workspace, d: Buffer, e: Buffer, top: Index) -> Array:
+    """The last row of the unreduced block that starts at `top`."""
+    n = d.shape[0]
+    end = Variable(int32(n - 1))
+
+    @work.loop(top, n - 1, end, reverse=True)
+    def _(i: Index) -> None:
+        limit = fma(lax.abs(d[i] * d[i + 1]), (epsilon(e[i]) / 2) ** 2, tiny(e[i]))
+        end.value = where(e[i] * e[i] > limit, end.value, int32(i))
+
+    return end.value
+
+
+def _sweep(
+    work: Workspace, d: Buffer, e: Buffer, z: Buffer, top: Index, end: Array
+) -> None:
+    """One QL step on rows `top` to `end`, with Wilkinson's shift."""
+    gap = (d[top + 1] - d[top]) / (2 * e[top])
+    shift = d[top] - e[top] / (gap + flip_sign(hypot(gap, jnp.ones_like(gap)), gap))
+    one, zero = jnp.ones_like(shift), jnp.zeros_like(shift)
+    chase = Variable((one, one, zero, zero))
+
+    # Every member visits every row; outside its own block, nothing changes.
+    @work.loop(top, d.shape[0] - 1, d, e, z, chase, reverse=True)
+    def _(i: Index) -> None:
+        inside, first = i < end, cast(Array, i + 1 == end)
+        fresh = one, one, zero, d[i + 1] - shift
+        c, s, p, g = (where(first, a, b) for a, b in zip(fresh, chase.value))
+        b = c * e[i]
+        c, s, r = givens(g, s * e[i])
+        e[i + 1] = where(first, 0, where(inside, r, e[i + 1]))
+        g = d[i + 1] - p
+        r = fma(d[i] - g, s, 2 * c * b)
+        p = s * r
+        d[i + 1] = where(inside, g + p, d[i + 1])
+        chase.value = c, s, p, fma(c, r, -b)
+        rotate_columns(work, z, i, where(inside, c, 1), where(inside, -s, 0))
+
+    p, e[top] = chase.value[2:]
+    d[top] -= p
+
+
+def _two_by_two(a: Array, b: Array, c: Array) -> tuple[Array, ...]:
+    """Eigenvalues of [[a, b], [b, c]], the larger in size first, and its vector."""
+    total, gap = a + c, a - c
+    spread = hypot(gap, b + b)
+    large = 0.5 * (total + where(total < 0, -spread, spread))
+    small = fma(a / large, c, -(b / large * b))
+    tangent = -(b + b) / (gap + where(gap < 0, -spread, spread))
+    sine = 1 / lax.sqrt(fma(tangent, tangent, 1))
+    cosine = tangent * sine
+    # With equal diagonal entries, LAPACK takes the cosine to be positive instead.
+    negate = (lax.abs(tangent) == 1) & (cosine < 0)
+    cosine, sine = where(negate, -cosine, cosine), where(negate, -sine, sine)
+    turn = (total < 0) == (gap < 0)
+    return large, small, where(turn, -sine, cosine), where(turn, cosine, sine)
+
+
+def _diagonalise(work: Workspace, diagonal: Array, off: Array) -> list[Array]:
+    """The eigenvalues, in order, and eigenvectors of a real tridiagonal matrix."""
+    n = len(diagonal)
+    # The iteration is accurate when it deflates the smaller end first.
+    flip = lax.abs(diagonal[-1]) < lax.abs(diagonal[0])
+    d = work.array(mirrored(flip, diagonal))
+    e = work.array(jnp.pad(mirrored(flip, off), (0, 1)))
+    z = work.array(mirrored(flip, jnp.eye(n, dtype=diagonal.dtype)))
+
+    @work.loop(0, n - 1, d, e, z)
+    def _(top: Index) -> None:
+        end, sweeps = Variable(_block_end(work, d, e, top)), Variable(int32(0))
+        unfinished = lambda: (end.value > top + 1) & (sweeps.value < MOST_SWEEPS)
+        if not (isinstance(top, int) and top == n - 2):
+
+            @repeat(unfinished, d, e, z, end, sweeps)
+            def _() -> None:
+                _sweep(work, d, e, z, top, end.value)
+                end.value = _block_end(work, d, e, top)
+                sweeps.value += 1
+
+        pair, a, b = end.value > top, d[top], d[top + 1]
+        large, small, c, s = _two_by_two(where(flip, b, a), e[top], where(flip, a, b))
+        d[top] = where(pair, where(flip, small, large), a)
+        d[top + 1] = where(pair, where(flip, large, small), b)
+        d[top] = where(end.value > top + 1, undefined(a), d[top])
+        e[top + 1] = where(pair, 0, e[top + 1])
+        rotate_columns(
+            work, z, top, where(pair, c, 1), where(pair, where(flip, -s, s), 0)
+        )
+
+    return sort_columns(
+        work, lax.neg, mirrored(flip, d.result()), mirrored(flip, z.result())
+    )
+
+
+def _decompose(matrix: Array, lower: bool) -> tuple[Array, Array]:
+    n = len(matrix)
+    work = Workspace(unrolled=n <= UNROLLED)
+    # From the upper triangle, the reduction runs from the last row to the first.
+    turn = (lambda x: x) if lower else jnp.flip
+    below = jnp.tril(turn(matrix), -1)
+    diagonal = real_part(jnp.diagonal(turn(matrix))).astype(matrix.dtype)
+    whole = (
+        below + conjugate(below).T + jnp.where(np.eye(n, dtype=bool), diagonal[None], 0)
+    )
+    whole, scale = normalised(whole)
+    packed, taus = _tridiagonalise(work, whole)
+    bands = (turn(real_part(jnp.diagonal(packed, -k))) for k in (0, 1))
+    values, z = _diagonalise(work, *bands)
+    z = (z if lower else z[::-1]).astype(matrix.dtype)
+    z = jnp.concatenate([z[:1], times_q(packed[1:, :-1], taus, z[1:])])
+    sound = jnp.isfinite(values).all() & jnp.isfinite(whole).all()
+    return (
+        where(sound, z if lower else z[::-1], undefined(z)),
+        where(sound, values * scale, undefined(values)),
+    )
+
+
+# LAPACK sorts, whatever `sort_eigenvalues` says.
+@compound(
+    "eigh",
+    accepts=harmless("sort_eigenvalues", algorithm=among(None, "QR")),
+    advice=up_to(LARGEST),
+)
+def eigh(
+    matrix: Array, *, lower: bool, subset_by_index: tuple[int, int] | None
+) -> tuple[Array, Array]:
+    """Eigenvectors and ascending eigenvalues; NaN if any entry is not finite."""
+    n = matrix.shape[-1]
+    if subset_by_index not in (None, (0, n)):
+        raise Unsupported("`subset_by_index` is not implemented on a CPU")
+    if n < 2:
+        return jnp.ones_like(matrix), real_part(matrix).reshape(matrix.shape[:-1])
+    return over_batch(lambda a: _decompose(a, lower), matrix, rank=2)
