@@ -35,7 +35,7 @@ from jax._src import linear_util as lu
 from jax._src import mesh as mesh_lib
 from jax._src import shard_map as shard_map_lib
 from jax._src.array import ArrayImpl
-from jax._src.dispatch import apply_primitive
+from jax._src.dispatch import apply_primitive, runtime_tokens
 from jax._src.dtypes import canonicalize_value
 from jax._src.interpreters import ad, batching, mlir
 from jax._src.interpreters import partial_eval as pe
@@ -126,6 +126,13 @@ def lowering_function(primitive: core.Primitive) -> Callable[..., Any] | None:
 def callback_function(eqn: JaxprEqn) -> Callable[..., Any] | None:
     """The user's function behind a `pure_callback` equation."""
     return getattr(eqn.params["callback"], "callback_func", None)
+
+
+def forget_failed_effects() -> None:
+    """Keep an error that was dealt with from being raised again by later effects."""
+    with contextlib.suppress(jax.errors.JaxRuntimeError, ExceptionGroup):
+        jax.effects_barrier()
+    runtime_tokens.clear()  # A barrier that raises leaves them, in JAX 0.10.
 
 
 # Keys
