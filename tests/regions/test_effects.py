@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 from jax import lax
 from jax.experimental import io_callback
+from support.compiling import unoptimised as unoptimised
 from support.ensembles import assert_close, mesh_of
 
 import shardwise as sw
@@ -284,6 +285,23 @@ def test_lineax_fails_in_xla_only_for_a_member_that_solves():
         sw.ensemble(solve, backend="xla")(X)
     member = lambda x: lax.cond(x > 0, solve, jnp.negative, x)
     assert_close(sw.ensemble(member, backend="xla")(X), alone(member))
+
+
+@pytest.mark.parametrize(
+    "sealed",
+    [
+        lambda f, x: lax.custom_linear_solve(lambda v: v, x, lambda _, b: f(b)),
+        lambda f, x: lax.platform_dependent(x, cpu=f, default=jnp.sin),
+    ],
+    ids=["custom solve", "choice by platform"],
+)
+def test_a_check_or_loop_inside_another_primitive_is_each_members_own(sealed):
+    mapped = lambda f: sw.ensemble(partial(sealed, f), backend="xla")(X)
+    for f in (positive, doubled):
+        guarded = lambda x, f=f: lax.cond(x > 0, f, jnp.negative, x)
+        assert_close(mapped(guarded), alone(guarded))
+    with pytest.raises(RuntimeError, match="member 1 raised: not positive"):
+        mapped(positive)
 
 
 @pytest.mark.parametrize(

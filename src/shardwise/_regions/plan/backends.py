@@ -25,11 +25,12 @@ def plan_for(job: Job, platform: str) -> Plan:
     policy = Policy(job.axis, insist, xla, recompute=job.recompute and not xla)
     # Kernels keep members apart by themselves, even with collectives between them.
     if xla or any(is_barrier(eqn, policy) and not axes_of(eqn) for eqn in jaxpr.eqns):
-        jaxpr = separated(jaxpr, job.axis, results=True)
+        jaxpr = separated(jaxpr, job.axis, platform, results=True)
     plan = _planned(jaxpr, job, policy)
     if job.record and any(map(_is_pool, plan.walk())):
         # These members are a chunk of a longer run, which must not show in its results.
-        plan = _planned(separated(jaxpr, job.axis, results=False), job, policy)
+        jaxpr = separated(jaxpr, job.axis, platform, results=False)
+        plan = _planned(jaxpr, job, policy)
     for reason, _ in plan.in_xla() if insist else ():
         what = (
             f"`{reason.primitive}` at {reason.source}"

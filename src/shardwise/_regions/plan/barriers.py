@@ -14,6 +14,7 @@ from ..analysis.guards import holds_guard
 from ..analysis.hazards import skips_a_loop
 from ..analysis.pools import POOLS
 from ..analysis.variation import collectives_in
+from .calls import by_platform
 from .checks import fault_p
 
 
@@ -56,8 +57,7 @@ def is_barrier(eqn: JaxprEqn, policy: Policy) -> bool:
 def opens(eqn: JaxprEqn) -> bool:
     """Whether we can plan the inside of `eqn`."""
     # Some branches of a choice by platform cannot even be lowered on this one.
-    by_platform = eqn.params.get("branches_platforms") is not None
-    control = eqn.primitive.name in CONTROL_FLOW and not by_platform
+    control = eqn.primitive.name in CONTROL_FLOW and not by_platform(eqn)
     return control or callee(eqn) is not None
 
 

@@ -29,6 +29,12 @@ def flattened(
     return flattened(flat, lambda eqn: id(eqn) in steered) if steered else flat
 
 
+def by_platform(eqn: JaxprEqn) -> bool:
+    """Whether `eqn` is a `cond` that chooses its branch when it is lowered."""
+    is_cond = eqn.primitive.name == "cond"
+    return is_cond and view_cond(eqn.params, eqn.invars).platforms is not None
+
+
 def taking_branch(eqn: JaxprEqn, case: int) -> ClosedJaxpr:
     """A body to inline for a `cond` that is known to take the branch `case`."""
     branches, _, which, _ = view_cond(eqn.params, eqn.invars)

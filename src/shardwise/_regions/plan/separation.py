@@ -11,16 +11,20 @@ pool still covers all members where:
 """
 
 from collections.abc import Callable
+from functools import partial
+from itertools import chain
 
 import jax.numpy as jnp
 from jax import Array
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var
 
 from shardwise._compat import lowering_function, weakref_lru_cache
-from shardwise._jaxpr.control import CONTROL_FLOW, callee
+from shardwise._jaxpr.control import CONTROL_FLOW, callee, view_cond
 from shardwise._jaxpr.editing import build, inline
 from shardwise._jaxpr.nesting import (
+    children,
     constants_of,
+    equations,
     map_children,
     primitives_in,
     variables,
@@ -29,10 +33,10 @@ from shardwise._jaxpr.tracing import retrace
 from shardwise._jaxpr.types import AxisName, PyTree, avals_of
 
 from ..analysis.callbacks import callbacks_for_all, seen_by_host_alone
-from ..analysis.hazards import may_keep_step
+from ..analysis.hazards import may_hang, may_keep_step, skips_a_loop
 from ..analysis.pools import DECLARATION, POOLS, is_counter
 from ..analysis.variation import meetings_in
-from .calls import flattened
+from .calls import by_platform, flattened, taking_branch
 
 _ALONE: dict[str, Callable[[Array], Array]] = {
     "unvmap_any": jnp.any,
@@ -40,13 +44,33 @@ _ALONE: dict[str, Callable[[Array], Array]] = {
     "unvmap_max": jnp.max,
     DECLARATION: lambda x: x,
 }
-# Lineax's solve has its `error_if` and its loops in the function that lowers it.
-_HIDING = "linear_solve"
-_NESTING = frozenset({*CONTROL_FLOW, "custom_linear_solve"})
+# These hold their `error_if`s and loops where only the function that lowers them runs.
+_SOLVES = frozenset({"linear_solve", "custom_linear_solve"})
+
+
+def _is_sealed(eqn: JaxprEqn) -> bool:
+    """Whether `eqn` has an inside that a plan cannot open as it stands."""
+    return eqn.primitive.name in _SOLVES or by_platform(eqn)
 
 
 def _concerned(eqn: JaxprEqn) -> bool:
-    return not primitives_in(eqn).isdisjoint({*_ALONE, _HIDING})
+    """Whether `eqn` may hold a pool, or seals in a loop that some members skip."""
+    if not primitives_in(eqn).isdisjoint({*_ALONE, "linear_solve"}):  # Lineax's.
+        return True
+    nested = equations(*children(eqn)) if may_hang(eqn) else ()
+    return any(_is_sealed(e) and skips_a_loop(e) for e in chain([eqn], nested))
+
+
+def _body(eqn: JaxprEqn, axis: AxisName, platform: str) -> ClosedJaxpr | None:
+    """What `eqn` runs on `platform`, if it is a call or can be unsealed."""
+    if eqn.primitive.name in _SOLVES and (solve := lowering_function(eqn.primitive)):
+        return _traced(eqn, partial(solve, **eqn.params), axis)
+    # An export for several platforms has to keep the choice.
+    if by_platform(eqn) and "/" not in platform:
+        choices = view_cond(eqn.params, eqn.invars).platforms or ()
+        cases = (i for i, names in enumerate(choices) if not names or platform in names)
+        return next((taking_branch(eqn, case) for case in cases), None)
+    return callee(eqn)
 
 
 def _pooled(jaxpr: Jaxpr, axis: AxisName, in_step: bool, results: bool) -> set[Var]:
@@ -58,10 +82,10 @@ def _pooled(jaxpr: Jaxpr, axis: AxisName, in_step: bool, results: bool) -> set[V
         if name == "cond":
             values.update(variables(eqn.invars[:1]) if meetings_in(eqn, axis) else ())
             continue
-        if name not in _NESTING and values.intersection(eqn.outvars):
+        if name not in CONTROL_FLOW and values.intersection(eqn.outvars):
             values.update(inputs)
         if (in_step and DECLARATION in primitives_in(eqn)) or (
-            name not in _NESTING and counters.intersection(eqn.outvars)
+            name not in CONTROL_FLOW and counters.intersection(eqn.outvars)
         ):
             counters.update(filter(is_counter, inputs))
     return values | counters | seen_by_host_alone(jaxpr)
@@ -73,22 +97,17 @@ def _traced(eqn: JaxprEqn, f: Callable[..., PyTree], axis: AxisName) -> ClosedJa
 
 @weakref_lru_cache
 def _separated(
-    closed: ClosedJaxpr, axis: AxisName, in_step: bool, results: bool
+    closed: ClosedJaxpr, axis: AxisName, platform: str, in_step: bool, results: bool
 ) -> ClosedJaxpr:
-    def body(eqn: JaxprEqn) -> ClosedJaxpr | None:
-        solve = eqn.primitive.name == _HIDING and lowering_function(eqn.primitive)
-        if not solve:
-            return callee(eqn)
-        return _traced(eqn, lambda *args: solve(*args, **eqn.params), axis)
-
     def nested(eqn: JaxprEqn) -> JaxprEqn:
-        if eqn.primitive.name not in _NESTING or not _concerned(eqn):
+        if eqn.primitive.name not in CONTROL_FLOW or not _concerned(eqn):
             return eqn
+        # The result of this test decides whether the loop's collectives happen.
         shared = eqn.params.get("cond_jaxpr") if meetings_in(eqn, axis) else None
-        rewrite = lambda inner: _separated(inner, axis, in_step, inner is shared)
+        rewrite = lambda j: _separated(j, axis, platform, in_step, j is shared)
         return eqn.replace(params=map_children(eqn, rewrite))
 
-    flat = flattened(closed, _concerned, body)
+    flat = flattened(closed, _concerned, lambda eqn: _body(eqn, axis, platform))
     jaxpr = flat.jaxpr
     kept = _pooled(jaxpr, axis, in_step, results)
     served = {var for eqn in callbacks_for_all(jaxpr) for var in eqn.outvars}
@@ -106,7 +125,9 @@ def _separated(
     )
 
 
-def separated(closed: ClosedJaxpr, axis: AxisName, results: bool) -> ClosedJaxpr:
+def separated(
+    closed: ClosedJaxpr, axis: AxisName, platform: str, results: bool
+) -> ClosedJaxpr:
     """The member `closed`, with each pool made its own unless it must cover them all.
 
     `results` says whether it must where its value goes to the member's results.
@@ -114,4 +135,4 @@ def separated(closed: ClosedJaxpr, axis: AxisName, results: bool) -> ClosedJaxpr
     if not any(map(_concerned, closed.eqns)):
         return closed
     # One choice for the whole member: a loop's way back must match its way forward.
-    return _separated(closed, axis, may_keep_step(closed.jaxpr), results)
+    return _separated(closed, axis, platform, may_keep_step(closed.jaxpr), results)
