@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from jax import lax
 from jax.experimental import io_callback
+from support.compiling import unoptimised as unoptimised
 from support.ensembles import assert_close, mesh_of
 
 import shardwise as sw

@@ -7,6 +7,7 @@ import pytest
 from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
+from support.compiling import unoptimised as unoptimised
 from support.ensembles import assert_close, mesh_of
 
 import shardwise as sw
