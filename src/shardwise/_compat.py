@@ -138,8 +138,8 @@ def forget_failed_effects() -> None:
 # Keys
 
 
-def is_key_dtype(dtype: Any) -> bool:
-    return jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
+def is_key_dtype(dtype: object) -> bool:
+    return isinstance(dtype, prng.KeyTy)
 
 
 def key_generator(dtype: Any) -> Any:

@@ -3,8 +3,9 @@
 from collections.abc import Callable
 
 from . import philox, threefry
-from .counter import CounterBased, Words
+from .counter import CounterBased, Word, Words
 from .names import add, name_of, names, resolve
+from .threefry import BoundThreefry2x32
 
 COUNTER_BASED: dict[str, CounterBased] = {
     "threefry2x32": threefry.Threefry2x32(),
@@ -24,7 +25,9 @@ BLOCK_FUNCTIONS: dict[str, Callable[..., Words]] = {
 __all__ = [
     "BLOCK_FUNCTIONS",
     "COUNTER_BASED",
+    "BoundThreefry2x32",
     "CounterBased",
+    "Word",
     "Words",
     "add",
     "name_of",

@@ -6,21 +6,21 @@ lane can compute its own element without the rest of the array.
 
 import abc
 import functools
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
-from jax import lax
+from jax import Array, lax
 
 from shardwise._compat import HAS_STREAMS
 
 # Scalars of type uint32: JAX arrays, or NumPy scalars for constants.
-Word = Any
+Word = Array | np.uint32
 Words = tuple[Word, ...]
 
 ZERO = np.uint32(0)
 
 
-def halves(seed: Any) -> Words:
+def halves(seed: Array) -> Words:
     """The high and low words of an integer. A narrow integer has no high word."""
     low = lax.convert_element_type(seed, np.uint32)
     dtype = lax.dtype(seed)
@@ -30,13 +30,13 @@ def halves(seed: Any) -> Words:
     return lax.convert_element_type(high, np.uint32), low
 
 
-def join(high: Word, low: Word) -> Any:
+def join(high: Word, low: Word) -> Array:
     """Two words as one uint64."""
     high, low = (lax.convert_element_type(w, np.uint64) for w in (high, low))
     return lax.bitwise_or(lax.shift_left(high, np.uint64(32)), low)
 
 
-def narrow(word: Word, bit_width: int) -> Any:
+def narrow(word: Word, bit_width: int) -> Array:
     """The low `bit_width` bits of a word."""
     return lax.convert_element_type(word, np.dtype(f"uint{bit_width}"))
 
@@ -59,7 +59,7 @@ class CounterBased(abc.ABC):
         """Encrypt one counter."""
 
     @abc.abstractmethod
-    def seed(self, seed: Any) -> Words:
+    def seed(self, seed: Array) -> Words:
         """The key made from an integer scalar."""
 
     def fold_in(self, key: Words, data: Word) -> Words:
@@ -76,13 +76,13 @@ class CounterBased(abc.ABC):
         counter = (ZERO, index) + (ZERO,) * (self.counter_words - 2)
         return self.block(key, counter)
 
-    def bits_at(self, key: Words, index: Word, size: int, bit_width: int) -> Any:
+    def bits_at(self, key: Words, index: Word, size: int, bit_width: int) -> Array:
         """Element `index` of `jax.random.bits` with `size` elements."""
         return self.streams_at(key, index, size, bit_width, 1)[0]
 
     def streams_at(
         self, key: Words, index: Word, size: int, bit_width: int, streams: int
-    ) -> tuple[Any, ...]:
+    ) -> tuple[Array, ...]:
         """Element `index` of each array of `jax.random.bits(num_streams=streams)`."""
         needed = streams * (2 if bit_width == 64 else 1)
         blocks = -(-needed // self.counter_words)

@@ -1,10 +1,10 @@
 """Names of generators: JAX's own, and those that users register."""
 
-from typing import Any
+from collections.abc import Hashable
 
 from shardwise._compat import is_key_dtype, jax_generators, key_generator
 
-_REGISTERED: dict[str, Any] = {}
+_REGISTERED: dict[str, Hashable] = {}
 
 
 def names() -> tuple[str, ...]:
@@ -12,7 +12,7 @@ def names() -> tuple[str, ...]:
     return (*sorted(jax_generators()), *_REGISTERED)
 
 
-def add(name: str, impl: Any) -> None:
+def add(name: str, impl: Hashable) -> None:
     """Make `name` resolve to the result of `jax.extend.random.define_prng_impl`."""
     if name in names():
         raise ValueError(
@@ -22,7 +22,7 @@ def add(name: str, impl: Any) -> None:
     _REGISTERED[name] = impl
 
 
-def resolve(name: str) -> Any:
+def resolve(name: str) -> Hashable:
     """The `impl` to give to `jax.random.key` or `jax.random.wrap_key_data`."""
     if name not in names():
         raise ValueError(
@@ -32,7 +32,7 @@ def resolve(name: str) -> Any:
     return _REGISTERED.get(name, name)
 
 
-def name_of(key: Any) -> str:
+def name_of(key: object) -> str:
     """The name of the generator of a typed key, or of a key dtype."""
     dtype = getattr(key, "dtype", key)
     if not is_key_dtype(dtype):

@@ -1,10 +1,8 @@
 """Philox with 10 rounds, from Salmon, Moraes, Dror and Shaw's Random123 (2011)."""
 
-from typing import Any
-
 import jax
 import numpy as np
-from jax import lax
+from jax import Array, lax
 
 from .counter import ZERO, CounterBased, Word, Words, halves
 
@@ -50,7 +48,7 @@ class Philox2x32(CounterBased):
     def block(self, key: Words, counter: Words) -> Words:
         return philox2x32(*key, *counter)
 
-    def seed(self, seed: Any) -> Words:
+    def seed(self, seed: Array) -> Words:
         return self.block((ZERO,), halves(seed))[:1]
 
 
@@ -63,5 +61,5 @@ class Philox4x32(CounterBased):
     def block(self, key: Words, counter: Words) -> Words:
         return philox4x32(*key, *counter)
 
-    def seed(self, seed: Any) -> Words:
+    def seed(self, seed: Array) -> Words:
         return self.block((ZERO, ZERO), (*halves(seed), ZERO, ZERO))[:2]

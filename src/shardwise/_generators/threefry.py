@@ -2,11 +2,10 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import numpy as np
-from jax import lax
+from jax import Array, lax
 from jax.extend.random import threefry2x32_p
 
 from .counter import ZERO, CounterBased, Word, Words, halves, join, narrow
@@ -73,7 +72,7 @@ class Threefry2x32(CounterBased):
     def block(self, key: Words, counter: Words) -> Words:
         return threefry2x32(*key, *counter)
 
-    def seed(self, seed: Any) -> Words:
+    def seed(self, seed: Array) -> Words:
         return halves(seed)
 
     def split_at(self, key: Words, index: Word, size: int) -> Words:
@@ -89,7 +88,7 @@ class Threefry2x32(CounterBased):
         keys = [self.split_at(key, np.uint32(i), 2) for i in range(2)]
         return tuple(self._word_at(k, index, size) for k in keys)
 
-    def bits_at(self, key: Words, index: Word, size: int, bit_width: int) -> Any:
+    def bits_at(self, key: Words, index: Word, size: int, bit_width: int) -> Array:
         if _partitionable():
             return super().bits_at(key, index, size, bit_width)
         if bit_width == 64:
@@ -134,5 +133,5 @@ class Threefry4x32(CounterBased):
     def block(self, key: Words, counter: Words) -> Words:
         return threefry4x32(*key, *counter)
 
-    def seed(self, seed: Any) -> Words:
+    def seed(self, seed: Array) -> Words:
         return self.block((*halves(seed), ZERO, ZERO), (ZERO,) * 4)

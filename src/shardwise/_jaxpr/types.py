@@ -6,6 +6,7 @@ from typing import Any, TypeAlias, TypeGuard, cast
 import jax.numpy as jnp
 from jax.core import ShapedArray
 from jax.extend.core import Jaxpr, Literal, Var
+from jax.ref import AbstractRef
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
@@ -32,14 +33,15 @@ def avals_of(atoms: Iterable[Atom]) -> list[Aval]:
     return cast(list[Aval], [atom.aval for atom in atoms])
 
 
-def is_key(aval: object) -> bool:
-    """Whether this is the type of an array of typed random keys."""
-    return isinstance(aval, ShapedArray) and _compat.is_key_dtype(aval.dtype)
+def is_key(x: object) -> bool:
+    """Whether this is an array of typed random keys, or the type of one."""
+    has_keys = _compat.is_key_dtype(getattr(x, "dtype", None))
+    return has_keys and not isinstance(x, AbstractRef)
 
 
 def is_rbg(dtype: DTypeLike | None) -> bool:
     """Whether keys of this dtype draw, under vmap, from the batch's first key alone."""
-    if dtype is None or not _compat.is_key_dtype(dtype):
+    if not _compat.is_key_dtype(dtype):
         return False
     return _compat.key_generator(dtype).name in ("rbg", "unsafe_rbg")
 

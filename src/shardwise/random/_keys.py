@@ -1,11 +1,11 @@
-"""Making keys by a generator's name, registering generators, and checking keys."""
+"""Make keys by a generator's name, and register generators."""
 
 import contextlib
 import functools
 import inspect
 import operator
-from collections.abc import Callable, Sequence
-from typing import Any, ParamSpec, TypeVar
+from collections.abc import Callable, Hashable, Sequence
+from typing import ParamSpec, TypeVar
 
 import jax
 import jax.extend.random
@@ -13,44 +13,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from shardwise import _generators
-from shardwise._compat import is_key_dtype, key_generator
+from shardwise._jaxpr.types import is_key
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
-
-
-def is_key(value: Any) -> bool:
-    """Whether an array, or its abstract value, holds typed keys."""
-    dtype = getattr(value, "dtype", None)
-    return dtype is not None and is_key_dtype(dtype)
-
-
-def is_rbg(key: jax.Array) -> bool:
-    """Whether a typed key draws from XLA's generator."""
-    return _generators.name_of(key) in ("rbg", "unsafe_rbg")
-
-
-def typed_key(sampler: str, key: Any) -> jax.Array:
-    """One key, typed or raw, as a typed key."""
-    if not is_key(key):
-        default = jax.random.key_dtype()
-        words = key_generator(default).key_shape
-        shape, dtype = getattr(key, "shape", ()), getattr(key, "dtype", None)
-        if dtype != np.uint32 or shape[-len(words) :] != words:
-            got = type(key).__name__ if dtype is None else f"{dtype}{list(shape)}"
-            raise TypeError(
-                f"`key` of `{sampler}` must be a typed key or a raw uint32"
-                f"{list(words)} array, but got {got}. Make one with `random.key(seed)`."
-            )
-        if jax.config.jax_legacy_prng_key != "allow":  # pyright: ignore
-            jax.random.key_data(key)  # JAX warns or raises, as the setting says.
-        key = jax.random.wrap_key_data(key, dtype=default)
-    if key.ndim:
-        raise ValueError(
-            f"`{sampler}` accepts a single key, but `key` is a batch of shape "
-            f"{key.shape}. Map over the batch with `jax.vmap` or `shardwise.ensemble`."
-        )
-    return key
 
 
 def _accepting_our_names(
@@ -59,7 +25,7 @@ def _accepting_our_names(
     signature = inspect.signature(function)
 
     @functools.wraps(function, assigned=("__name__", "__qualname__"))
-    def wrapped(*args: Any, **kwargs: Any) -> Any:
+    def wrapped(*args: _P.args, **kwargs: _P.kwargs) -> _R:
         bound = signature.bind(*args, **kwargs)
         for name in (parameter, "dtype"):
             if isinstance(bound.arguments.get(name), str):
@@ -79,7 +45,7 @@ wrap_key_data = _accepting_our_names(jax.random.wrap_key_data, "impl")
 key_dtype = _accepting_our_names(jax.random.key_dtype, "impl_spec")
 
 
-def key_impl(keys: Any) -> Any:
+def key_impl(keys: jax.Array) -> Hashable:
     """`jax.random.key_impl`, which also gives a registered generator's name."""
     if is_key(keys):
         name = _generators.name_of(keys)
@@ -130,25 +96,27 @@ def register(
             raise TypeError(f"`{role}` must be a function, but got {function!r}.")
 
     # JAX trusts these results, so they are checked at every trace, not only now.
-    def checked(role: str, shape: Sequence[int], width: int, *args: Any) -> jax.Array:
+    def checked(
+        role: str, shape: Sequence[int], width: int, *args: object
+    ) -> jax.Array:
         result = functions[role](*args)
         _check_result(f"`{role}` of generator {name!r}", result, tuple(shape), width)
         return jnp.asarray(result)
 
-    parts: dict[str, Any] = {
+    parts: dict[str, Callable[..., jax.Array]] = {
         "seed": lambda x: checked("seed", words, 32, x),
         "split": lambda k, shape: checked("split", (*shape, *words), 32, k, shape),
         "fold_in": lambda k, data: checked("fold_in", words, 32, k, data),
         "random_bits": lambda k, n, shape: checked("bits", shape, n, k, n, shape),
     }
-    jax.eval_shape(functools.partial(_exercise, **parts), 0)
+    jax.eval_shape(functools.partial(_exercise, parts), 0)
     impl = jax.extend.random.define_prng_impl(
         key_shape=words, name=name, tag=name, **parts
     )
     _generators.add(name, impl)
 
 
-def _checked_key_shape(key_shape: Any) -> tuple[int, ...]:
+def _checked_key_shape(key_shape: Sequence[int]) -> tuple[int, ...]:
     expected = "`key_shape` must be one or more positive integers, such as (2,)"
     try:
         words = tuple(map(operator.index, key_shape))
@@ -159,7 +127,9 @@ def _checked_key_shape(key_shape: Any) -> tuple[int, ...]:
     return words
 
 
-def _check_result(what: str, result: Any, shape: tuple[int, ...], width: int) -> None:
+def _check_result(
+    what: str, result: jax.Array, shape: tuple[int, ...], width: int
+) -> None:
     expected = f"{what} must return uint{width}{list(shape)}"
     if not hasattr(result, "dtype"):
         raise TypeError(f"{expected}, but it returned a {type(result).__name__}.")
@@ -170,7 +140,8 @@ def _check_result(what: str, result: Any, shape: tuple[int, ...], width: int) ->
         raise ValueError(message)
 
 
-def _exercise(x: Any, *, seed: Any, split: Any, fold_in: Any, random_bits: Any) -> None:
+def _exercise(parts: dict[str, Callable[..., jax.Array]], x: jax.Array) -> None:
+    seed, split, fold_in, random_bits = parts.values()
     words = seed(x)
     fold_in(words, x.astype(np.uint32))
     for shape in ((3,), (2, 5)):

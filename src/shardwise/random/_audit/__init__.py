@@ -1,7 +1,10 @@
-"""Find keys that are used unsoundly, by reading a function's jaxpr."""
+"""Find keys that are used unsoundly, by reading a function's jaxpr.
+
+`interpreter` gives each key an identity (`identities`, `rules`, `witnesses`), and
+`findings` judges each pair of uses that have one in common.
+"""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import numpy as np
@@ -14,7 +17,9 @@ __all__ = ["Finding", "audit"]
 _ARRAYS = (jax.Array, jax.ShapeDtypeStruct, np.ndarray, np.generic)
 
 
-def audit(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Finding]:
+def audit(
+    f: Callable[..., object], /, *args: object, **kwargs: object
+) -> list[Finding]:
     """Trace `f(*args, **kwargs)` and list the places where it reuses a key.
 
     `f` is not run, and the arguments' values are not read: every key among them is
@@ -32,7 +37,7 @@ def audit(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Finding]:
     leaves, tree = jax.tree.flatten((args, kwargs))
     traced = {i: x for i, x in enumerate(leaves) if isinstance(x, (*_ARRAYS, float))}
 
-    def flat(traced: dict[int, Any]) -> list[jax.Array]:
+    def flat(traced: dict[int, object]) -> list[jax.Array]:
         args, kwargs = tree.unflatten([traced.get(i, x) for i, x in enumerate(leaves)])
         results = jax.tree.leaves(f(*args, **kwargs))
         return [x for x in results if isinstance(x, jax.Array)]

@@ -2,13 +2,14 @@
 
 import dataclasses
 import linecache
-import sysconfig
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 import jax
 import numpy as np
 from jax.extend.core import JaxprEqn
+
+from shardwise._jaxpr.sources import is_library
 
 from .identities import Ids
 
@@ -18,7 +19,6 @@ Kind = Literal["reused", "split_and_drawn", "loop", "fold_in", "shared"]
 _OWN_CODE = tuple(
     f"{Path(p).parent}/" for p in (jax.__file__, Path(__file__).parents[1])
 )
-_LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib"))
 
 _ADVICE: dict[Kind, str] = {
     "reused": "A key is consumed twice. Split it, and give each use its own key.",
@@ -83,7 +83,7 @@ class Repeat(NamedTuple):
     stack: Stack
 
 
-class Place(NamedTuple):
+class Whereabouts(NamedTuple):
     """Where in the program the interpreter is."""
 
     stack: Stack = ()
@@ -101,7 +101,7 @@ class Use(NamedTuple):
     action: Action
     # The keys consumed. For `fold_in`, which consumes nothing, the keys produced.
     ids: Ids
-    place: Place
+    place: Whereabouts
     # Its bit in a value's `sources`.
     bit: int
 
@@ -116,9 +116,10 @@ class Ledger:
         self._by_key: dict[int, list[Use]] = {}
         self._batches: list[Use] = []
 
-    def record(self, action: Action, ids: Ids, place: Place) -> bool:
+    def record(self, action: Action, ids: Ids, place: Whereabouts) -> bool:
         """Note a use, and return whether it repeats an earlier one."""
         use = Use(action, np.unique(ids), place, 1 << len(self.uses))
+        # One key twice in a batch is what `vmap` makes of a key that members share.
         if action == "draw" and use.ids.size < ids.size:
             self._faults.append(
                 ("shared", place.stack[1:] or place.stack, place.stack, 0)
@@ -142,6 +143,7 @@ class Ledger:
         taken = dict(a.branches)
         if any(taken.get(which, branch) != branch for which, branch in b.branches):
             return False
+        # `fold_in` is recorded by the key that it makes, which is there to be used.
         if "fold_in" in actions and len(actions) > 1:
             return False
         repeat = _parting(a, b)
@@ -185,11 +187,11 @@ def _part_in_library(a: Stack, b: Stack) -> bool:
     """Whether it is one file of a library that leads to both places."""
     for x, y in zip(reversed(a), reversed(b)):
         if x != y:
-            return x.file == y.file and x.file.startswith(_LIBRARIES)
+            return x.file == y.file and is_library(x.file)
     return False
 
 
-def _parting(a: Place, b: Place) -> Repeat | None:
+def _parting(a: Whereabouts, b: Whereabouts) -> Repeat | None:
     """The outermost loop or map in different turns of which two places lie."""
     for x, y in zip(a.repeats, b.repeats):
         if x.identity == y.identity and x.turn != y.turn:
@@ -198,7 +200,7 @@ def _parting(a: Place, b: Place) -> Repeat | None:
 
 
 def _users_lines(stack: Stack) -> Stack:
-    own = tuple(line for line in stack if not line.file.startswith(_LIBRARIES))
+    own = tuple(line for line in stack if not is_library(line.file))
     return own or stack
 
 

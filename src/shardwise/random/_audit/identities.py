@@ -10,23 +10,25 @@ import hashlib
 import math
 import operator
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 import numpy as np
 from jax.core import Tracer
+from numpy.typing import ArrayLike
 
-from .._keys import is_key
+from shardwise._jaxpr.types import Aval, is_key
 
 Ids = np.ndarray
 
 # A larger array is followed as a whole, to bound the audit's time and memory.
 _MOST_KEYS, _MOST_INTEGERS = 2**20, 2**12
+# A hash falls below this once in 2**30 times, and any 32-bit integer does.
 _KNOWN_BELOW = 2**33
 _STRIDE = np.int64(0x2545F4914F6CDD1D)
 
 
-def mix(*parts: Any) -> Ids:
+def mix(*parts: ArrayLike) -> Ids:
     """Hash integer arrays together, element by element, with SplitMix64's steps."""
     state = np.uint64(0x9E3779B97F4A7C15)
     with np.errstate(over="ignore"):
@@ -54,7 +56,7 @@ def is_known(ids: Ids) -> bool:
     return bool(np.all((ids > -_KNOWN_BELOW) & (ids < _KNOWN_BELOW)))
 
 
-def is_followed(aval: Any) -> bool:
+def is_followed(aval: Aval) -> bool:
     """Whether values of this type have an identity for each element."""
     dtype = getattr(aval, "dtype", None)
     if is_key(aval) or dtype == np.uint32:
@@ -63,7 +65,7 @@ def is_followed(aval: Any) -> bool:
     return is_integer and aval.size <= _MOST_INTEGERS
 
 
-class Value(NamedTuple):
+class Numbering(NamedTuple):
     """An array's identities: one for each element, or one for all if not followed."""
 
     ids: Ids
@@ -72,30 +74,31 @@ class Value(NamedTuple):
     sources: int = 0
 
     @staticmethod
-    def of(ids: Any) -> "Value":
-        return Value(np.asarray(ids, np.int64), True)
+    def of(ids: ArrayLike) -> "Numbering":
+        return Numbering(np.asarray(ids, np.int64), True)
 
     @staticmethod
-    def opaque(identity: Any, aval: Any) -> "Value":
+    def opaque(identity: ArrayLike, aval: Aval) -> "Numbering":
         """An array of which nothing is known but one identity."""
         if is_followed(aval):
-            return Value.of(mix(identity, positions(aval.shape)))
-        return Value(np.asarray(identity, np.int64), False)
+            return Numbering.of(mix(identity, positions(aval.shape)))
+        return Numbering(np.asarray(identity, np.int64), False)
 
     @staticmethod
-    def constant(array: Any, aval: Any) -> "Value":
+    def constant(data: object, aval: Aval) -> "Numbering":
         """A literal, or an array that the function closes over."""
+        array = cast(jax.Array, data)
         readable = getattr(array, "is_fully_addressable", True)
         if isinstance(array, Tracer) or not readable:
-            return Value.opaque(id(array), aval)
+            return Numbering.opaque(id(array), aval)
         if not is_followed(aval):
             small = np.ndim(array) == 0 and not is_key(aval)
-            return Value.opaque(digest(repr(array)) if small else id(array), aval)
+            return Numbering.opaque(digest(repr(array)) if small else id(array), aval)
         if is_key(aval):
             with jax.ensure_compile_time_eval():
                 words = np.asarray(jax.random.key_data(array))
-            return Value.of(wrap(words.astype(np.int64), aval.shape))
-        return Value.of(np.asarray(array).astype(np.int64))
+            return Numbering.of(wrap(words.astype(np.int64), aval.shape))
+        return Numbering.of(np.asarray(array).astype(np.int64))
 
     @property
     def known(self) -> bool:
@@ -105,15 +108,15 @@ class Value(NamedTuple):
         """One identity for the whole array."""
         return digest(self.ids.tobytes())
 
-    def part(self, index: tuple[Any, ...], aval: Any) -> "Value":
+    def part(self, index: tuple[int | slice, ...], aval: Aval) -> "Numbering":
         """The subarray `self[index]`, of type `aval`."""
         if self.followed:
             return self._replace(ids=np.asarray(self.ids[index]))
-        part = Value.opaque(mix(self.ids, digest(repr(index))), aval)
+        part = Numbering.opaque(mix(self.ids, digest(repr(index))), aval)
         return part._replace(sources=self.sources)
 
 
-def sources_of(values: Iterable[Value]) -> int:
+def sources_of(values: Iterable[Numbering]) -> int:
     """The uses of keys that any of some arrays may depend on."""
     return functools.reduce(operator.or_, (value.sources for value in values), 0)
 

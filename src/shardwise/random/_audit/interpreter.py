@@ -9,22 +9,30 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
+from jax.extend.core import JaxprEqn, Var
 
-from shardwise._compat import open_jaxpr, scan_counts
+from shardwise._jaxpr.control import (
+    CALLS,
+    Rules,
+    callee,
+    view_cond,
+    view_scan,
+    view_while,
+)
+from shardwise._jaxpr.interpreter import interpret
+from shardwise._jaxpr.nesting import children, equations, opened
+from shardwise._jaxpr.types import AnyJaxpr, aval_of, avals_of, is_key
 
-from .._keys import is_key
 from . import rules
-from .findings import Action, Finding, Kind, Ledger, Place, Repeat, stack_of
-from .guards import guards
-from .identities import Value, mix, sources_of
+from .findings import Action, Finding, Kind, Ledger, Repeat, Whereabouts, stack_of
+from .identities import Numbering, mix, sources_of
+from .selects import Guards, guards
 from .witnesses import Witnesses, needs_witnesses
 
-Values = list[Value]
+Numberings = list[Numbering]
 
 _SAMPLER_CODE = tuple(
     str(Path(file).parent)
@@ -37,29 +45,20 @@ _CONSUMERS: dict[str, Action] = {
     "random_poisson": "draw",
     "random_split": "split",
 }
-_CALLS = (
-    *("jit", "closed_call", "core_call", "custom_jvp_call", "custom_vjp_call"),
-    *("custom_vmap_call", "remat2", "checkpoint", "per_shard"),
-)
-
-
-def _avals(variables: Sequence[Any]) -> list[Any]:
-    return [var.aval for var in variables]
+_REPEATING = frozenset({"ensemble", "scan", "shard_map", "while"})
 
 
 def _is_sampler(eqn: JaxprEqn) -> bool:
     """A sampler counts as one draw, whatever it does with its key inside."""
-    if eqn.primitive.name != "jit" or any(map(is_key, _avals(eqn.outvars))):
+    if eqn.primitive.name != "jit" or any(map(is_key, avals_of(eqn.outvars))):
         return False
-    origin = open_jaxpr(eqn.params["jaxpr"])[0].debug_info.func_src_info or ""
+    origin = opened(eqn.params["jaxpr"]).debug_info.func_src_info or ""
     return origin.partition(" at ")[2].startswith(_SAMPLER_CODE)
 
 
 def _touches_keys(eqn: JaxprEqn) -> bool:
-    if any(map(is_key, _avals([*eqn.invars, *eqn.outvars]))):
-        return True
-    inner = (e for jaxpr in jaxprs_in_params(eqn.params) for e in jaxpr.eqns)
-    return any(map(_touches_keys, inner))
+    inside = eqn, *equations(*children(eqn))
+    return any(is_key(x.aval) for e in inside for x in (*e.invars, *e.outvars))
 
 
 def _tracks_sources(eqn: JaxprEqn) -> bool:
@@ -82,12 +81,15 @@ class Auditor:
         self._counter = itertools.count()
         # The uses of keys that reach a callback or another effect.
         self._observed = 0
-        self._handlers: dict[str, Callable[[JaxprEqn, Values, Place], Values]] = {
-            **dict.fromkeys(_CALLS, self._call),
+        self._handlers: dict[
+            str, Callable[[JaxprEqn, Numberings, Whereabouts], Numberings]
+        ] = {
+            **dict.fromkeys(CALLS, self._call),
             **dict.fromkeys(_CONSUMERS, self._consume),
             "axis_index": self._axis_index,
             "cond": self._cond,
             "ensemble": self._ensemble,
+            "per_shard": lambda eqn, *rest: self._walk(eqn.params["jaxpr"], *rest),
             "random_clone": lambda eqn, args, place: self._fresh(eqn.outvars),
             "random_fold_in": self._fold_in,
             "scan": self._scan,
@@ -95,94 +97,98 @@ class Auditor:
             "while": self._while,
         }
 
-    def audit(self, closed: Any) -> list[Finding]:
-        results = self._walk(closed, self._fresh(closed.jaxpr.invars), Place())
+    def audit(self, jaxpr: AnyJaxpr) -> list[Finding]:
+        results = self._walk(jaxpr, self._fresh(opened(jaxpr).invars), Whereabouts())
         return self._ledger.findings(sources_of(results) | self._observed)
 
-    def _fresh(self, variables: Sequence[Any]) -> Values:
+    def _fresh(self, variables: Sequence[Var]) -> Numberings:
         return [
-            Value.opaque(mix(-1, next(self._counter)), a) for a in _avals(variables)
+            Numbering.opaque(mix(-1, next(self._counter)), a)
+            for a in avals_of(variables)
         ]
 
-    def _walk(self, closed: Any, args: Sequence[Value], place: Place) -> Values:
-        jaxpr, consts = open_jaxpr(closed)
-        env = dict(zip(jaxpr.invars, args))
-        for var, const in zip(jaxpr.constvars, consts):
-            env[var] = Value.constant(const, var.aval)
+    def _walk(
+        self, jaxpr: AnyJaxpr, args: Sequence[Numbering], place: Whereabouts
+    ) -> Numberings:
+        selects = iter(guards(opened(jaxpr)))
+        rule = lambda eqn, args: self._equation(eqn, args, place, next(selects))
+        constant = lambda atom, data: Numbering.constant(data, aval_of(atom))
+        return interpret(jaxpr, args, rule, constant)
 
-        def read(atom: Any) -> Value:
-            if isinstance(atom, Literal):
-                return Value.constant(atom.val, atom.aval)
-            return env[atom]
-
-        for eqn, guard in zip(jaxpr.eqns, guards(jaxpr)):
-            operands = list(map(read, eqn.invars))
-            handler = self._handlers.get(eqn.primitive.name)
-            start = len(self._ledger.uses)
-            if handler is not None:
-                visit = place.path, place.repeats
-                selects = {(hash((id(var), visit)), case) for var, case in guard}
-                here = place._replace(
-                    stack=stack_of(eqn) + place.stack,
-                    path=(*place.path, id(eqn)),
-                    branches=place.branches | selects,
-                )
-                results = handler(eqn, operands, here)
-            elif eqn.effects or any(True for _ in jaxprs_in_params(eqn.params)):
-                results = self._fresh(eqn.outvars)
-            else:
-                results = rules.apply(eqn, operands)
-            sources = sources_of(operands) | (1 << len(self._ledger.uses)) - (
-                1 << start
+    def _equation(
+        self, eqn: JaxprEqn, args: Numberings, place: Whereabouts, guard: Guards
+    ) -> Numberings:
+        start = len(self._ledger.uses)
+        # Where an equation is takes long to read, and only the handlers need it.
+        if handler := self._handlers.get(eqn.primitive.name):
+            visit = place.path, place.repeats
+            selects = {(hash((id(var), visit)), case) for var, case in guard}
+            here = place._replace(
+                stack=stack_of(eqn) + place.stack,
+                path=(*place.path, id(eqn)),
+                branches=place.branches | selects,
             )
-            if eqn.effects:
-                self._observed |= sources
-            if not _tracks_sources(eqn):
-                results = [x._replace(sources=sources) for x in results]
-            env.update(zip(eqn.outvars, results))
-        return list(map(read, jaxpr.outvars))
+            is_idle = eqn.primitive.name in _REPEATING and not _touches_keys(eqn)
+            results = self._fresh(eqn.outvars) if is_idle else handler(eqn, args, here)
+        elif eqn.effects or children(eqn):
+            results = self._fresh(eqn.outvars)
+        else:
+            results = rules.apply(eqn, args)
+        own_uses = (1 << len(self._ledger.uses)) - (1 << start)
+        sources = sources_of(args) | own_uses
+        if eqn.effects:
+            self._observed |= sources
+        if _tracks_sources(eqn):
+            return results
+        return [x._replace(sources=sources) for x in results]
 
-    def _derive(self, eqn: JaxprEqn, args: Values) -> Values:
+    def _derive(self, eqn: JaxprEqn, args: Numberings) -> Numberings:
         results = rules.apply(eqn, args)
         followed = all(x.followed and x.ids.size for x in (*args, *results))
         if followed and needs_witnesses(eqn.outvars[0]):
-            return [Value.of(self._witnesses.derive(eqn, *(x.ids for x in args)))]
+            return [Numbering.of(self._witnesses.derive(eqn, *(x.ids for x in args)))]
         return results
 
     # After a fault the results are fresh, so that one mistake gives one finding.
 
-    def _consume(self, eqn: JaxprEqn, args: Values, place: Place) -> Values:
+    def _consume(
+        self, eqn: JaxprEqn, args: Numberings, place: Whereabouts
+    ) -> Numberings:
         action = _CONSUMERS[eqn.primitive.name]
         repeated = self._ledger.record(action, args[0].ids, place)
         return self._fresh(eqn.outvars) if repeated else self._derive(eqn, args)
 
-    def _fold_in(self, eqn: JaxprEqn, args: Values, place: Place) -> Values:
+    def _fold_in(
+        self, eqn: JaxprEqn, args: Numberings, place: Whereabouts
+    ) -> Numberings:
         results = self._derive(eqn, args)
         repeated = self._ledger.record("fold_in", results[0].ids, place)
         return self._fresh(eqn.outvars) if repeated else results
 
-    def _call(self, eqn: JaxprEqn, args: Values, place: Place) -> Values:
-        if eqn.params.get("differentiated"):
-            # The backward pass of `jax.checkpoint` repeats its draws on purpose.
+    def _call(self, eqn: JaxprEqn, args: Numberings, place: Whereabouts) -> Numberings:
+        body = callee(eqn, Rules.ALL)
+        # The backward pass of `jax.checkpoint` repeats its draws on purpose.
+        if body is None or eqn.params.get("differentiated"):
             return self._fresh(eqn.outvars)
         if not _is_sampler(eqn):
-            name = next(n for n in ("jaxpr", "call_jaxpr", "call") if n in eqn.params)
-            return self._walk(eqn.params[name], args, place)
-        for aval, value in zip(_avals(eqn.invars), args):
+            return self._walk(body, args, place)
+        for aval, value in zip(avals_of(eqn.invars), args):
             if is_key(aval):
                 self._ledger.record("draw", value.ids, place)
         origin = mix(id(eqn.params["jaxpr"]), *(x.whole() for x in args))
         return [
-            Value.opaque(mix(origin, i), a) for i, a in enumerate(_avals(eqn.outvars))
+            Numbering.opaque(mix(origin, i), a)
+            for i, a in enumerate(avals_of(eqn.outvars))
         ]
 
-    def _axis_index(self, eqn: JaxprEqn, args: Values, place: Place) -> Values:
+    def _axis_index(
+        self, eqn: JaxprEqn, args: Numberings, place: Whereabouts
+    ) -> Numberings:
         index = dict(place.axes).get(eqn.params["axis_name"])
-        return self._fresh(eqn.outvars) if index is None else [Value.of(index)]
+        return self._fresh(eqn.outvars) if index is None else [Numbering.of(index)]
 
-    def _cond(self, eqn: JaxprEqn, args: Values, place: Place) -> Values:
-        which, *operands = args
-        branches = eqn.params["branches"]
+    def _cond(self, eqn: JaxprEqn, args: Numberings, place: Whereabouts) -> Numberings:
+        branches, _, which, operands = view_cond(eqn.params, args)
         taken = int(np.clip(which.ids, 0, len(branches) - 1)) if which.known else None
         outcomes = []
         for i, branch in enumerate(branches):
@@ -195,60 +201,54 @@ class Auditor:
             return outcomes[taken]
         return [_merge(which, options) for options in zip(*outcomes)]
 
-    def _turns(self, kind: Kind, count: int, place: Place) -> Iterator[Place]:
+    def _turns(
+        self, kind: Kind, count: int, place: Whereabouts
+    ) -> Iterator[Whereabouts]:
         identity = next(self._counter)
         for turn in range(count):
             repeat = Repeat(kind, identity, turn, place.stack)
             yield place._replace(repeats=(*place.repeats, repeat))
 
-    def _while(self, eqn: JaxprEqn, args: Values, place: Place) -> Values:
-        if not _touches_keys(eqn):
-            return self._fresh(eqn.outvars)
-        p = eqn.params
-        middle, end = p["cond_nconsts"], p["cond_nconsts"] + p["body_nconsts"]
-        carry = args[end:]
+    def _while(self, eqn: JaxprEqn, args: Numberings, place: Whereabouts) -> Numberings:
+        test, body, test_consts, body_consts, carry = view_while(eqn.params, args)
         sources = 0
         for here in self._turns("loop", _passes(eqn), place):
-            (goes,) = self._walk(p["cond_jaxpr"], args[:middle] + carry, here)
+            (goes,) = self._walk(test, test_consts + carry, here)
             # A start that the first pass surely overwrites does not reach the results.
             if not (goes.known and goes.ids.all()):
                 sources |= sources_of(carry)
-            carry = self._walk(p["body_jaxpr"], args[middle:end] + carry, here)
+            carry = self._walk(body, body_consts + carry, here)
             sources |= sources_of([goes, *carry])
         return [
             x._replace(sources=sources) for x in self._after_loop(eqn.outvars, carry)
         ]
 
-    def _scan(self, eqn: JaxprEqn, args: Values, place: Place) -> Values:
-        if not _touches_keys(eqn):
-            return self._fresh(eqn.outvars)
-        consts, carries = scan_counts(eqn.params)
-        body, length, end = eqn.params["jaxpr"], eqn.params["length"], consts + carries
-        rows = range(length)[:: -1 if eqn.params["reverse"] else 1]
-        avals = _avals(open_jaxpr(body)[0].invars[end:])
-        carry = args[consts:end]
+    def _scan(self, eqn: JaxprEqn, args: Numberings, place: Whereabouts) -> Numberings:
+        body, length, reverse, consts, carry, stacks = view_scan(eqn.params, args)
+        rows, carries = range(length)[:: -1 if reverse else 1], len(carry)
+        avals = view_scan(eqn.params, avals_of(body.jaxpr.invars)).xs
         passes = min(_passes(eqn), length)
         for row, here in zip(rows, self._turns("loop", passes, place)):
-            xs = [x.part((row,), aval) for x, aval in zip(args[end:], avals)]
+            xs = [x.part((row,), aval) for x, aval in zip(stacks, avals)]
             start = len(self._ledger.uses)
-            carry = self._walk(body, args[:consts] + carry + xs, here)[:carries]
+            carry = self._walk(body, consts + carry + xs, here)[:carries]
             if row == rows[passes - 1]:
-                self._extend(start, args[end:], row, rows[passes:])
+                self._extend(start, stacks, row, rows[passes:])
         final = self._after_loop(eqn.outvars, carry)
         return final + self._fresh(eqn.outvars[carries:])
 
-    def _after_loop(self, outvars: Any, carry: Values) -> Values:
+    def _after_loop(self, outvars: Sequence[Var], carry: Numberings) -> Numberings:
         """Keys stand as the passes left them, but a counter's value would mislead."""
         fresh = self._fresh(outvars[: len(carry)])
         return [new if last.known else last for last, new in zip(carry, fresh)]
 
-    def _ensemble(self, eqn: JaxprEqn, args: Values, place: Place) -> Values:
-        if not _touches_keys(eqn):
-            return self._fresh(eqn.outvars)
+    def _ensemble(
+        self, eqn: JaxprEqn, args: Numberings, place: Whereabouts
+    ) -> Numberings:
         member, layout = eqn.params["jaxpr"], eqn.params["layout"]
         count, mapped = layout.size, layout.mapped
         batches = [x for x, is_mapped in zip(args, mapped) if is_mapped]
-        avals = _avals(open_jaxpr(member)[0].invars)
+        avals = avals_of(opened(member).invars)
         for row, here in zip(
             (0, count - 1), self._turns("shared", min(count, 2), place)
         ):
@@ -263,26 +263,26 @@ class Auditor:
                 self._extend(start, batches, row, range(1, count - 1))
         return self._fresh(eqn.outvars)
 
-    def _shard_map(self, eqn: JaxprEqn, args: Values, place: Place) -> Values:
-        if not _touches_keys(eqn):
-            return self._fresh(eqn.outvars)
+    def _shard_map(
+        self, eqn: JaxprEqn, args: Numberings, place: Whereabouts
+    ) -> Numberings:
         body = eqn.params["jaxpr"]
         mesh = eqn.params["mesh"]
         sizes = {name: mesh.shape[name] for name in eqn.params["newly_manual_axes"]}
-        avals = _avals(open_jaxpr(body)[0].invars)
+        avals = avals_of(opened(body).invars)
         turns = self._turns("shared", min(math.prod(sizes.values()), 2), place)
         for last, here in enumerate(turns):
             blocks = [
                 x.part(_corner(aval.shape, whole.shape, last), aval)
                 if aval.shape != whole.shape
                 else x
-                for x, aval, whole in zip(args, avals, _avals(eqn.invars))
+                for x, aval, whole in zip(args, avals, avals_of(eqn.invars))
             ]
             axes = tuple((name, last * (size - 1)) for name, size in sizes.items())
             self._walk(body, blocks, here._replace(axes=here.axes + axes))
         return self._fresh(eqn.outvars)
 
-    def _extend(self, start: int, batches: Values, row: int, rest: range) -> None:
+    def _extend(self, start: int, batches: Numberings, row: int, rest: range) -> None:
         """Let the uses that one turn made of its own row stand for the other rows'."""
         if not rest:
             return
@@ -303,7 +303,7 @@ def _corner(block: Sequence[int], whole: Sequence[int], last: int) -> tuple[slic
     )
 
 
-def _merge(which: Value, options: Sequence[Value]) -> Value:
+def _merge(which: Numbering, options: Sequence[Numbering]) -> Numbering:
     """A value that comes from one of several branches."""
     ids = [option.ids for option in options]
     agree = np.all([x == ids[0] for x in ids], axis=0)

@@ -1,30 +1,29 @@
 """How first-order primitives move, compute and derive identities."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from jax.extend.core import JaxprEqn
 
 from shardwise import _compat, _generators
+from shardwise._jaxpr.types import aval_of, avals_of, is_key
 
-from .._keys import is_key
 from . import identities
-from .identities import Ids, Value, digest, is_known, mix
+from .identities import Ids, Numbering, digest, is_known, mix
 
 # A rule takes an equation and its operands' identities. It gives the results', or
 # None where it cannot tell.
-Rule = Callable[..., Any]
+Rule = Callable[..., Ids | list[Ids] | None]
 
 _FOLD, _SPLIT = digest("fold_in"), digest("split")
 
 
 def _shape(eqn: JaxprEqn) -> tuple[int, ...]:
-    return eqn.outvars[0].aval.shape  # pyright: ignore[reportAttributeAccessIssue]
+    return aval_of(eqn.outvars[0]).shape
 
 
-def _dtype(eqn: JaxprEqn) -> Any:
-    return eqn.outvars[0].aval.dtype  # pyright: ignore[reportAttributeAccessIssue]
+def _dtype(eqn: JaxprEqn) -> np.dtype:
+    return aval_of(eqn.outvars[0]).dtype
 
 
 def _broadcast(eqn: JaxprEqn, x: Ids) -> Ids:
@@ -53,7 +52,7 @@ def _slice(eqn: JaxprEqn, x: Ids) -> Ids:
     return x[tuple(map(slice, p["start_indices"], p["limit_indices"], strides))]
 
 
-def _window(x: Ids, starts: Any, sizes: Any) -> tuple[slice, ...]:
+def _window(x: Ids, starts: Sequence[Ids], sizes: Sequence[int]) -> tuple[slice, ...]:
     firsts = [np.clip(s, 0, n - size) for s, n, size in zip(starts, x.shape, sizes)]
     return tuple(slice(first, first + size) for first, size in zip(firsts, sizes))
 
@@ -94,6 +93,7 @@ def _select(eqn: JaxprEqn, which: Ids, *cases: Ids) -> Ids:
 def _convert(eqn: JaxprEqn, x: Ids) -> Ids:
     if is_known(x):
         return x.astype(_dtype(eqn))
+    # A key takes 32 bits of its data, so only a narrower cast makes it another value.
     return x if _dtype(eqn).itemsize >= 4 else mix(digest(str(_dtype(eqn))), x)
 
 
@@ -119,11 +119,6 @@ def _split_keys(eqn: JaxprEqn, keys: Ids) -> Ids:
     kind = _FOLD if folds else mix(_SPLIT, digest(str(shape)))
     parents = keys.reshape(keys.shape + (1,) * len(shape))
     return mix(kind, parents, identities.positions(shape))
-
-
-def folded(keys: Ids, data: Ids) -> Ids:
-    """The identities of `fold_in(keys, data)`."""
-    return mix(_FOLD, keys, data)
 
 
 _UNCHANGED = (
@@ -176,7 +171,7 @@ RULES: dict[str, Rule] = {
     "tile": lambda eqn, x: np.tile(x, eqn.params["reps"]),
     "transpose": lambda eqn, x: x.transpose(eqn.params["permutation"]),
     "unstack": lambda eqn, x: list(np.moveaxis(x, eqn.params["axis"], 0)),
-    "random_fold_in": lambda eqn, keys, data: folded(keys, data),
+    "random_fold_in": lambda eqn, keys, data: mix(_FOLD, keys, data),
     "random_seed": lambda eqn, seeds: mix(digest(str(_dtype(eqn))), seeds),
     "random_split": _split_keys,
     "random_unwrap": lambda eqn, keys: identities.unwrap(keys, _shape(eqn)),
@@ -184,25 +179,25 @@ RULES: dict[str, Rule] = {
 }
 
 
-def apply(eqn: JaxprEqn, args: list[Value]) -> list[Value]:
+def apply(eqn: JaxprEqn, args: list[Numbering]) -> list[Numbering]:
     """The results of an equation that has no effects and no sub-jaxprs."""
-    avals: list[Any] = [var.aval for var in eqn.outvars]
+    avals = avals_of(eqn.outvars)
     name = eqn.primitive.name
     followed = all(x.followed for x in args) and all(map(identities.is_followed, avals))
     if followed and name in RULES:
         results = RULES[name](eqn, *(x.ids for x in args))
         if results is not None:
             results = results if isinstance(results, list) else [results]
-            return [Value.of(ids) for ids in results]
+            return [Numbering.of(ids) for ids in results]
     if name in _UNCHANGED or _passes_a_key(eqn):
         return args
     origin = mix(digest(f"{name}{eqn.params}"), *(x.whole() for x in args))
-    return [Value.opaque(mix(origin, i), aval) for i, aval in enumerate(avals)]
+    return [Numbering.opaque(mix(origin, i), aval) for i, aval in enumerate(avals)]
 
 
 def _passes_a_key(eqn: JaxprEqn) -> bool:
     """Libraries mark values with identity primitives that no table can list."""
     if eqn.primitive.name in RULES or not len(eqn.invars) == len(eqn.outvars) == 1:
         return False
-    before: Any = eqn.invars[0].aval
+    before = aval_of(eqn.invars[0])
     return is_key(before) and (before.shape, before.dtype) == (_shape(eqn), _dtype(eqn))

@@ -13,16 +13,16 @@ from jax.extend.core import JaxprEqn
 
 from shardwise import _generators
 from shardwise._compat import key_generator, no_mesh
+from shardwise._jaxpr.types import Atom, aval_of, is_key
 
-from .._keys import is_key
 from .identities import Ids, mix, positions
 
 _COPIES = 2
 
 
-def needs_witnesses(variable: object) -> bool:
+def needs_witnesses(atom: Atom) -> bool:
     """Whether a jaxpr's variable holds keys of such a generator."""
-    aval = getattr(variable, "aval", None)
+    aval = atom.aval
     return is_key(aval) and _generators.name_of(aval) not in _generators.COUNTER_BASED
 
 
@@ -35,8 +35,8 @@ class Witnesses:
 
     def derive(self, eqn: JaxprEqn, keys: Ids, data: Ids | None = None) -> Ids:
         """The identities of the keys that a `split` or a `fold_in` returns."""
-        aval = eqn.outvars[0].aval
-        dtype, shape = aval.dtype, aval.shape  # pyright: ignore
+        aval = aval_of(eqn.outvars[0])
+        dtype, shape = aval.dtype, aval.shape
         if data is not None:
             keys = np.broadcast_to(keys, shape)
         key_shape = key_generator(dtype).key_shape

@@ -1,22 +1,24 @@
 """One gamma variate by Marsaglia and Tsang's method (2000), with JAX's use of keys."""
 
-from typing import Any
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
+from jax.typing import ArrayLike
 
-from ._spare import spare_uniform
+from .spare import spare_uniform
 
 # JAX annotates a `dtype` parameter that the function does not take.
-_gamma_grad: Any = lax.random_gamma_grad
+_gamma_grad: Callable[..., Array] = lax.random_gamma_grad
+_Pair = tuple[Array, Array]
 
 
-def _proposal(key: jax.Array, spread: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _proposal(key: Array, spread: Array) -> tuple[Array, Array]:
     """A normal variate `x` for which `1 + spread * x` is positive, and that sum."""
 
-    def attempt(state: Any) -> Any:
+    def attempt(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         key, own = jax.random.split(state[0])
         x = jax.random.normal(own, (), spread.dtype)
         return key, x, 1 + x * spread
@@ -25,12 +27,12 @@ def _proposal(key: jax.Array, spread: jax.Array) -> tuple[jax.Array, jax.Array]:
     return lax.while_loop(lambda state: state[2] <= 0, attempt, (key, zero, zero))[1:]
 
 
-def _cube(key: jax.Array, mode: jax.Array) -> jax.Array:
+def _cube(key: Array, mode: Array) -> Array:
     """The factor by which a gamma variate of shape `mode + 1/3` exceeds `mode`."""
     # XLA's reciprocal square root of minus infinity is zero, not NaN.
     spread = jnp.where(jnp.isinf(mode), 0, (1 / 3) / jnp.sqrt(mode))
 
-    def attempt(state: Any) -> Any:
+    def attempt(state: tuple[Array, Array, ArrayLike]) -> tuple[Array, Array, Array]:
         key, normal_key, uniform_key = jax.random.split(state[0], 3)
         x, root = _proposal(normal_key, spread)
         square, cube = x * x, root * root * root
@@ -43,7 +45,7 @@ def _cube(key: jax.Array, mode: jax.Array) -> jax.Array:
     return lax.while_loop(lambda state: state[2], attempt, start)[1]
 
 
-def _parts(key: jax.Array, a: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+def _parts(key: Array, a: Array) -> tuple[Array, Array, Array]:
     """A small shape is raised by one, and the variate scaled by a uniform ** (1 / a).
 
     Returns the mode, its factor, and the key of that uniform.
@@ -54,22 +56,22 @@ def _parts(key: jax.Array, a: jax.Array) -> tuple[jax.Array, jax.Array, jax.Arra
     return mode, _cube(key, mode), boost_key
 
 
-def _log_in_last_step(key: jax.Array, dtype: np.dtype) -> jax.Array:
+def _log_in_last_step(key: Array, dtype: np.dtype) -> Array:
     """The log of a uniform that rounds to one. A tiny shape's whole mass lies there."""
     return spare_uniform(key, np.uint32(0), dtype) * -jnp.finfo(dtype).eps
 
 
-def unit(a: jax.Array) -> jax.Array:
+def unit(a: Array) -> Array:
     """What `log_ratio` measures a variate by."""
     return jnp.where(a >= 1, a, 1)
 
 
 @jax.custom_jvp
-def gamma(key: jax.Array, a: jax.Array) -> jax.Array:
+def gamma(key: Array, a: Array) -> Array:
     """A variate of shape `a`."""
     mode, cube, key = _parts(key, a)
 
-    def scale() -> jax.Array:
+    def scale() -> Array:
         u = jax.random.uniform(key, (), a.dtype)
         last = jnp.exp(_log_in_last_step(key, a.dtype) * (1 / a))
         return jnp.where(u == 0, last, (1 - u) ** (1 / a))
@@ -78,7 +80,7 @@ def gamma(key: jax.Array, a: jax.Array) -> jax.Array:
 
 
 @jax.custom_jvp
-def log_ratio(key: jax.Array, a: jax.Array) -> jax.Array:
+def log_ratio(key: Array, a: Array) -> Array:
     """log(gamma(key, a) / unit(a)).
 
     It neither underflows for a small shape nor loses a huge one's narrow spread.
@@ -86,14 +88,14 @@ def log_ratio(key: jax.Array, a: jax.Array) -> jax.Array:
     mode, cube, key = _parts(key, a)
     unscaled = jnp.log(cube * jnp.where(a >= 1, 1 - (1 / 3) / a, mode))
 
-    def log_scale() -> jax.Array:
+    def log_scale() -> Array:
         log_u = -jax.random.exponential(key, (), a.dtype)
         return jnp.where(log_u == 0, _log_in_last_step(key, a.dtype), log_u) * (1 / a)
 
     return lax.cond(a >= 1, lambda: unscaled, lambda: unscaled + log_scale())
 
 
-def _slope(a: jax.Array, log: jax.Array) -> jax.Array:
+def _slope(a: Array, log: Array) -> Array:
     """`unit(a)` times the derivative of `log_ratio` by `a`, at a fixed quantile."""
     info = jnp.finfo(a.dtype)
     x = unit(a) * jnp.exp(log)
@@ -110,9 +112,6 @@ def _slope(a: jax.Array, log: jax.Array) -> jax.Array:
     small = jnp.minimum(small - (a >= 1).astype(a.dtype), info.max)
     slope = jnp.where(usual, by_series, jnp.where(is_large, large, small))
     return jnp.where(a < 0, np.nan, slope)
-
-
-_Pair = tuple[jax.Array, jax.Array]
 
 
 @log_ratio.defjvp

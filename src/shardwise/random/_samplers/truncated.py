@@ -12,12 +12,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ._elements import Site, Whole
-from ._floats import nudge
+from .._draw import Site, compute
+from .._requests import CLOSE, Request, sampler
+from .._variates.numbers import beside, nudge
 
 _ROOT_2 = math.sqrt(2)
 # Below this share of their size, the two levels have 2**15 float32s between them.
-_CLOSE = 2.0**-9
+_NEAR = 2.0**-9
 
 
 def _hazard(x: Array) -> Array:
@@ -76,6 +77,7 @@ def _where_unresolved(
     unresolved: Array, u: Array, x: Array, lower: Array, upper: Array
 ) -> Array:
     def careful() -> Array:
+        # The other elements get harmless bounds, or their NaN would reach gradients.
         mirrored = upper < 0
         a = jnp.where(unresolved, jnp.where(mirrored, -upper, lower), 3)
         b = jnp.where(unresolved, jnp.where(mirrored, -lower, upper), 4)
@@ -86,30 +88,25 @@ def _where_unresolved(
     return lax.cond(unresolved.any(), careful, lambda: x)
 
 
-def levels(lower: Array, upper: Array) -> tuple[Array, Array]:
-    """The values between which JAX inverts `erf`."""
-    return lax.erf(lower / _ROOT_2), lax.erf(upper / _ROOT_2)
-
-
-def truncated_normal(
+def _inverted(
     site: Site, key: Array, lower: Array, upper: Array, first: Array, last: Array
 ) -> Array:
-    """A draw, given the bounds' `levels`. Rounding may put it just out of bounds."""
+    """A draw, given `erf` at the bounds. Rounding may put it just out of bounds."""
     u = site.draw(jax.random.uniform, key, dtype=lower.dtype)
     edge = np.asarray(1 - jnp.finfo(u.dtype).epsneg, u.dtype)
     x = _ROOT_2 * lax.erf_inv(nudge(u * (last - first) + first, -edge, edge))
     size = jnp.maximum(abs(first), abs(last))
     # An interval that runs to where `erf` is one also loses its far end.
-    close = last - first < size * jnp.where(size < edge, _CLOSE, 8 * _CLOSE)
+    close = last - first < size * jnp.where(size < edge, _NEAR, 8 * _NEAR)
     return _where_unresolved(close & (lower < upper), u, x, lower, upper)
 
 
-def beyond_high_mode(key: Array, x: Array, lower: Array, upper: Array) -> Array:
+def _beyond_high_mode(key: Array, x: Array, lower: Array, upper: Array) -> Array:
     """JAX's draw `x` of `mode="high"`, with derivatives, and right in the far tail."""
     side = jnp.where(lower > -upper, 1, -1).astype(x.dtype)
     nearest = jnp.minimum(side * lower, side * upper)
     far = nearest > 0.8 * math.sqrt(-2 * math.log(jnp.finfo(x.dtype).tiny))
-    unresolved = (far | (upper - lower < _CLOSE * nearest)) & (lower < upper)
+    unresolved = (far | (upper - lower < _NEAR * nearest)) & (lower < upper)
 
     # The mass beyond the draw is a fixed mixture of the masses beyond the bounds.
     def beyond(y: Array) -> Array:
@@ -124,5 +121,32 @@ def beyond_high_mode(key: Array, x: Array, lower: Array, upper: Array) -> Array:
     mass = first + share * (last - first)
     slope = jnp.where(usable, -side * math.sqrt(math.pi / 2) * jnp.exp(x * x / 2), 0)
     x += (mass - lax.stop_gradient(mass)) * slope
-    u = Whole(x.shape).draw(jax.random.uniform, key, dtype=x.dtype)
+    u = jax.random.uniform(key, x.shape, x.dtype)
     return _where_unresolved(unresolved, u, x, lower, upper)
+
+
+@sampler(jax.random.truncated_normal, CLOSE)
+def truncated_normal(request: Request) -> Array:
+    lower, upper = request.floats("lower", "upper")
+    least = beside(lower, np.inf, request.final)
+    most = beside(upper, -np.inf, request.final)
+    # An interval with no float inside gives its lower bound.
+    most = jnp.where(lower <= upper, jnp.maximum(most, lax.stop_gradient(lower)), most)
+    if request.options.get("mode", "low") != "low":
+        key = jax.random.clone(request.key)
+        x = _beyond_high_mode(key, request.by_jax(), lower, upper)
+        return nudge(x, least, most)
+
+    def inside(site: Site, *args: Array) -> Array:
+        return nudge(_inverted(site, *args[:-2]), *args[-2:])
+
+    # In a tail, the last bit of a bound's `erf` moves every draw, so XLA computes it.
+    values = (
+        lower,
+        upper,
+        lax.erf(lower / _ROOT_2),
+        lax.erf(upper / _ROOT_2),
+        least,
+        most,
+    )
+    return compute(inside, request.key, request.result.shape, *values)

@@ -3,22 +3,24 @@
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 from jax.core import ShapedArray
-from jax.extend.core import ClosedJaxpr, Primitive, jaxpr_as_fun
+from jax.extend.core import ClosedJaxpr, Primitive
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import sdy
 from jax.interpreters import mlir
+from jax.sharding import AbstractMesh
 
 from shardwise import _compiler
 from shardwise._compat import no_mesh, partitioned_devices
-
-from ._keys import is_key, is_rbg
+from shardwise._generators import Word
+from shardwise._jaxpr.interpreter import run_jaxpr
+from shardwise._jaxpr.types import Aval, avals_of, has_mesh, is_rbg
 
 # Below this, every device makes the whole draw sooner than they could exchange parts.
 _WORTH_SHARING = 4096
@@ -34,7 +36,7 @@ _barrier_p = Primitive("sharding_barrier")
 _barrier_p.def_abstract_eval(lambda aval: aval)
 
 
-def _lower_barrier(_: Any, x: Any) -> Any:
+def _lower_barrier(_: mlir.LoweringRuleContext, x: ir.Value) -> Sequence[ir.Value]:
     in_no_direction = ir.IntegerAttr.get(ir.IntegerType.get_signless(32), 0)
     return sdy.PropagationBarrierOp(x, in_no_direction).results
 
@@ -49,13 +51,12 @@ class _Flat:
     element: ClosedJaxpr
     shape: tuple[int, ...]
     batch: int
-    # For each operand, its lengths along the axes of `shape`.
-    extents: tuple[tuple[int, ...], ...]
+    operands: Sequence[Aval]
 
-    @staticmethod
-    def of(operands: Sequence[Any], element: Any, shape: Any, batch: int) -> "_Flat":
-        extents = tuple(x.shape[: len(shape)] for x in operands)
-        return _Flat(element, shape, batch, extents)
+    @property
+    def extents(self) -> list[tuple[int, ...]]:
+        """For each operand, its lengths along the axes of `shape`."""
+        return [x.shape[: len(self.shape)] for x in self.operands]
 
     @property
     def total(self) -> int:
@@ -66,24 +67,24 @@ class _Flat:
         """Operands with a row for each element. Elements look theirs up in the rest."""
         return [extent == self.shape and self.total > 1 for extent in self.extents]
 
-    def rows(self, operands: Sequence[Any]) -> list[Any]:
+    def rows(self, operands: Sequence[Array]) -> list[Array]:
         rank = len(self.shape)
         return [
             x.reshape(math.prod(extent), *x.shape[rank:])
             for x, extent in zip(operands, self.extents)
         ]
 
-    def shaped(self, results: Sequence[Any]) -> list[Any]:
+    def shaped(self, results: Sequence[Array]) -> list[Array]:
         return [x.reshape(*self.shape, *x.shape[1:]) for x in results]
 
-    def own(self, number: jax.Array, rows: Sequence[jax.Array]) -> list[jax.Array]:
+    def own(self, number: Word, rows: Sequence[Array]) -> list[Array]:
         """What `at` takes for the element in row `number` of the mapped operands."""
         return [
             lax.dynamic_index_in_dim(x, number, keepdims=False) if mapped else x
             for x, mapped in zip(rows, self.mapped)
         ]
 
-    def at(self, position: Any, *rows: Any) -> list[Any]:
+    def at(self, position: Word, *rows: Array) -> list[Array]:
         """One element, given its own row of mapped operands and all of the others."""
         values = [
             x if mapped else self._look_up(x, extent, position)
@@ -91,9 +92,9 @@ class _Flat:
         ]
         size = math.prod(self.shape[self.batch :])
         index = position if size == self.total else lax.rem(position, np.uint32(size))
-        return jaxpr_as_fun(self.element)(index, *values)
+        return run_jaxpr(self.element, index, *values)
 
-    def _look_up(self, rows: Any, extent: tuple[int, ...], position: Any) -> Any:
+    def _look_up(self, rows: Array, extent: tuple[int, ...], position: Word) -> Array:
         if len(rows) == 1:
             return rows[0]
         row = np.uint32(0)
@@ -105,26 +106,35 @@ class _Flat:
         return lax.dynamic_index_in_dim(rows, row, keepdims=False)
 
 
-def in_sequence(*operands: Any, element: Any, shape: Any, batch: int, **_: Any) -> Any:
+def in_sequence(
+    *operands: Array,
+    element: ClosedJaxpr,
+    shape: tuple[int, ...],
+    batch: int,
+    **_: object,
+) -> list[Array]:
     """One element after another, for a member that is itself on a lane."""
-    flat = _Flat.of(operands, element, shape, batch)
+    flat = _Flat(element, shape, batch, list(map(jax.typeof, operands)))
     rows = flat.rows(operands)
     if flat.total == 1:
         return flat.shaped([x[None] for x in flat.at(np.uint32(0), *rows)])
     if flat.total == 0:
-        return [jnp.zeros((*shape, *a.shape), a.dtype) for a in element.out_avals]
+        avals = avals_of(element.jaxpr.outvars)
+        return [jnp.zeros((*shape, *a.shape), a.dtype) for a in avals]
 
-    def step(position: Any, _: None) -> Any:
+    def step(position: Word, _: None) -> tuple[Word, list[Array]]:
         return position + np.uint32(1), flat.at(position, *flat.own(position, rows))
 
     return flat.shaped(lax.scan(step, np.uint32(0), length=flat.total)[1])
 
 
-def _on_device(flat: _Flat, use_lanes: bool, count: int, first: Any, *rows: Any) -> Any:
+def _on_device(
+    flat: _Flat, use_lanes: bool, count: int, first: Array, *rows: Array
+) -> list[Array]:
     """`count` elements, from position `first`."""
     if use_lanes and count <= _MAX_MEMBERS:
 
-        def member(first: Any, *rows: Any) -> list[Any]:
+        def member(first: Array, *rows: Array) -> list[Array]:
             return flat.at(first + _compiler.member_index().astype(np.uint32), *rows)
 
         types = [
@@ -136,23 +146,29 @@ def _on_device(flat: _Flat, use_lanes: bool, count: int, first: Any, *rows: Any)
             mapped = [False, *flat.mapped]
             return _compiler.run_kernel(jaxpr, [first, *rows], mapped, count)[0]
     numbers = lax.iota(np.uint32, count)
-    if any(is_key(x) and is_rbg(x) for x in rows):
+    if any(is_rbg(x.dtype) for x in rows):
         # Under `vmap`, every element would draw from the first one's key.
         return lax.map(lambda i: flat.at(first + i, *flat.own(i, rows)), numbers)
     axes = [0 if mapped else None for mapped in flat.mapped]
     return jax.vmap(flat.at, (0, *axes))(first + numbers, *rows)
 
 
-def _on_devices(flat: _Flat, run: Callable[..., Any], mesh: Any, rows: Any) -> Any:
+def _on_devices(
+    flat: _Flat,
+    run: Callable[..., list[Array]],
+    mesh: AbstractMesh,
+    rows: Sequence[Array],
+) -> list[Array]:
     """An equal run of positions on each device, as XLA cannot partition a kernel."""
     count = -(-flat.total // mesh.size)
     extra = count * mesh.size - flat.total
     split = jax.P(mesh.axis_names)
 
-    def padded(x: Any) -> Any:
+    def padded(x: Array) -> Array:
+        # A real row, since an element's loop may never end on made-up values.
         return jnp.concatenate([x, jnp.broadcast_to(x[:1], (extra, *x.shape[1:]))])
 
-    def shard(*rows: Any) -> Any:
+    def shard(*rows: Array) -> list[Array]:
         device = lax.axis_index(mesh.axis_names).astype(np.uint32)
         return run(count, device * np.uint32(count), *rows)
 
@@ -167,9 +183,16 @@ def _on_devices(flat: _Flat, run: Callable[..., Any], mesh: Any, rows: Any) -> A
         return [x[: flat.total] for x in results]
 
 
-def lower(ctx: Any, *args: Any, settings: Any, **params: Any) -> Any:
+def lower(
+    ctx: mlir.LoweringRuleContext,
+    *args: ir.Value,
+    element: ClosedJaxpr,
+    shape: tuple[int, ...],
+    batch: int,
+    settings: _compiler.Settings,
+) -> Sequence[ir.Value]:
     """The lowering rule of `draw`."""
-    flat = _Flat.of(ctx.avals_in, **params)
+    flat = _Flat(element, shape, batch, cast(Sequence[Aval], ctx.avals_in))
     platforms = tuple(ctx.platforms or ctx.module_context.platforms)
     # An exported program may be loaded by a process that lacks the kernel.
     portable = ctx.module_context.lowering_parameters.for_export
@@ -178,17 +201,19 @@ def lower(ctx: Any, *args: Any, settings: Any, **params: Any) -> Any:
     )
     devices = partitioned_devices(ctx)
 
-    def run(count: int, *operands: Any) -> Any:
+    def run(count: int, *operands: Word) -> list[Array]:
         with no_mesh(), _compiler.settings(settings):
             return _on_device(flat, use_lanes, count, *map(_bare_p.bind, operands))
 
-    def whole(*operands: Any) -> Any:
+    def whole(*operands: Array) -> list[Array]:
         if flat.total == 0:
-            return in_sequence(*operands, **params)
+            return in_sequence(*operands, element=element, shape=shape, batch=batch)
         rows = flat.rows(operands)
         if devices == 1 or not use_lanes or flat.total < _WORTH_SHARING:
             return flat.shaped(run(flat.total, np.uint32(0), *rows))
-        results = flat.shaped(_on_devices(flat, run, _mesh(ctx, devices), rows))
+        results = flat.shaped(
+            _on_devices(flat, run, _mesh(flat.operands, devices), rows)
+        )
         uses_shardy = jax.config.jax_use_shardy_partitioner  # pyright: ignore
         if not uses_shardy or any(len(x) > 1 for x in rows):
             return results
@@ -198,10 +223,9 @@ def lower(ctx: Any, *args: Any, settings: Any, **params: Any) -> Any:
     return mlir.lower_fun(whole)(ctx, *args)
 
 
-def _mesh(ctx: Any, devices: int) -> Any:
+def _mesh(operands: Sequence[Aval], devices: int) -> AbstractMesh:
     """The operands' mesh, or a flat one if their types do not show it."""
-    for aval in ctx.avals_in:
-        if not aval.sharding.mesh.empty:
-            return aval.sharding.mesh
+    for aval in filter(has_mesh, operands):
+        return aval.sharding.mesh.abstract_mesh
     automatic = (jax.sharding.AxisType.Auto,)
-    return jax.sharding.AbstractMesh((devices,), ("shardwise.draw",), automatic)
+    return AbstractMesh((devices,), ("shardwise.draw",), automatic)

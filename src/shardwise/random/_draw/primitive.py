@@ -7,27 +7,30 @@ The first `batch` axes come from `vmap`, and do not count towards `index`.
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Primitive, jaxpr_as_fun
+from jax import Array
+from jax.extend.core import ClosedJaxpr, Primitive
 from jax.interpreters import ad, batching, mlir
+from jax.typing import ArrayLike
 
 from shardwise import _compiler
 from shardwise._compat import apply_primitive, auto_insert_reshard, no_mesh
+from shardwise._jaxpr.interpreter import run_jaxpr
+from shardwise._jaxpr.types import Aval, avals_of
 
-from . import _execution
+from . import execution
 
 draw_p = Primitive("draw")
 draw_p.multiple_results = True
 draw_p.def_impl(functools.partial(apply_primitive, draw_p))
-mlir.register_lowering(draw_p, _execution.lower)
-_compiler.expand(draw_p)(_execution.in_sequence)
+mlir.register_lowering(draw_p, execution.lower)
+_compiler.expand(draw_p)(execution.in_sequence)
 
 
-def like(x: Any, rank: int | None = None) -> jax.ShapeDtypeStruct:
+def like(x: ArrayLike, rank: int | None = None) -> jax.ShapeDtypeStruct:
     """The type of `x`, or of its last `rank` axes, without a mesh."""
     aval = jax.typeof(x)
     shape = aval.shape if rank is None else aval.shape[aval.ndim - rank :]
@@ -35,11 +38,11 @@ def like(x: Any, rank: int | None = None) -> jax.ShapeDtypeStruct:
 
 
 def draw(
-    element: Callable[..., jax.Array],
+    element: Callable[..., Array],
     shape: tuple[int, ...],
-    operands: Sequence[Any],
+    operands: Sequence[Array],
     ranks: Sequence[int] | None = None,
-) -> jax.Array:
+) -> Array:
     """The array of `element(index, *values)` for each flat uint32 index of `shape`.
 
     One value is the last `ranks[i]` axes of operand `i`, by default none. The
@@ -65,17 +68,25 @@ def draw(
 
 @draw_p.def_abstract_eval
 def _abstract_eval(
-    key: Any, *_: Any, element: ClosedJaxpr, shape: tuple[int, ...], **__: Any
-) -> list[Any]:
-    def result(value: Any) -> Any:
+    key: Aval, *_: Aval, element: ClosedJaxpr, shape: tuple[int, ...], **__: object
+) -> list[Aval]:
+    # From the key's type, a result has the operands' mesh and their varying axes.
+    def result(value: Aval) -> Aval:
         full = (*shape, *value.shape)
         sharding = key.sharding.update(spec=jax.P(*[None] * len(full)))
         return key.update(shape=full, dtype=value.dtype, sharding=sharding)
 
-    return list(map(result, element.out_avals))
+    return list(map(result, avals_of(element.jaxpr.outvars)))
 
 
-def _batch(args: Any, axes: Any, *, shape: Any, batch: int, **params: Any) -> Any:
+def _batch(
+    args: Sequence[Array],
+    axes: Sequence[int | None],
+    *,
+    shape: tuple[int, ...],
+    batch: int,
+    **params: object,
+) -> tuple[list[Array], list[int]]:
     size = next(x.shape[axis] for x, axis in zip(args, axes) if axis is not None)
     leading = [
         x[None] if axis is None else jnp.moveaxis(x, axis, 0)
@@ -92,9 +103,9 @@ batching.primitive_batchers[draw_p] = _batch
 def _with_slopes(element: ClosedJaxpr, moving: tuple[int, ...]) -> ClosedJaxpr:
     """An element's results, then their derivatives by each moving scalar value."""
 
-    def results_and_slopes(index: Any, *values: Any) -> list[Any]:
-        def vary(i: int, value: Any) -> list[Any]:
-            return jaxpr_as_fun(element)(index, *values[:i], value, *values[i + 1 :])
+    def results_and_slopes(index: Array, *values: Array) -> list[Array]:
+        def vary(i: int, value: Array) -> list[Array]:
+            return run_jaxpr(element, index, *values[:i], value, *values[i + 1 :])
 
         pairs = [
             jax.jvp(
@@ -108,24 +119,33 @@ def _with_slopes(element: ClosedJaxpr, moving: tuple[int, ...]) -> ClosedJaxpr:
         return jax.make_jaxpr(results_and_slopes)(*element.in_avals)
 
 
-def _jvp(primals: Any, tangents: Any, *, element: ClosedJaxpr, **params: Any) -> Any:
-    moving = tuple(
-        i
+def _jvp(
+    primals: Sequence[Array],
+    tangents: Sequence[Array | ad.Zero],
+    *,
+    element: ClosedJaxpr,
+    shape: tuple[int, ...],
+    **params: object,
+) -> tuple[list[Array], Sequence[Array | ad.Zero]]:
+    moving = {
+        i: t
         for i, t in enumerate(tangents)
         if not isinstance(t, ad.Zero) and t.dtype != jax.dtypes.float0
-    )
-    outputs: list[Any] = element.out_avals
+    }
+    bind = functools.partial(draw_p.bind, *primals, shape=shape, **params)
+    outputs = avals_of(element.jaxpr.outvars)
     if not moving or not all(jnp.issubdtype(a.dtype, jnp.floating) for a in outputs):
-        results = draw_p.bind(*primals, element=element, **params)
+        results = bind(element=element)
         return results, [ad.Zero(jax.typeof(x).to_tangent_aval()) for x in results]
-    if any(primals[i].ndim > len(params["shape"]) for i in moving):
+    if any(primals[i].ndim > len(shape) for i in moving):
         raise NotImplementedError("`draw` has derivatives by scalar values only.")
     count = len(outputs)
-    both = draw_p.bind(*primals, element=_with_slopes(element, moving), **params)
+    # The tangents stay outside the draw, so it needs no rule for transposing.
+    both = bind(element=_with_slopes(element, tuple(moving)))
     results, slopes = both[:count], both[count:]
 
-    def tangent(slopes: Sequence[Any]) -> Any:
-        terms = (s * tangents[i].astype(s.dtype) for s, i in zip(slopes, moving))
+    def tangent(slopes: Sequence[Array]) -> Array:
+        terms = (s * t.astype(s.dtype) for s, t in zip(slopes, moving.values()))
         return functools.reduce(jnp.add, terms)
 
     return results, [tangent(slopes[i::count]) for i in range(count)]

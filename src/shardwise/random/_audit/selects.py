@@ -1,7 +1,5 @@
 """Recover the branches of a `cond` that `vmap` has turned into a `select_n`."""
 
-from typing import Any
-
 from jax.extend.core import Jaxpr, Var
 
 Guards = frozenset[tuple[Var, int]]
@@ -11,7 +9,7 @@ _SAME_PREDICATE = ("broadcast_in_dim", "convert_element_type")
 
 def guards(jaxpr: Jaxpr) -> list[Guards]:
     """For each equation, the (predicate, case) pairs that all its uses pass through."""
-    source: dict[Any, Any] = {}
+    source: dict[Var, Var] = {}
     for eqn in jaxpr.eqns:
         if eqn.primitive.name in _SAME_PREDICATE and isinstance(eqn.invars[0], Var):
             source[eqn.outvars[0]] = source.get(eqn.invars[0], eqn.invars[0])

@@ -5,12 +5,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ._elements import Site
-from ._floats import unsigned
-from ._spare import spare_bits, spare_uniform
+from .._draw import Site, Whole, compute
+from .._requests import EQUAL, Request, sampler
+from .._variates.numbers import as_chance, saturated, unsigned
+from .._variates.spare import spare_bits, spare_uniform
 
 
-def bernoulli(site: Site, key: Array, p: Array) -> Array:
+def _event(site: Site, key: Array, p: Array) -> Array:
     info, word = jnp.finfo(p.dtype), unsigned(p.dtype)
     p = jnp.where(p > 0, p, 0)
     # JAX in effect rounds `p` up to its uniform's step. Only a rare outcome can tell.
@@ -24,13 +25,22 @@ def bernoulli(site: Site, key: Array, p: Array) -> Array:
     return (bits < limit) | on_the_limit | (p >= 1)
 
 
-def saturated(x: Array, dtype: np.dtype) -> Array:
-    """`x` as the nearest value of an integer type, without its fraction."""
-    if jnp.issubdtype(x.dtype, jnp.integer):
-        own, target = jnp.iinfo(x.dtype), jnp.iinfo(dtype)
-        limits = max(own.min, target.min), min(own.max, target.max)
-        x = jnp.clip(x, *(np.asarray(limit, x.dtype) for limit in limits))
-    return x.astype(dtype)
+@sampler(jax.random.bernoulli, EQUAL)
+def bernoulli(request: Request) -> Array:
+    if "p" not in request.arrays or request.options.get("mode", "low") != "low":
+        return request.by_jax_on_lanes()
+    p = lax.stop_gradient(request.arrays["p"])
+    return compute(_event, request.key, request.result.shape, p)
+
+
+@sampler(jax.random.rademacher, EQUAL)
+def rademacher(request: Request) -> Array:
+    if request.final == np.bool_ or jnp.issubdtype(request.final, jnp.unsignedinteger):
+        raise ValueError(
+            f"`rademacher` draws -1 and 1, but `dtype` is {request.final}, which "
+            "cannot hold -1. Choose a signed or a floating dtype, or use `bernoulli`."
+        )
+    return request.by_jax()
 
 
 def _exceeds(x: Array, most: int) -> Array:
@@ -41,7 +51,7 @@ def _exceeds(x: Array, most: int) -> Array:
     return x > np.asarray(most, x.dtype)
 
 
-def integer_range(minval: Array, maxval: Array, dtype: np.dtype) -> tuple[Array, Array]:
+def _range(minval: Array, maxval: Array, dtype: np.dtype) -> tuple[Array, Array]:
     """The least value and the number of values, modulo a word of 32 or 64 bits."""
     wide = dtype if jnp.iinfo(dtype).bits >= 32 else np.dtype(np.int32)
     low, high = (saturated(x, dtype).astype(wide) for x in (minval, maxval))
@@ -49,8 +59,8 @@ def integer_range(minval: Array, maxval: Array, dtype: np.dtype) -> tuple[Array,
     return low, jnp.where(high > low, span, 1)
 
 
-def randint(site: Site, key: Array, low: Array, span: Array) -> Array:
-    """An integer of an `integer_range`, from two words of bits."""
+def _in_range(site: Site, key: Array, low: Array, span: Array) -> Array:
+    """An integer of a `_range`, from two words of bits."""
     word, width = span.dtype, 8 * span.dtype.itemsize
     keys = jax.random.split(key)
     upper, lower = (site.draw(jax.random.bits, k, dtype=word) for k in keys)
@@ -68,11 +78,30 @@ def randint(site: Site, key: Array, low: Array, span: Array) -> Array:
     return low + jnp.where(moves, again, jaxs).astype(low.dtype)
 
 
-def geometric(site: Site, key: Array, p: Array, *, dtype: np.dtype) -> Array:
+def integers(
+    key: Array, low: Array, high: Array, result: jax.ShapeDtypeStruct
+) -> Array:
+    """Uniform integers from `low` up to `high`, with the type of `result`."""
+    bounds = _range(low, high, result.dtype)
+    formula = lambda *args: _in_range(*args).astype(result.dtype)
+    return compute(formula, key, result.shape, *bounds)
+
+
+@sampler(jax.random.randint, EQUAL)
+def randint(request: Request) -> Array:
+    bounds = request.arrays["minval"], request.arrays["maxval"]
+    return integers(request.key, *bounds, request.result)
+
+
+@sampler(jax.random.geometric, EQUAL)
+def geometric(request: Request) -> Array:
     """The number of the first success, which saturates at the top of `dtype`."""
+    key, dtype = request.key, request.result.dtype
+    site, p = Whole(request.result.shape), as_chance(request.arrays["p"])
     eps = jnp.finfo(p.dtype).eps
     other_key = jax.random.split(jax.random.clone(key))[1]
     u = site.draw(jax.random.uniform, key, dtype=p.dtype)
+    # The largest counts come from the smallest uniforms, which need more digits.
     u = jnp.where(u < 2**8 * eps, u + eps * spare_uniform(key, site.index, p.dtype), u)
     failures = jnp.floor(jnp.log(u) / jnp.log1p(-p))
     count = jnp.where(p == 0, np.inf, failures + 1).astype(dtype)

@@ -1,4 +1,6 @@
-"""Small tools for floats at the ends of their range."""
+"""Small tools for numbers at the ends of their range."""
+
+import math
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +17,28 @@ def is_narrow(dtype: DTypeLike) -> bool:
 def unsigned(dtype: DTypeLike) -> np.dtype:
     """The unsigned integer of the same width."""
     return np.dtype(f"uint{8 * np.dtype(dtype).itemsize}")
+
+
+def as_chance(x: Array) -> Array:
+    """A parameter of a discrete distribution, as the float that JAX makes of it."""
+    return lax.stop_gradient(jnp.true_divide(x, 1))
+
+
+def saturated(x: Array, dtype: np.dtype) -> Array:
+    """`x` as the nearest value of an integer type, without its fraction."""
+    if jnp.issubdtype(x.dtype, jnp.integer):
+        own, target = jnp.iinfo(x.dtype), jnp.iinfo(dtype)
+        limits = max(own.min, target.min), min(own.max, target.max)
+        x = jnp.clip(x, *(np.asarray(limit, x.dtype) for limit in limits))
+    return x.astype(dtype)
+
+
+def beside(bound: Array, towards: float, dtype: np.dtype) -> Array:
+    """The neighbour of a bound among the values of a dtype that may be narrower."""
+    rounded = lax.stop_gradient(bound).astype(dtype)
+    if not np.isinf(np.asarray(towards, dtype)):  # Some float8s have no infinity.
+        towards = math.copysign(jnp.finfo(dtype).max, towards)
+    return jnp.nextafter(rounded, np.asarray(towards, dtype)).astype(bound.dtype)
 
 
 def nan_if_negative(x: Array) -> Array:

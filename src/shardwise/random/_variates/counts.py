@@ -6,18 +6,20 @@ are held as offsets from the whole part of the mean, so they stay exact past 2**
 """
 
 import math
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import ArrayLike
 
-from shardwise._generators.threefry import BoundThreefry2x32
+from shardwise._generators import BoundThreefry2x32, Word
 
-from ._floats import near_one
+from .numbers import near_one
 
 _block = BoundThreefry2x32().block
+_Triple = tuple[Array, Array, Array]
 
 BEYOND_ANY_COUNT = 1e30
 _LARGE_MEAN = 10
@@ -32,7 +34,7 @@ class Stream(NamedTuple):
     words: Array
     element: Array
 
-    def uniforms(self, attempt: Any, dtype: Any) -> tuple[Array, Array]:
+    def uniforms(self, attempt: Word, dtype: np.dtype) -> tuple[Array, Array]:
         """One uniform on [-1/2, 1/2] and one on (0, 1], both finest near zero."""
         block = lambda n: _block(tuple(self.words), (n, self.element))
         if dtype == np.float32:
@@ -51,7 +53,7 @@ def _invert(stream: Stream, at_zero: Array, ratio: Callable[[Array], Array]) -> 
     zero = jnp.zeros_like(v)
 
     def upwards(v: Array) -> Array:
-        def step(state: Any) -> Any:
+        def step(state: _Triple) -> _Triple:
             k, mass, beyond = state
             mass = mass * ratio(k + 1)
             return k + 1, mass, beyond - mass
@@ -62,11 +64,11 @@ def _invert(stream: Stream, at_zero: Array, ratio: Callable[[Array], Array]) -> 
     # Taking masses from one leaves only rounding error in the tail. Adding them up
     # from where they are negligible keeps their relative accuracy.
     def downwards(v: Array) -> Array:
-        def climb(state: Any) -> Any:
+        def climb(state: _Triple) -> _Triple:
             k, _, above = state
             return k + 1, above, above * ratio(k + 2)
 
-        def descend(state: Any) -> Any:
+        def descend(state: _Triple) -> _Triple:
             k, mass, onward = state
             mass = mass / ratio(k)
             return k - 1, mass, onward + mass
@@ -84,7 +86,7 @@ def _invert(stream: Stream, at_zero: Array, ratio: Callable[[Array], Array]) -> 
     )
 
 
-def _polynomial(x: Array, coefficients: Any) -> Any:
+def _polynomial(x: Array, coefficients: Sequence[float]) -> Array | float:
     result = coefficients[-1]
     for coefficient in coefficients[-2::-1]:
         result = result * x + coefficient
@@ -109,6 +111,7 @@ def _log_mass(k: Array, excess: Array, mean: Array) -> Array:
     t = excess / (x + mean)
     terms = 4 if x.dtype == np.float32 else 8
     series = _polynomial(t * t, [2 / (2 * n + 3) for n in range(terms)])
+    # Near the mean the deviance's two terms cancel, so it comes from Loader's series.
     near = t * (excess + x * t * t * series)
     deviance = jnp.where(abs(t) < 0.1, near, x * log_ratio - excess)
     return log_ratio / 2 - deviance - _stirling_error(x)
@@ -127,7 +130,7 @@ class _Hat(NamedTuple):
 def _reject(stream: Stream, hat: _Hat, log_density: Callable[[Array], Array]) -> Array:
     """An offset whose density is `log_density`, which is NaN outside its support."""
 
-    def attempt(state: Any) -> Any:
+    def attempt(state: tuple[Word, Array, ArrayLike]) -> tuple[Word, Array, Array]:
         number = state[0]
         u, v = stream.uniforms(number, hat.b.dtype)
         margin = 0.5 - abs(u)
@@ -160,7 +163,7 @@ def _large_poisson(stream: Stream, mean: Array) -> tuple[Array, Array]:
     return whole, _reject(stream, hat, log_density)
 
 
-def poisson(index: Array, words: Array, mean: Array, *, dtype: Any) -> Array:
+def poisson(index: Array, words: Array, mean: Array, *, dtype: np.dtype) -> Array:
     """A count that saturates at the top of `dtype`, or -1 for an invalid mean."""
     stream, valid = Stream(words, index), mean >= 0
     mean = jnp.minimum(mean, BEYOND_ANY_COUNT)
@@ -172,6 +175,7 @@ def poisson(index: Array, words: Array, mean: Array, *, dtype: Any) -> Array:
         lambda: (_invert(stream, jnp.exp(-small), lambda k: small / k), 0 * small),
     )
     rounded = whole + offset
+    # Past 2**24 the sum rounds, and what it drops is added back among integers.
     lost = jnp.where(rounded < float(np.iinfo(dtype).max), whole - rounded + offset, 0)
     count = rounded.astype(dtype) + lost.astype(np.int32).astype(dtype)
     return jnp.where(valid, count, np.int8(-1).astype(dtype))
@@ -252,7 +256,9 @@ def shares(p: Array) -> tuple[Array, Array]:
 def multinomial(index: Array, words: Array, n: Array, p: Array, q: Array) -> Array:
     """Counts in the dtype of `n`, given the categories' `shares`."""
 
-    def step(state: Any, chances: tuple[Array, Array]) -> Any:
+    def step(
+        state: tuple[Word, Array], chances: tuple[Array, Array]
+    ) -> tuple[tuple[Word, Array], Array]:
         category, left = state
         own = _block(tuple(words), (np.uint32(0), category))
         count, left = _divide(Stream(jnp.stack(own), index), left, *chances)

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ._elements import Site, Whole
-from ._floats import near_one, unsigned
-from ._spare import spare_bits
+from .._draw import Site, Whole
+from .numbers import near_one, unsigned
+from .spare import spare_bits
 
 # Out of every array's range. Indexing by -1 would quietly give the last item.
 _NO_PICK = -(2**31)
@@ -32,12 +32,14 @@ def gumbel_noise(site: Site, key: Array, *, dtype: np.dtype, mode: str | None) -
 
 
 def _from_top(logits: Array, top: Array) -> Array:
+    # Infinite logits tie, where their difference would be NaN.
     return jnp.where(logits == top, 0, logits - top)
 
 
 def best(noise: Array, logits: Array, axis: int) -> Array:
     """A category by the Gumbel-max trick. `axis` counts from the end."""
     top = logits.max(axis, keepdims=True)
+    # Shifting rounds, so ordinary rows are left as JAX has them.
     logits = jnp.where(abs(top) > _LARGE_LOGIT, _from_top(logits, top), logits)
     winner = jnp.argmax(noise + logits, axis)
     return jnp.where(top.squeeze(axis) > -np.inf, winner, _NO_PICK)
@@ -57,9 +59,7 @@ def best_few(noise: Array, logits: Array, count: int) -> Array:
 
     # No one shift suits every pick. Under `vmap` a loop is skipped, unlike a `cond`.
     swamped = (possible & (abs(chosen) > _LARGE_LOGIT)).any()
-    indices = lax.while_loop(lambda state: state[0], sort_exactly, (swamped, indices))[
-        1
-    ]
+    _, indices = lax.while_loop(lambda x: x[0], sort_exactly, (swamped, indices))
     return jnp.where(possible, indices, _NO_PICK)
 
 
@@ -89,6 +89,7 @@ def _running_totals(weights: Array) -> _Long:
 def by_inversion(key: Array, weights: Array, shape: tuple[int, ...]) -> Array:
     """Indices into a vector of weights, from the uniforms of JAX's `choice`."""
     high, low = _running_totals(weights)
+    # JAX looks up 1 - u, and the complement of the bits is that.
     bits = ~jax.random.bits(key, shape, unsigned(weights.dtype))
     if bits.dtype == np.uint32:
         u = bits, spare_bits(key, Whole(shape).index)

@@ -1,0 +1,1 @@
+"""Algorithms for one variate or one pick, which the samplers share."""
