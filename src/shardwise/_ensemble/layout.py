@@ -10,7 +10,7 @@ from jax.extend.core import ClosedJaxpr
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from shardwise._jaxpr.masks import Mask
-from shardwise._regions import Job, Sites
+from shardwise._regions import MapJob, Sites
 
 # Members without an `axis_name` still have an axis: gradients are summed over it.
 UNNAMED_AXIS = "shardwise.members"
@@ -97,10 +97,10 @@ class Layout:
         default: Any = jax.default_device.value
         return getattr(default, "platform", default) or jax.default_backend()
 
-    def job(self, jaxpr: ClosedJaxpr) -> Job:
+    def job(self, jaxpr: ClosedJaxpr) -> MapJob:
         """What the regions need to know to run the member `jaxpr`."""
         mapping = self.size, self.mapped, self.out_mapped, self.axis
-        return Job(
+        return MapJob(
             jaxpr, *mapping, self.backend, self.backward, self.record, self.sites
         )
 

@@ -1,8 +1,9 @@
 """Cut one member's jaxpr into kernels and XLA parts, run them, and explain them.
 
-A front end states a `Job`. `plan_for` cuts it into steps (`plan/`), by what `analysis/`
-finds in it. `execute` turns those into JAX code for the rows of one device (`run/`),
-where members meet through `exchange/`. `describe` tells the user what runs where.
+A front end states a `MapJob`. `plan_for` cuts it into steps (`plan/`), by what
+`analysis/` finds in it. `execute` turns those into JAX code for the rows of one device
+(`run/`), where members meet through `exchange/`. `describe` tells the user what runs
+where.
 
 The other names are questions to `analysis/`, for a front end that transforms members.
 """
@@ -22,7 +23,7 @@ from .analysis.variation import (
     collectives_of,
 )
 from .exchange.shard import Shard, on_words
-from .job import BACKENDS, Job, MapPrimitive
+from .job import BACKENDS, MapJob, MapPrimitive
 from .plan.backends import plan_for
 from .plan.barriers import cuts
 from .plan.steps import Plan
@@ -36,7 +37,7 @@ __all__ = [
     "BACKENDS",
     "DEPENDENCE",
     "Given",
-    "Job",
+    "MapJob",
     "MapPrimitive",
     "MemberError",
     "Plan",

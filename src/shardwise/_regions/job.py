@@ -15,7 +15,7 @@ from .verdicts import Sites
 BACKENDS = ("auto", "lanes", "xla")
 
 
-class Job(NamedTuple):
+class MapJob(NamedTuple):
     """A jaxpr, and how it is mapped. A member that fails raises, unless told otherwise.
 
     Attributes:
@@ -53,12 +53,12 @@ class MapPrimitive(Primitive):
 
     multiple_results = True
 
-    def __init__(self, name: str, job: Callable[..., Job]):
+    def __init__(self, name: str, job: Callable[..., MapJob]):
         super().__init__(name)
         self.job = job
 
 
-def job_of(eqn: JaxprEqn) -> Job | None:
+def job_of(eqn: JaxprEqn) -> MapJob | None:
     """The job that `eqn` runs, if it maps a jaxpr over an axis."""
     primitive = eqn.primitive
     return primitive.job(**eqn.params) if isinstance(primitive, MapPrimitive) else None

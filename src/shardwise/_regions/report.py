@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from shardwise._jaxpr.nesting import walk
 from shardwise._jaxpr.sources import source_line
 
-from .job import Job, job_of
+from .job import MapJob, job_of
 from .plan.backends import plan_for
 from .plan.steps import Control, Exchange, Gathered, Plan, Region
 
@@ -93,7 +93,7 @@ def _entries(plan: Plan, platform: str, depth: int = 1) -> Iterator[_Entry]:
             yield depth, _region(step)
 
 
-def _inner_job(step: Region) -> Job | None:
+def _inner_job(step: Region) -> MapJob | None:
     return job_of(step.jaxpr.eqns[0]) if step.reason and step.reason.nests else None
 
 
@@ -105,7 +105,9 @@ def _line(entry: RegionReport | Exchange | str) -> str:
     return f"{'all':<6}`{entry.name}` at {source_line(entry.eqns[0])}{joined}"
 
 
-def describe(jobs: Sequence[Job], platform: str, devices: int, heading: str) -> Report:
+def describe(
+    jobs: Sequence[MapJob], platform: str, devices: int, heading: str
+) -> Report:
     """Report on the last of `jobs`, after any that do its members' shared work."""
     *preludes, plan = (plan_for(job, platform) for job in jobs)
     entries: list[_Entry] = []

@@ -13,7 +13,7 @@ from jax.extend.core import Var
 
 from shardwise._jaxpr.editing import build
 from shardwise._jaxpr.nesting import constants_of
-from shardwise._regions import Job, Plan, Report, Sites, Verdict, describe, plan_for
+from shardwise._regions import MapJob, Plan, Report, Sites, Verdict, describe, plan_for
 
 from .. import keys
 from ..layout import Layout
@@ -37,7 +37,7 @@ class Staged:
     def layout(self) -> Layout:
         return self.members.layout
 
-    def _jobs(self) -> list[Job]:
+    def _jobs(self) -> list[MapJob]:
         parts = filter(None, [self.prelude, self.members])
         needed = (pruned(*part, [True] * len(part.layout.out_mapped)) for part in parts)
         return [layout.job(jaxpr) for jaxpr, layout, _ in needed]

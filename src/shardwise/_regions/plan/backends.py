@@ -11,14 +11,14 @@ from shardwise import _compiler
 
 from ..analysis.pools import POOLS
 from ..analysis.variation import axes_of
-from ..job import Job
+from ..job import MapJob
 from .barriers import Policy, is_barrier
 from .planning import RaggedCollectiveError, make_plan
 from .separation import separated
 from .steps import Exchange, Plan, Step
 
 
-def plan_for(job: Job, platform: str) -> Plan:
+def plan_for(job: MapJob, platform: str) -> Plan:
     """How `job` runs on `platform`. Raises if `backend="lanes"` cannot be met."""
     jaxpr, insist = job.jaxpr, job.backend == "lanes"
     xla = _why_not_lanes(jaxpr, job.backend, platform)
@@ -44,7 +44,7 @@ def plan_for(job: Job, platform: str) -> Plan:
     return plan
 
 
-def _planned(jaxpr: ClosedJaxpr, job: Job, policy: Policy) -> Plan:
+def _planned(jaxpr: ClosedJaxpr, job: MapJob, policy: Policy) -> Plan:
     with contextlib.suppress(RaggedCollectiveError):
         return make_plan(jaxpr, job.mapped, policy, job.out_mapped)
     # The predicate may vary only because it passed a member's check in a kernel.

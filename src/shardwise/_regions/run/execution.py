@@ -22,7 +22,7 @@ from ..analysis.hazards import may_hang
 from ..analysis.pools import POOLS
 from ..exchange import collectives
 from ..exchange.shard import Shard
-from ..job import Job, vmapped
+from ..job import MapJob, vmapped
 from ..plan.steps import Check, Control, Exchange, Gathered, Plan, Region, Step
 from ..verdicts import Sites
 from . import control
@@ -33,7 +33,9 @@ from .masking import only_if, with_stand_ins
 from .regions import run_region
 
 
-def execute(job: Job, plan: Plan, shard: Shard, args: Sequence[Array]) -> list[Array]:
+def execute(
+    job: MapJob, plan: Plan, shard: Shard, args: Sequence[Array]
+) -> list[Array]:
     """Run `plan` on `args`, whose mapped arrays hold this device's rows."""
     shard = dataclasses.replace(shard, lanes=plan.lanes)
     log = FaultLog(shard, job.sites or Sites())
