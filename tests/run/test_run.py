@@ -341,11 +341,12 @@ def test_replay_keeps_the_arrays_that_the_member_closed_over(wrap):
 def test_each_member_gets_one_matrix_of_a_sparse_batch(kind):
     dense = np.stack([np.eye(5, k=k, dtype=np.float32) for k in range(3)])
     member = lambda a: (a.data.sum() / a.shape[0], a.todense())
-    result = sw.run(member, 3, inputs=kind.fromdense(dense, n_batch=1), chunk=2)
+    compress = jax.jit(lambda x: kind.fromdense(x, nse=5, n_batch=x.ndim - 2))
+    result = sw.run(member, 3, inputs=compress(dense), chunk=2)
     assert_allclose(result.outputs[0], dense.sum(2).mean(1), rtol=1e-6)
     assert_array_equal(result.outputs[1], dense)
     with pytest.raises(ValueError):
-        sw.run(member, 5, inputs=kind.fromdense(dense[0]))
+        sw.run(member, 5, inputs=compress(dense[0]))
 
 
 @pytest.mark.filterwarnings("ignore:`member` runs partly")

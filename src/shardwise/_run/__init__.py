@@ -1,8 +1,9 @@
 """Long runs: chunks, statistics, progress, the store, and checkpoints.
 
-`api.run` has `tracing` make a job of its arguments. `drive` computes the job a chunk at
-a time, and hands each chunk to a record: one in memory (`results`), or a `store`.
-`results` shows that record to the user. `serialise` serves them all, and `checkpoint`.
+`api.run` has `tracing` make a recipe of its arguments. `drive` computes its members a
+chunk at a time, and hands each chunk to a record: one in memory (`results`), or a
+`store`. `results` shows that record to the user. `serialise` serves them all, and
+`checkpoint` too.
 """
 
 from .api import open_run, run

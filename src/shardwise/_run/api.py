@@ -23,8 +23,8 @@ from .results.result import Result
 from .serialise.files import as_path
 from .team import Team
 from .tracing.inputs import Inputs
-from .tracing.job import Job, MemberFunction, Validity, neutral_context
 from .tracing.key import RunKey
+from .tracing.recipe import MemberFunction, Recipe, Validity, neutral_context
 
 if TYPE_CHECKING:
     from .store import Store
@@ -81,28 +81,27 @@ def run(
     path = None if store is None else _store_path(store)
     with neutral_context():
         seed = None if key is None else RunKey.of(key)
-        job = Job(member, seed, Inputs(inputs, n), valid)
+        recipe = Recipe(member, seed, Inputs(inputs, n), valid)
         devices = [] if mesh is None else mesh.devices.ravel()
         with Team(devices).together():
             here = 1 if mesh is None else len(mesh.local_devices)
             in_memory = bool(keep) and path is None
-            require_room(job.inputs.leaves, job.leaves, n, here, in_memory)
-        engine = Engine(member, job, mesh, backend)
+            require_room(recipe.inputs.leaves, recipe.leaves, n, here, in_memory)
+        engine = Engine(member, recipe, mesh, backend)
         if not engine.team.alone:
             options = dict(n=n, chunk=chunk, store=path is None, on_error=on_error)
-            _require_same_call(engine, job, options, force)
-        chunker = Chunker(job, engine, chunk, record=on_error == "record")
-        driver = Driver(job, engine, chunker, n, progress)
+            _require_same_call(engine, recipe, options, force)
+        chunker = Chunker(recipe, engine, chunk, record=on_error == "record")
+        driver = Driver(recipe, engine, chunker, n, progress)
+        _warn_unless_reproducible(engine)
         if path is None:
             with engine.team.together():
-                record = MemoryRecord(job.leaves, n, keep)
-            _warn_unless_reproducible(engine)
+                record = MemoryRecord(recipe.leaves, n, keep)
             # An unfinished result shows an interruption. A whole one would hide it.
             if driver.into(record) and record.statistics.done == n:
                 raise KeyboardInterrupt
             reproducible = engine.reproducible
         else:
-            _warn_unless_reproducible(engine)
             if driver.into_store(path, keep=bool(keep), force=force):
                 raise KeyboardInterrupt(f"Repeat the call to resume from {path}.")
             with engine.team.together():
@@ -110,15 +109,14 @@ def run(
             reproducible = record.reproducible
         result = Result(
             record,
-            job.structure,
-            job.leaves,
+            recipe.structure,
+            recipe.leaves,
             n=n,
             reproducible=reproducible,
-            treedef=job.treedef,
+            treedef=recipe.treedef,
             recompute=engine.replay,
         )
-    _warn_if_interrupted(result)
-    _warn_of_failures(record)
+    _warn_of_missing_members(record, n)
     return result
 
 
@@ -136,15 +134,15 @@ def open_run(store: str | os.PathLike[str]) -> Result:
 
 
 def _require_same_call(
-    engine: Engine, job: Job, options: Mapping[str, object], force: bool
+    engine: Engine, recipe: Recipe, options: Mapping[str, object], force: bool
 ) -> None:
     """Otherwise the processes would hang, or each contribute to a different run."""
     # A digest may gather an array, so all must take it, even if it is not compared.
-    functions = {name: job.digest(name) for name in ("member", "valid")}
+    functions = {name: recipe.digest(name) for name in ("member", "valid")}
     call = {
         **options,
-        "key": job.key and (job.key.leaf, job.key.data.tolist()),
-        "inputs": job.inputs.leaves,
+        "key": recipe.key and (recipe.key.leaf, recipe.key.data.tolist()),
+        "inputs": recipe.inputs.leaves,
         **{name: force or digest for name, digest in functions.items()},
     }
     engine.team.require_same({name: [repr(x).encode()] for name, x in call.items()})
@@ -171,13 +169,10 @@ def _warn_unless_reproducible(engine: Engine) -> None:
         )
 
 
-def _warn_if_interrupted(result: Result) -> None:
-    if not result.complete:
-        _warn(f"Interrupted: the result covers {result.done} of {result.n} members.")
-
-
-def _warn_of_failures(record: Record) -> None:
+def _warn_of_missing_members(record: Record, n: int) -> None:
     done, count = record.statistics.done, record.statistics.count
+    if done < n:
+        _warn(f"Interrupted: the result covers {done} of {n} members.")
     if count < done:
         indices = itertools.chain.from_iterable(record.failures())
         first = ", ".join(map(str, itertools.islice(indices, _FAILURES_NAMED)))

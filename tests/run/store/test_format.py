@@ -17,7 +17,7 @@ from support.runs import bits, identity, keys_of, plain, result_bits, walk
 import shardwise as sw
 from shardwise._run.store import manifest
 from shardwise._run.tracing.inputs import Inputs
-from shardwise._run.tracing.job import Job
+from shardwise._run.tracing.recipe import Recipe
 
 # Written by release 0.1.0, from `first_format(20)`. Never write it again.
 FORMAT_1 = Path(__file__).parent / "format_1.zarr"
@@ -98,8 +98,8 @@ def test_every_kind_of_leaf_comes_back_as_it_went_in(store):
 
 def test_many_leaves_get_smaller_blocks():
     member = lambda x: [x] * 64
-    job = Job(member, None, Inputs(np.ones((1, 2**14)), 1), lambda _: True)
-    assert manifest.create(job, True, [], False)["block"] * 64 * 2**16 == 2**24
+    recipe = Recipe(member, None, Inputs(np.ones((1, 2**14)), 1), lambda _: True)
+    assert manifest.create(recipe, True, [], False)["block"] * 64 * 2**16 == 2**24
 
 
 def test_keys_of_a_registered_generator_come_back_typed(store):

@@ -31,7 +31,8 @@ def never_shrinks(store, monkeypatch):
 
     def replace(source, target, replace=os.replace):
         replace(source, target)
-        assert zarr.open_group(store, mode="r").attrs["shardwise"]["done"] >= 40
+        if Path(target) == store / "zarr.json":  # Zarr reads no other file for this.
+            assert zarr.open_group(store, mode="r").attrs["shardwise"]["done"] >= 40
         if Path(target) == store / PROGRESS:
             assert sw.open_run(store).done >= 40
         if Path(target).parent == store / "output/c":

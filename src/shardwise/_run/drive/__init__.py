@@ -1,1 +1,1 @@
-"""Computing a job's members: `driver` loops, `chunks` cuts, and `engine` runs."""
+"""Computing a recipe's members: `driver` loops, `chunks` cuts, and `engine` runs."""

@@ -12,7 +12,7 @@ from shardwise._regions import MemberError
 
 from ..results.records import Chunk
 from ..serialise.leaves import as_bytes, blank
-from ..tracing.job import Job
+from ..tracing.recipe import Recipe
 from .engine import Batch, CallbackError, Engine
 from .sizing import QUICK_SECONDS, Sizer
 
@@ -37,8 +37,8 @@ def _concatenate(trees: Sequence[PyTree]) -> PyTree:
 class Chunker:
     """Cuts ranges of members into chunks of `chunk`, or of sizes that it chooses."""
 
-    def __init__(self, job: Job, engine: Engine, chunk: int | None, record: bool):
-        self._job = job
+    def __init__(self, recipe: Recipe, engine: Engine, chunk: int | None, record: bool):
+        self._recipe = recipe
         self._engine = engine
         self._chunk = chunk
         self._record = record
@@ -56,7 +56,7 @@ class Chunker:
 
     def _timed(self, members: range) -> Iterator[Chunk]:
         engine, code = self._engine, self._engine.code
-        leaves = [*self._job.inputs.leaves, *self._job.leaves]
+        leaves = [*self._recipe.inputs.leaves, *self._recipe.leaves]
         first = self._agreed(_LANES * max(available_cores(), engine.devices))
         # On lanes, fewer members than fill them all would take just as long.
         least = first if engine.reproducible else 1
@@ -92,7 +92,7 @@ class Chunker:
 
     def _compute(self, members: range, size: int) -> Chunk:
         with self._engine.team.together():
-            inputs = self._job.inputs.read(members.start, members.stop)
+            inputs = self._recipe.inputs.read(members.start, members.stop)
         if inputs:
             self._engine.team.require_same(
                 {"inputs": (as_bytes(x).data for x in inputs)}
@@ -100,7 +100,7 @@ class Chunker:
         try:
             outputs, valid, raised = self._attempt(members, inputs, size)
         finally:
-            self._job.journal.clear()
+            self._recipe.journal.clear()
         if raised.any():
             outputs = [_blanked(rows, raised) for rows in outputs]
         return Chunk(members.start, inputs, outputs, raised | ~valid)
@@ -124,10 +124,10 @@ class Chunker:
     def _isolate(self, members: range, inputs: list[np.ndarray]) -> Batch:
         """A host callback that raises ends its whole batch, so retry that in parts."""
         if len(members) == 1:
-            leaves = self._job.leaves
+            leaves = self._recipe.leaves
             outputs = [np.zeros((1, *x.data_shape), x.dtype) for x in leaves]
             return Batch(outputs, valid=np.zeros(1, bool), raised=np.ones(1, bool))
-        self._job.journal.rewind()
+        self._recipe.journal.rewind()
         step = 1
         while step * _RETRY_PARTS < len(members):
             step *= _RETRY_PARTS
@@ -143,7 +143,7 @@ class Chunker:
 
     def _raise(self, index: int, row: list[np.ndarray]) -> None:
         remedy = 'To list such members in `failed` and go on, pass on_error="record".'
-        self._job.journal.rewind()
+        self._recipe.journal.rewind()
         try:
             self._engine.alone(index, row)
         except RuntimeError as error:

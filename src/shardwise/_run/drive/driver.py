@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from ..results.records import Chunk, Sink
 from ..team import Team
-from ..tracing.job import Job
+from ..tracing.recipe import Recipe
 from .chunks import Chunker, join
 from .engine import Engine
 from .progress import deferred_interrupt, progress_bar
@@ -23,9 +23,9 @@ class Driver:
     """One call of `run`. Its methods return whether Ctrl-C was pressed."""
 
     def __init__(
-        self, job: Job, engine: Engine, chunker: Chunker, n: int, progress: bool
+        self, recipe: Recipe, engine: Engine, chunker: Chunker, n: int, progress: bool
     ):
-        self._job = job
+        self._recipe = recipe
         self._engine = engine
         self._team = engine.team
         self._chunker = chunker
@@ -34,10 +34,10 @@ class Driver:
 
     def into(self, sink: Sink | None, done: int = 0) -> bool:
         """Run the members from `done` on. A process with no sink only computes."""
-        with progress_bar(self._job, done, self._n, self._progress) as show:
+        with progress_bar(self._recipe, done, self._n, self._progress) as show:
 
             def record(chunk: Chunk) -> None:
-                self._job.inputs.remember(chunk.start, chunk.inputs)
+                self._recipe.inputs.remember(chunk.start, chunk.inputs)
                 if sink is not None:
                     sink.append(chunk)
                     show(sink.statistics)
@@ -53,7 +53,7 @@ class Driver:
         with contextlib.ExitStack() as stack:
             with team.together():
                 if team.leads:
-                    writing = store.writing(path, self._job, self._n, keep, force)
+                    writing = store.writing(path, self._recipe, self._n, keep, force)
                     writer = stack.enter_context(writing)
                 damaged = writer.damaged() if writer else []
             self._repair(writer, damaged)
@@ -63,7 +63,7 @@ class Driver:
             (done,) = team.broadcast([writer.statistics.done if writer else 0])
             with team.together():
                 if not writer:  # The leader has read these, to check them.
-                    collections.deque(self._job.inputs.scan(done), maxlen=0)
+                    collections.deque(self._recipe.inputs.scan(done), maxlen=0)
             interrupted = self.into(writer, done)
         if writer and (damaged or writer.lost_progress) and not interrupted:
             what = (

@@ -1,4 +1,4 @@
-"""A job as an ensemble on some devices, compiled for a few chunk sizes."""
+"""A recipe as an ensemble on some devices, compiled for a few chunk sizes."""
 
 import contextlib
 import dataclasses
@@ -20,7 +20,7 @@ from shardwise._regions import MemberError
 
 from ..serialise.leaves import LeafType, Shaped, to_host
 from ..team import Team, place
-from ..tracing.job import Job, MemberFunction
+from ..tracing.recipe import MemberFunction, Recipe
 
 Backend: TypeAlias = Literal["auto", "lanes", "xla"]
 # The indices, the rows of inputs, and what all members share.
@@ -41,7 +41,7 @@ class Batch(NamedTuple):
 
 @dataclasses.dataclass
 class Code:
-    """What compiling a job has given. It serves any key and any inputs."""
+    """What compiling a recipe has given. It serves any key and any inputs."""
 
     many: jax.stages.Wrapped
     one: MemberFunction
@@ -56,18 +56,22 @@ _CODE = weakref.WeakKeyDictionary()
 
 
 class Engine:
-    """Runs any members of a job that was traced from `member`."""
+    """Runs any members of a recipe that was traced from `member`."""
 
     def __init__(
-        self, member: MemberFunction, job: Job, mesh: Mesh | None, backend: Backend
+        self,
+        member: MemberFunction,
+        recipe: Recipe,
+        mesh: Mesh | None,
+        backend: Backend,
     ):
         devices = () if mesh is None else mesh.devices.ravel()
         self.team = Team(devices)
         self.devices = len(devices) or 1
         # Members are split over all devices, whatever the mesh's axes and their types.
         self._mesh = None if mesh is None else Mesh(devices, ("member",))
-        self._job = job
-        self._shared = jax.tree.map(lambda x: _copy(x, self._sharding()), job.shared)
+        self._recipe = recipe
+        self._shared = jax.tree.map(lambda x: _copy(x, self._sharding()), recipe.shared)
         self.code = self._find_code(member, backend)
 
     @property
@@ -76,7 +80,7 @@ class Engine:
 
     def size_for(self, members: int, size: int) -> int:
         """The size to run some members at. Spare slots would repeat their effects."""
-        return members if self._job.has_effects else size
+        return members if self._recipe.has_effects else size
 
     def working_memory(self, size: int) -> int:
         """The bytes that a chunk of `size` members needs, beside its rows."""
@@ -103,9 +107,9 @@ class Engine:
 
     def replay(self, index: int) -> list[np.ndarray | jax.Array]:
         """One member's outputs, on this process alone. It raises if the member does."""
-        with self._job.settings():
-            self._job.journal.clear()
-            return self.alone(index, self._job.inputs.recall(index))
+        with self._recipe.settings():
+            self._recipe.journal.clear()
+            return self.alone(index, self._recipe.inputs.recall(index))
 
     def alone(self, index: int, row: list[np.ndarray]) -> list[np.ndarray | jax.Array]:
         """The same, given the member's inputs."""
@@ -119,11 +123,11 @@ class Engine:
             raise RuntimeError(
                 f"In this run, member {index} raised: {message}"
             ) from error.__cause__
-        leaves = self._job.leaves
+        leaves = self._recipe.leaves
         return [x.wrap(np.array(rows)[0]) for x, rows in zip(leaves, outputs)]
 
     def _finish(self, execute: MemberFunction, *arguments: PyTree) -> PyTree:
-        journal = self._job.journal
+        journal = self._recipe.journal
         journal.begin()
         try:
             return jax.block_until_ready(execute(*arguments))
@@ -137,19 +141,19 @@ class Engine:
             # JAX gives its error no type of its own, so only the status of XLA's, if
             # there is one, tells it from a lack of memory.
             code = getattr(error, "error_code_string", None)
-            is_members = self._job.may_raise and code != "RESOURCE_EXHAUSTED"
+            is_members = self._recipe.may_raise and code != "RESOURCE_EXHAUSTED"
             if not (journal.error or is_members):
                 raise
             raise CallbackError(f"{type(cause).__name__}: {cause}") from cause
 
     def _find_code(self, member: MemberFunction, backend: Backend) -> Code:
-        job = self._job
+        recipe = self._recipe
         # Compiled code would keep the callbacks and rules of the trace that made it.
-        if job.calls_python:
+        if recipe.calls_python:
             return self._compile(backend)
         signature = (
-            job.identities,
-            job.key and job.key.leaf,
+            recipe.identities,
+            recipe.key and recipe.key.leaf,
             self._mesh,
             backend,
             _compiler.current_settings(),
@@ -166,7 +170,7 @@ class Engine:
         return code
 
     def _compile(self, backend: Backend) -> Code:
-        f = self._job.function
+        f = self._recipe.function
         one = _ensemble.ensemble(f, _IN_AXES, backend=backend)
         many = _ensemble.recording_ensemble(
             f, _IN_AXES, mesh=self._mesh, backend=backend
@@ -198,7 +202,7 @@ class Engine:
             sharding = self._row_sharding(size)
             return jax.ShapeDtypeStruct((size, *shape), dtype, sharding=sharding)
 
-        rows = [mapped(x.data_shape, x.dtype) for x in self._job.inputs.leaves]
+        rows = [mapped(x.data_shape, x.dtype) for x in self._recipe.inputs.leaves]
         return mapped((), np.uint32), rows, self._shared
 
 

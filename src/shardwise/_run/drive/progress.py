@@ -13,12 +13,12 @@ from tqdm import TqdmWarning
 
 from ..results.statistics import Statistics
 from ..serialise import names, structure
-from ..tracing.job import Job
+from ..tracing.recipe import Recipe
 
 
 @contextlib.contextmanager
 def progress_bar(
-    job: Job, done: int, n: int, wanted: bool
+    recipe: Recipe, done: int, n: int, wanted: bool
 ) -> Iterator[Callable[[Statistics], None]]:
     """A function that shows the statistics so far, if anyone is there to see them."""
     is_terminal = getattr(sys.stderr, "isatty", bool)()
@@ -33,7 +33,7 @@ def progress_bar(
     with tqdm(total=n, initial=done, unit=" members", unit_scale=n >= 1000) as bar:
 
         def show(statistics: Statistics) -> None:
-            bar.set_postfix_str(estimate(job, statistics), refresh=False)
+            bar.set_postfix_str(estimate(recipe, statistics), refresh=False)
             bar.update(statistics.done - bar.n)
 
         yield show
@@ -45,14 +45,14 @@ def _in_notebook() -> bool:
     return hasattr(shell, "kernel")
 
 
-def estimate(job: Job, statistics: Statistics) -> str:
+def estimate(recipe: Recipe, statistics: Statistics) -> str:
     """The running mean of the first scalar output, or else of the first value."""
-    sizes = [0 if x.is_key else math.prod(x.shape) for x in job.leaves]
+    sizes = [0 if x.is_key else math.prod(x.shape) for x in recipe.leaves]
     candidates = [i for i, size in enumerate(sizes) if size]
     parts = []
     if candidates:
         i = min(candidates, key=lambda i: sizes[i] > 1)
-        name = names.label(structure.paths(job.structure)[i])
+        name = names.label(structure.paths(recipe.structure)[i])
         summary = statistics.summary(i)
         mean, stderr = (np.asarray(x).flat[0] for x in (summary.mean, summary.stderr))
         parts.append(f"{name}{'[0]' * (sizes[i] > 1)}={mean:.6g} +/- {stderr:.2g}")

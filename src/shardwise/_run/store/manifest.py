@@ -12,7 +12,7 @@ import jax
 
 from ..serialise import names, structure
 from ..serialise.leaves import LeafType, widened
-from ..tracing.job import Job
+from ..tracing.recipe import Recipe
 from .first_digest import first_digest
 
 Manifest = dict[str, Any]
@@ -32,34 +32,34 @@ def checksum(content: object) -> str:
     return hashlib.sha256(text.encode()).hexdigest()
 
 
-def identify(job: Job, keep: bool) -> Manifest:
+def identify(recipe: Recipe, keep: bool) -> Manifest:
     """The parts of the manifest that the arguments of `run` determine."""
 
     def describe(tree: structure.Structure, leaves: list[LeafType]) -> object:
         return {"tree": tree, "leaves": [leaf.to_json() for leaf in leaves]}
 
-    inputs, key = job.inputs, job.key
+    inputs, key = recipe.inputs, recipe.key
     return {
         "key": key and {"generator": key.leaf.generator, "data": key.data.tolist()},
         "inputs": describe(inputs.structure, inputs.leaves) if inputs.given else None,
-        "outputs": describe(job.structure, job.leaves),
+        "outputs": describe(recipe.structure, recipe.leaves),
         "keep": keep,
-        "function": job.digest("member"),
-        "valid": job.digest("valid"),
+        "function": recipe.digest("member"),
+        "valid": recipe.digest("valid"),
     }
 
 
-def create(job: Job, keep: bool, reserved: list[str], fold: bool) -> Manifest:
+def create(recipe: Recipe, keep: bool, reserved: list[str], fold: bool) -> Manifest:
     """The manifest of a store that has no members yet."""
     sizes = [
         leaf.nbytes * widened(leaf.dtype).itemsize // leaf.dtype.itemsize
-        for leaf in job.leaves
+        for leaf in recipe.leaves
         if keep
     ]
     fit = min(BLOCK_BYTES // max([1, *sizes]), _ALL_BLOCKS_BYTES // max(sum(sizes), 1))
     rows = min(max(fit, 1), BLOCK_ROWS)
-    variables = names.variables(job.structure) if keep else []
-    return identify(job, keep) | {
+    variables = names.variables(recipe.structure) if keep else []
+    return identify(recipe, keep) | {
         "block": 1 << (rows.bit_length() - 1),
         "arrays": names.folders(variables, reserved, fold),
         "n": 0,
@@ -68,11 +68,11 @@ def create(job: Job, keep: bool, reserved: list[str], fold: bool) -> Manifest:
     }
 
 
-def history_entry(job: Job, reproducible: bool) -> dict[str, object]:
+def history_entry(recipe: Recipe, reproducible: bool) -> dict[str, object]:
     """How this call computes its members."""
     versions = {name: _version(name) for name in _LIBRARIES}
     return {
-        "function": job.digest("member"),
+        "function": recipe.digest("member"),
         "reproducible": reproducible,
         "platform": jax.default_backend(),
         "versions": {"python": platform.python_version()} | versions,
@@ -88,10 +88,10 @@ def _version(library: str) -> str | None:
 
 
 def check(
-    path: Path, stored: Manifest, version: int, job: Job, keep: bool, force: bool
+    path: Path, stored: Manifest, version: int, recipe: Recipe, keep: bool, force: bool
 ) -> None:
     """Raise unless a call continues the run that is stored."""
-    called = identify(job, keep)
+    called = identify(recipe, keep)
     for field, subject, show in _FIXED:
         if (old := show(stored[field])) != (new := show(called[field])):
             raise ValueError(
@@ -100,7 +100,7 @@ def check(
             )
     if force:
         return
-    for name, identity in job.identities.items():
+    for name, identity in recipe.identities.items():
         if identity.unproven and stored["done"]:
             raise ValueError(
                 f"The store at {path} may have been made with another function: "
@@ -110,8 +110,8 @@ def check(
             )
     for field, name, subject in _FORCIBLE:
         is_same = stored[field] == called[field]
-        if not is_same and version == 1 and name in job.traced and job.is_proven:
-            is_same = stored[field] == first_digest(job.traced[name])
+        if not is_same and version == 1 and name in recipe.traced and recipe.is_proven:
+            is_same = stored[field] == first_digest(recipe.traced[name])
         if not is_same:
             raise ValueError(
                 f"The store at {path} was made with {subject}: its code, a value that "

@@ -14,7 +14,7 @@ from ..results.statistics import Statistics
 from ..serialise import archive, files
 from ..serialise.archive import DamagedError
 from ..tracing.inputs import pieces
-from ..tracing.job import Job
+from ..tracing.recipe import Recipe
 from . import lock, manifest
 from .columns import METADATA, Column
 from .input_digests import InputDigests
@@ -29,7 +29,7 @@ _REMEDY = (
 
 @contextlib.contextmanager
 def writing(
-    path: Path, job: Job, n: int, keep: bool, force: bool
+    path: Path, recipe: Recipe, n: int, keep: bool, force: bool
 ) -> Iterator["StoreWriter"]:
     """Hold a store's lock, once sure that this call continues the run in it."""
     find(path)  # Refuse a stranger's folder before putting a lock in it.
@@ -43,11 +43,13 @@ def writing(
             stack.callback(_remove_if_unused, private)
             # This finds the folder just made only if the file system ignores case.
             fold = (path / PRIVATE.upper()).exists()
-            store = Store(path, manifest.create(job, keep, [PRIVATE, METADATA], fold))
-        manifest.check(path, store.manifest, store.version, job, keep, force)
+            store = Store(
+                path, manifest.create(recipe, keep, [PRIVATE, METADATA], fold)
+            )
+        manifest.check(path, store.manifest, store.version, recipe, keep, force)
         staged = files.Transaction(private)
         stack.callback(staged.discard)
-        yield StoreWriter(store, staged, job, n, force)
+        yield StoreWriter(store, staged, recipe, n, force)
 
 
 def _remove_if_unused(private: Path) -> None:
@@ -69,13 +71,13 @@ class StoreWriter:
         self,
         store: Store,
         staged: files.Transaction,
-        job: Job,
+        recipe: Recipe,
         n: int,
         force: bool,
     ):
         self._store = store
         self._staged = staged
-        self._job = job
+        self._recipe = recipe
         self._n = n
         self.lost_progress = False
         try:
@@ -95,7 +97,7 @@ class StoreWriter:
         self._is_recorded = store.done == self._length
         digests = store.manifest.get("digests")
         # Format 1 has no second record of the inputs, so only the rows can vouch.
-        self._compares_rows = job.inputs.given and not (digests or force)
+        self._compares_rows = recipe.inputs.given and not (digests or force)
         if not (digests and store.done < self._length and self._recover(digests)):
             self._input_digests = self._check_inputs()
 
@@ -134,11 +136,11 @@ class StoreWriter:
 
         # `function` changes with `force`, so progress is tied to the first one.
         store.manifest.setdefault("origin", store.manifest["function"])
-        store.manifest |= manifest.identify(self._job, store.manifest["keep"])
+        store.manifest |= manifest.identify(self._recipe, store.manifest["keep"])
         store.manifest["n"] = self._n
         if store.done < self._n or self._rows_changed:
             history = store.manifest["history"] if store.done else []
-            entry = manifest.history_entry(self._job, reproducible)
+            entry = manifest.history_entry(self._recipe, reproducible)
             if not history or history[-1] | entry != history[-1]:
                 history = [*history, {"from": store.done} | entry]
             store.manifest["history"] = history
@@ -217,7 +219,7 @@ class StoreWriter:
 
     def _check_inputs(self) -> InputDigests:
         store, digests = self._store, self._digest_inputs(self._store.done)
-        if self._job.inputs.leaves and store.done:
+        if self._recipe.inputs.leaves and store.done:
             differs = (digests.to_array() != store.input_digests).any(axis=1)
             if differs.any():
                 first = int(differs.argmax()) * store.block
@@ -226,7 +228,7 @@ class StoreWriter:
 
     def _digest_inputs(self, stop: int) -> InputDigests:
         digests = InputDigests(self._store.block)
-        for rows in self._job.inputs.scan(stop):
+        for rows in self._recipe.inputs.scan(stop):
             digests.add(rows)
         return digests
 

@@ -26,15 +26,14 @@ from .digest import Identity, identify
 from .inputs import Inputs, batches_itself
 from .key import RunKey, refuse_batch_dependent
 
-# `replay` may be called under other values of these, and compiles when it is.
+# `replay` compiles on its first call, which may be under other values of these.
 _SWITCHES = (jax.enable_x64, jax.threefry_partitionable)
-
 
 MemberFunction: TypeAlias = Callable[..., PyTree]
 Validity: TypeAlias = Callable[[PyTree], ArrayLike]
 
 
-class Job:
+class Recipe:
     """One member, from its index and its row of inputs to its outputs.
 
     `function(index, rows, shared)` returns the data of each output leaf, and whether
@@ -74,10 +73,7 @@ class Job:
         self.has_effects = bool(traced.effects or judge.effects)
         self.journal = Journal()
         self.shared = (key.data if key else None, traced.consts, judge.consts)
-        prepare = lambda eqn: self.journal.watch(
-            with_children(eqn, _with_own_constants)
-        )
-        runnable = (map_equations(f, prepare).jaxpr for f in (traced, judge))
+        runnable = (map_equations(f, self._prepared).jaxpr for f in (traced, judge))
         self.function = _assemble(key, inputs.leaves, *runnable)
         self._settings = [(switch, switch.value) for switch in _SWITCHES]
 
@@ -110,12 +106,15 @@ class Job:
         # Lineax's solve has an `error_if`, which shows only once it is lowered.
         return not self.is_proven or bool(self._find(CALLBACKS | {"linear_solve"}))
 
+    def _prepared(self, eqn: JaxprEqn) -> JaxprEqn:
+        return self.journal.watch(with_children(eqn, _with_own_constants))
+
     def _find(self, names: Set[str]) -> list[JaxprEqn]:
         return [eqn for f in self.traced.values() for eqn in find(f.jaxpr, names)]
 
     @contextlib.contextmanager
     def settings(self) -> Iterator[None]:
-        """Restore the settings of JAX under which the job was traced."""
+        """Restore the settings of JAX under which the recipe was traced."""
         with neutral_context(), contextlib.ExitStack() as stack:
             for switch, value in self._settings:
                 stack.enter_context(switch(value))
@@ -158,8 +157,8 @@ def _check_types(
     for name, x in zip(structure.labels("outputs", tree), outputs):
         if x.dtype == jax.dtypes.float0:
             raise TypeError(
-                f"`{name}` must hold numbers or keys, but "
-                "it is the gradient of an integer, which has no values. Leave it out."
+                f"`{name}` must hold numbers or keys, but it is the gradient of an "
+                "integer, which has no values. Leave it out."
             )
 
 
@@ -199,7 +198,7 @@ def _with_own_constants(closed: ClosedJaxpr) -> ClosedJaxpr:
     return ClosedJaxpr(closed.jaxpr, copies)
 
 
-# Compiled code outlives its job, so this is no method: it must not hold the inputs.
+# Compiled code outlives its recipe, so this is no method: it must not hold the inputs.
 def _assemble(
     key: RunKey | None, row_types: Sequence[LeafType], member: Jaxpr, judge: Jaxpr
 ) -> MemberFunction:
