@@ -93,3 +93,11 @@ def test_a_host_callback_that_raises_fails_only_its_member():
         result = sw.run(member, 40, inputs=values, on_error="record")
     assert result.failed.tolist() == [21]
     assert_allclose(np.delete(result.outputs * values, 21), 1, rtol=1e-6)
+
+
+def test_a_judge_counts_even_if_python_takes_it_for_false():
+    class AllOf(list):
+        def __call__(self, x):
+            return all(test(x) for test in self)
+
+    assert sw.run(jnp.sqrt, 2, inputs=np.array([-1.0, 1.0]), valid=AllOf()).count == 2

@@ -62,14 +62,14 @@ class Recipe:
                 "own rule for vmap: rows and statistics are kept array by array. "
                 "Return `x.todense()`, or `(x.data, x.indices)`."
             )
-        judge = _trace_valid(valid or _has_no_nan, outputs)
+        judge = _trace_valid(_has_no_nan if valid is None else valid, outputs)
 
         types, self.treedef = jax.tree.flatten(outputs)
         self.leaves = [LeafType.of(x) for x in types]
         self.structure = structure.describe(outputs)
         _check_types(self.structure, types, [*traced.consts, *judge.consts])
         # The default judge is ours, so it is not digested, and no store depends on it.
-        self.traced = {"member": traced} | ({"valid": judge} if valid else {})
+        self.traced = {"member": traced} | ({} if valid is None else {"valid": judge})
         self.has_effects = bool(traced.effects or judge.effects)
         self.journal = Journal()
         self.shared = (key.data if key else None, traced.consts, judge.consts)
