@@ -67,6 +67,20 @@ def test_looking_for_a_failed_member_repeats_no_effect(capsys, fail, on_error):
         assert all(calls[result.outputs[1][i]] == i for i in range(32) if i != 20)
 
 
+def test_a_callback_may_raise_in_a_chunk_that_does_not_divide_among_the_devices():
+    def member(i):
+        return FAILURES["pure_callback"](io_callback(note, i, i))
+
+    def note(i):
+        calls.append(int(i))
+        return i
+
+    calls, mesh = [], jax.sharding.Mesh(jax.devices()[:3], ("i",))
+    result = sw.run(member, 7, inputs=IDS[20:27], mesh=mesh, on_error="record")
+    assert sorted(calls) == IDS[20:27].tolist()
+    assert result.outputs.tolist() == [0, *IDS[21:27]]
+
+
 def test_an_error_is_told_by_its_type_and_not_by_its_text():
     def complain(i):
         raise LookupError("see: KeyboardInterrupt")

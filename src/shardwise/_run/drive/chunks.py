@@ -107,6 +107,8 @@ class Chunker:
 
     def _attempt(self, members: range, inputs: list[np.ndarray], size: int) -> Batch:
         engine = self._engine
+        if 0 < (rest := engine.left_over(len(members))) < len(members):
+            return self._in_parts(members, inputs, len(members) - rest)
         try:
             batch = engine.compute(members, inputs, size)
         except (MemberError, CallbackError):
@@ -131,6 +133,9 @@ class Chunker:
         step = 1
         while step * _RETRY_PARTS < len(members):
             step *= _RETRY_PARTS
+        return self._in_parts(members, inputs, step)
+
+    def _in_parts(self, members: range, inputs: list[np.ndarray], step: int) -> Batch:
         spans = [slice(at, at + step) for at in range(0, len(members), step)]
         parts = [
             self._attempt(members[span], [x[span] for x in inputs], self._padded(step))

@@ -73,6 +73,9 @@ class Engine:
         self._recipe = recipe
         self._shared = jax.tree.map(lambda x: _copy(x, self._sharding()), recipe.shared)
         self.code = self._find_code(member, backend)
+        self._on_one_device = functools.cache(
+            lambda: Engine(member, recipe, None, backend)
+        )
 
     @property
     def reproducible(self) -> bool:
@@ -82,13 +85,26 @@ class Engine:
         """The size to run some members at. Spare slots would repeat their effects."""
         return members if self._recipe.has_effects else size
 
+    def left_over(self, members: int) -> int:
+        """How many of so many members must run apart, on one device.
+
+        An uneven split ends in a gather. If a callback raises on one device, the others
+        wait for it there until XLA aborts the process. Members with no effects are
+        padded instead, and several processes would each repeat the effects.
+        """
+        is_apart = self._recipe.has_effects and self.team.alone
+        return members % self.devices if is_apart else 0
+
     def working_memory(self, size: int) -> int:
         """The bytes that a chunk of `size` members needs, beside its rows."""
-        analysis = self._executable(size).memory_analysis()
+        size -= self.left_over(size)
+        analysis = size and self._executable(size).memory_analysis()
         return analysis.temp_size_in_bytes if analysis else 0
 
     def compute(self, members: range, rows: Sequence[np.ndarray], size: int) -> Batch:
         """Run some members in a chunk of at most `size`."""
+        if self.left_over(len(members)):
+            return self._on_one_device().compute(members, rows, size)
         size = self.size_for(len(members), size)
         mapped = _indices(members), list(rows)
         if len(members) < size:
