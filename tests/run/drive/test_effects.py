@@ -81,6 +81,12 @@ def test_a_callback_may_raise_in_a_chunk_that_does_not_divide_among_the_devices(
     assert result.outputs.tolist() == [0, *IDS[21:27]]
 
 
+def test_a_recorded_error_is_not_raised_again_at_a_barrier():
+    result = sw.run(FAILURES["io_callback"], 2, inputs=IDS[19:21], on_error="record")
+    assert result.failed.tolist() == [1]
+    jax.effects_barrier()
+
+
 def test_an_error_is_told_by_its_type_and_not_by_its_text():
     def complain(i):
         raise LookupError("see: KeyboardInterrupt")

@@ -15,6 +15,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
 from shardwise import _compiler, _ensemble
+from shardwise._compat import forget_failed_effects
 from shardwise._jaxpr.types import PyTree
 from shardwise._regions import MemberError
 
@@ -149,6 +150,7 @@ class Engine:
             return jax.block_until_ready(execute(*arguments))
         # JAX reports a failed computation as a ValueError once its call is cached.
         except (JaxRuntimeError, ValueError) as error:
+            forget_failed_effects()
             cause = journal.error or error
             # Ctrl-C can land in a host callback, and is not the fault of that member.
             if not isinstance(cause, Exception):
