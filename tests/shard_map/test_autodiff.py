@@ -130,6 +130,20 @@ def test_backward_rule_that_jax_accepts_means_the_same(name):
     assert_close(gradient(), gradient(using=jax.shard_map))
 
 
+@pytest.mark.parametrize("beside", [lambda: 0, lambda: jax.new_ref(jnp.zeros(()))[...]])
+def test_cast_before_a_nonlinear_rule_is_not_ignored_where_jax_refuses(beside):
+    def gradient(prepare):
+        body = lambda w, x: running_total(clip_gradient(prepare(w)) * x[:, None])
+        fn = mapped(lambda w, x: body(w, x) + beside(), SHARED_AND_SPLIT)
+        return jax.jit(jax.grad(lambda w: fn(w, ramp(4)).sum()))(ramp(1))
+
+    with pytest.raises(ValueError, match="rule that is not linear"):
+        gradient(lambda w: lax.pcast(w, "i", to="varying"))
+    assert_close(gradient(lambda w: w), np.float32([1.5]))
+    each_clipped = np.minimum(ramp(4), 1.5).sum(keepdims=True)
+    assert_close(gradient(lambda w: w + 0 * lax.axis_index("i")), each_clipped)
+
+
 def test_backward_rule_for_one_device_needs_no_sum():
     both = with_rule(
         lambda w, x: (2 * w, w * x),

@@ -4,6 +4,7 @@ References run on one device: a loop over the shards, or `vmap` with the axis's 
 """
 
 import random
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -122,10 +123,30 @@ def test_gradient_that_jax_would_sum_may_not_stay_on_its_shard(way):
         on_shards(WAYS[way])
 
 
-def test_gradient_of_a_closure_that_jax_would_sum_may_not_stay_on_its_shard():
-    closure = jnp.asarray(W)
+@pytest.mark.parametrize("kind", [jnp.asarray, np.asarray])
+def test_gradient_of_a_closure_that_jax_would_sum_may_not_stay_on_its_shard(kind):
+    closure = kind(W)
     with pytest.raises(ValueError, match=BOTH_REMEDIES):
         on_shards(lambda w, x: jax.grad(loss)(closure, x))
+
+
+def test_gradients_from_one_line_are_judged_apart():
+    with pytest.raises(ValueError, match=BOTH_REMEDIES):
+        on_shards(lambda w, x: sum(jax.grad(loss)(p, x) for p in (w, jnp.ones(3))))
+
+
+def test_sum_on_the_same_line_as_a_product_does_not_excuse_it():
+    def in_turn(layers, value):
+        for layer in layers:
+            value = layer(value)
+        return value
+
+    def body(w, x):
+        own = [partial(jnp.multiply, x), jnp.sum]
+        shared = [*own, partial(lax.psum, axis_name="i")]
+        return sum(jax.grad(partial(in_turn, f))(jnp.ones(3)) for f in (own, shared))
+
+    assert_close(on_shards(body), X.reshape(4, 2, 3).sum(1) + X.sum(0))
 
 
 @pytest.mark.parametrize("start", [lambda: 0.5, lambda: jnp.array([0.5, 1.0, 2.0])])
@@ -198,6 +219,12 @@ THROUGH_COLLECTIVES = {
         lambda w, x: mode(mean_loss)(w, x) + mode(loss)(jnp.ones(3), x)
     ),
     "of_an_own_one": after_an_own_step,
+    "own_loss_as_aux": lambda mode: (
+        lambda w, x: sum(mode(lambda w: (mean_loss(w, x), loss(w, x)), has_aux=True)(w))
+    ),
+    "of_a_sum_of_copies": lambda mode: (
+        lambda w, x: lax.pmean(mode(lambda w: loss(lax.psum(w / 4, "i"), x))(w), "i")
+    ),
     "varying_loss": lambda mode: lambda w, x: lax.pmean(mode(centred_loss)(w, x), "i"),
 }
 
@@ -239,11 +266,28 @@ def shifted_loss(w, x):
     return jnp.sum(lax.ppermute(x @ w, "i", ring) * x[:, 0])
 
 
+def halves(w, x):
+    head, tail = jnp.split(w, [1])
+    total = lax.psum(loss(head, x[:, :1]), "i") + loss(tail, x[:, 1:])
+    return total, total[None]
+
+
 BEYOND_ONE_PASS = {
     "centred": jax.grad(centred_loss),
     "shifted": jax.grad(shifted_loss),
     "clipped": lambda w, x: lax.pmean(jnp.clip(jax.grad(centred_loss)(w, x), 0), "i"),
     "own_and_shared": jax.grad(lambda w, x: mean_loss(w, x) + loss(w, x)),
+    "summed_in_groups": lambda w, x: lax.psum(
+        jax.grad(centred_loss)(w, x), "i", axis_index_groups=[[0, 1], [2, 3]]
+    ),
+    "summed_on_some_shards": lambda w, x: lax.psum(
+        lax.cond(x[0, 0] > 1, lambda g: g, lambda _: w, jax.grad(centred_loss)(w, x)),
+        "i",
+    ),
+    "two_cotangents": lambda w, x: jax.vjp(
+        lambda w: (lambda own: (lax.psum(own, "i"), own))(loss(w, x)), w
+    )[1]((1.0, 1.0))[0],
+    "own_and_shared_parts": lambda w, x: jax.grad(halves, has_aux=True)(w, x)[0],
     "two_outputs": lambda w, x: sum(
         jax.jacrev(lambda w: (lambda y: (lax.psum(y, "i"), y))(x @ w))(w)
     ),
@@ -255,6 +299,39 @@ BEYOND_ONE_PASS = {
 def test_own_gradient_that_one_backward_pass_cannot_give_is_refused(name, beside):
     with pytest.raises(ValueError, match="pcast"):
         on_shards(BEYOND_ONE_PASS[name], beside)
+
+
+@jax.custom_vjp
+def clip_gradient(x):
+    return x
+
+
+clip_gradient.defvjp(lambda x: (x, None), lambda _, ct: (jnp.clip(ct, -0.1, 0.1),))
+
+
+def plus_a_varying_constant(w, x):
+    def with_aux(row):
+        total = lax.pmean(row @ row, "i") + x[0, 0]
+        return total, total[None]
+
+    return jax.grad(with_aux, has_aux=True)(x[0])[0]
+
+
+ONLY_TYPES_CAN_TELL = {
+    "cast_input": lambda w, x: jax.grad(lambda w: lax.pmean(loss(w, x), "i"))(
+        lax.pcast(w, "i", to="varying")
+    ),
+    "nonlinear_rule": jax.grad(lambda w, x: mean_loss(clip_gradient(w), x)),
+    "varying_term": plus_a_varying_constant,
+}
+
+
+@pytest.mark.parametrize("name", ONLY_TYPES_CAN_TELL)
+def test_gradient_that_only_types_can_tell_is_that_of_jax_or_refused(name):
+    body = ONLY_TYPES_CAN_TELL[name]
+    assert_close(on_shards(body), on_shards(body, using=jax.shard_map))
+    with pytest.raises(ValueError, match="passes through the collective"):
+        on_shards(body, "refused")
 
 
 def test_input_that_could_be_either_of_two_is_refused_where_jax_cannot_tell():
@@ -297,6 +374,24 @@ def test_gradient_that_jax_would_sum_is_refused_beside_an_unreduced_output():
     fn = mapped(body, out_specs=P(unreduced={"i"}), mesh=mesh)
     with jax.set_mesh(mesh), pytest.raises(ValueError, match=BOTH_REMEDIES):
         fn(place(X, mesh, "i"))
+
+
+def test_python_branch_does_not_hide_a_sum_beside_an_unreduced_output():
+    def call(mode):
+        def body(x):
+            scale = 2 if lax.pmax(x.max(), "i") > 1 else 3
+            own = mode(loss)(jnp.ones(3), x)
+            return lax.pcast(scale * own * x[0], "i", to="unreduced")
+
+        fn = mapped(body, out_specs=P(unreduced={"i"}), mesh=mesh)
+        return jax.sharding.reshard(fn(place(X / 2, mesh, "i")), P())
+
+    mesh = explicit_mesh()
+    with jax.set_mesh(mesh), pytest.raises(ValueError, match=BOTH_REMEDIES):
+        call(jax.grad)
+    expected = in_a_loop(lambda w, x: 3 * jnp.sin(x[0] / 2) * x[0] / 2).sum(0)
+    with jax.set_mesh(mesh):
+        assert_close(call(lambda _: lambda w, x: jnp.sin(x[0])), expected)
 
 
 def test_libraries_differentiate_each_shards_own_problem():

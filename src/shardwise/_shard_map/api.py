@@ -64,14 +64,21 @@ def shard_map(
     @functools.wraps(f, updated=())
     def mapped(*args, **kwargs):
         layout = _layout(mesh, axis_names, in_specs is _compat.Infer)
+
+        def describe() -> Call:
+            inputs = split_arguments(args, kwargs, in_specs, layout)
+            origin = debug_info("shard_map", f, args, kwargs)
+            return Call(f, inputs, out_specs, layout, check, origin)
+
         if _is_for_jax_alone((in_specs, out_specs), args):
             bound = functools.partial(f, **kwargs) if kwargs else f
             by_jax = jax.shard_map(bound, mesh=mesh, check_vma=check, **options)
-            return routes.run_as_jax_does(functools.partial(by_jax, *args), layout)
-        inputs = split_arguments(args, kwargs, in_specs, layout)
-        origin = debug_info("shard_map", f, args, kwargs)
-        call = Call(f, inputs, out_specs, layout, check, origin)
-        call.check_ports(inputs)
+            may_sum = check and _compat.casts_are_automatic()
+            return routes.run_as_jax_does(
+                functools.partial(by_jax, *args), layout, describe if may_sum else None
+            )
+        call = describe()
+        call.check_ports(call.inputs)
         return routes.run(call)
 
     return mapped

@@ -32,17 +32,17 @@ from shardwise._jaxpr.nesting import find, like, map_children, opened, primitive
 from .flow import NONE, Tags, join
 from .gradients import cast_axis, is_float, transposes_across_shards
 from .specs import Layout, spec_axes
-from .transpose import UNCLEAR_RULE
+from .transpose import UNCLEAR_RULE, check_cast_is_harmless
 from .variance import Typing
 
 
 def adapt_rules(
-    jaxpr: Jaxpr, in_specs: Sequence, layout: Layout, had_types: bool
+    jaxpr: Jaxpr, in_specs: Sequence, layout: Layout, had_types: bool, casts: Tags
 ) -> Jaxpr:
     """An untyped body with its rules adapted. If it `had_types`, its casts show."""
     if not _has_rules(jaxpr):
         return jaxpr
-    adapter = _Adapter(layout, had_types)
+    adapter = _Adapter(layout, had_types, casts)
     ins = [spec_axes(spec) & adapter.axes for spec in in_specs]
     adapter.run(jaxpr, ins)  # Finds what references hold.
     return adapter.adapted(jaxpr, ins, NONE)
@@ -100,9 +100,10 @@ class StagedRule:
 class _Adapter(Typing):
     """Finds the types that JAX would have given, and wraps each rule by them."""
 
-    def __init__(self, layout: Layout, had_types: bool):
+    def __init__(self, layout: Layout, had_types: bool, casts: Tags):
         super().__init__(layout.split_axes)
         self.sizes, self.had_types = layout.mesh.shape, had_types
+        self.casts = casts
         # How each jaxpr was last analysed, which is at its fixed point.
         self._latest: dict[int, tuple] = {}
 
@@ -203,6 +204,9 @@ class _Call:
         given = _beside_present([tags | control for tags in saved] + self.outs, values)
         whole = self._whole_axes(staged, values[len(saved) :], given)
 
+        seeded = _beside_present(self.outs, values[len(saved) :])
+        if any(adapter.casts - tags for tags in seeded):
+            check_cast_is_harmless(staged.jaxpr.jaxpr, len(seeded))
         values = list(values)
         for index, tags in enumerate(self.outs, len(saved)):
             axes = tuple(axis for axis in adapter.sizes if axis in whole - tags)

@@ -2,12 +2,11 @@
 
 from collections.abc import Sequence
 
-from jax.extend.core import Jaxpr, JaxprEqn, Var
+from jax.extend.core import Jaxpr, JaxprEqn
 from jax.ref import AbstractRef
 
 from shardwise._jaxpr import dataflow
 from shardwise._jaxpr.collectives import bound_axes
-from shardwise._jaxpr.interpreter import interpret
 from shardwise._jaxpr.nesting import children, opened
 from shardwise._jaxpr.types import AnyJaxpr
 
@@ -44,22 +43,12 @@ class Flow(dataflow.Flow[Tags]):
         """The tags of every result of an equation, before looking inside it."""
         return join(ins)
 
-    def visit(self, eqn: JaxprEqn, tags: dict[Var, Tags]) -> None:
-        """Called before each equation with the tags of all variables so far."""
-
     def jaxpr(self, jaxpr: AnyJaxpr, ins: Sequence[Tags], control: Tags) -> list[Tags]:
         body = opened(jaxpr)
         key = id(body), tuple(ins), control, self.axes
         if key not in self._results:
-            tags: dict[Var, Tags] = {}
-
-            def rule(eqn: JaxprEqn, _: list[Tags]) -> list[Tags]:
-                self.visit(eqn, tags)
-                ins = [tags[a] if isinstance(a, Var) else NONE for a in eqn.invars]
-                return self.equation(eqn, ins, control)
-
             # Holding the body keeps its id taken.
-            self._results[key] = body, interpret(body, ins, rule, lambda *_: NONE, tags)
+            self._results[key] = body, self.solve(body, ins, control)
         return self._results[key][1]
 
     def other(self, eqn: JaxprEqn, ins: list[Tags], control: Tags) -> list[Tags]:

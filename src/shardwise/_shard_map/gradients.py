@@ -1,6 +1,6 @@
 """Recognise, in a trace, what autodiff and `lax.pcast` left there."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
 
 import jax.numpy as jnp
@@ -8,7 +8,13 @@ from jax.extend.core import Jaxpr, JaxprEqn
 
 from shardwise import _compat
 from shardwise._jaxpr.collectives import is_collective
-from shardwise._jaxpr.nesting import cached_per_jaxpr, children, find, opened
+from shardwise._jaxpr.nesting import (
+    cached_per_jaxpr,
+    children,
+    find,
+    opened,
+    primitives,
+)
 
 
 def cast_axis(eqn: JaxprEqn) -> str | None:
@@ -22,6 +28,25 @@ def cast_axis(eqn: JaxprEqn) -> str | None:
 def has_casts(jaxpr: Jaxpr) -> bool:
     """Whether `lax.pcast` was called while a jaxpr was traced without a mesh."""
     return any(cast_axis(eqn) is not None for eqn in find(jaxpr, {"name"}))
+
+
+def cast_axes(
+    jaxpr: Jaxpr, axes: Iterable[Hashable], under_jvp: bool = True
+) -> frozenset:
+    """Those of `axes` along which a mesh-free trace has a `lax.pcast`.
+
+    Without `under_jvp`, the casts within a differentiated function are left out.
+    """
+    names = set(_cast_names(jaxpr, under_jvp))
+    return frozenset(axis for axis in axes if str(axis) in names)
+
+
+def _cast_names(jaxpr: Jaxpr, under_jvp: bool) -> Iterator[str | None]:
+    for eqn in jaxpr.eqns if "name" in primitives(jaxpr) else ():
+        if under_jvp or all(name != "jvp" for name, _ in _compat.transforms_of(eqn)):
+            yield cast_axis(eqn)
+            for child in children(eqn):
+                yield from _cast_names(child, under_jvp)
 
 
 def is_float(aval: Any) -> bool:

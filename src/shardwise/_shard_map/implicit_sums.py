@@ -18,7 +18,8 @@ from shardwise._jaxpr.collectives import (
     is_collective,
     named_axes,
 )
-from shardwise._jaxpr.nesting import children, find
+from shardwise._jaxpr.masks import mask_of
+from shardwise._jaxpr.nesting import children, find, variables
 from shardwise._jaxpr.sources import user_line
 from shardwise._jaxpr.types import varying_axes
 
@@ -64,17 +65,20 @@ class _Sums(Flow):
         # For each site, whether each cast there is of a replicated input alone.
         self.casts: dict[Hashable, dict[tuple, bool]] = {}
         self.is_used = False
+        # The operands of each forward pass.
+        self._touched: dict[int, set[Var]] = {}
         # The sites of sums that a gradient of the gradient transposes in its turn.
         self._differentiated: set[Hashable] = set()
-
-    def visit(self, eqn: JaxprEqn, tags: dict) -> None:
-        if _is_under_jvp(eqn) and backward_pass_of(eqn) is None:
-            tags |= {a: tags[a] - {_SEED} for a in eqn.invars if isinstance(a, Var)}
 
     def equation(self, eqn: JaxprEqn, ins: list[Tags], control: Tags) -> list[Tags]:
         for name, number in _compat.transforms_of(eqn):
             if name == "jvp":
-                control |= {_FORWARD}
+                control |= {_FORWARD, _Tag("jvp", number)}
+                touched = self._touched.setdefault(number, set())
+                if backward_pass_of(eqn) is None:
+                    touched.update(variables(eqn.invars))
+                is_residual = mask_of(eqn.invars, touched)
+                ins = [t - {_SEED} if flag else t for t, flag in zip(ins, is_residual)]
             elif name == "transpose" and _pass(control) is None:
                 control |= {_Tag("backward", number)}
                 control |= {_DIFFERENTIATED} if _FORWARD in control else set()
@@ -105,7 +109,8 @@ class _Sums(Flow):
                 tags |= {_OTHER}
             if name == "pvary" and names_axis and is_float(eqn.invars[0].aval):
                 casts = self.casts.setdefault(site_of(eqn), {})
-                casts[key] = casts.get(key) or _OTHER not in tags
+                cast = key, _of_kind(control, "jvp")
+                casts[cast] = casts.get(cast) or _OTHER not in tags
         elif name not in _VIEWS:
             return tags - {_INPUT, _OTHER}
         return tags
@@ -134,16 +139,16 @@ class _Sums(Flow):
         is_own = key not in self.first.of_parts
         if name in EXCHANGES | BROADCASTS or (name == "add_any" and part in tags):
             return tags | {crossed} if is_own else tags
-        if name not in SUMS or is_written or not (is_own or crossed in tags):
-            return tags
+        # One expression may hold both a cast and a sum, as `psum` of a shared value or
+        # a loop over layers does. It may serve several gradients, too.
         casts = self.first.casts.get(site_of(eqn), {})
-        if crossed in tags or (casts and all(casts.values())):
+        is_asked_for = is_written and not casts
+        if name not in SUMS or is_asked_for or not (is_own or crossed in tags):
+            return tags
+        of_input = [flag for (_, jvps), flag in casts.items() if jvps & control]
+        if crossed in tags or (of_input and all(of_input)):
             tags |= {_Tag("stray", number, user_line(eqn))}
         return tags | {_Tag("summed", number)}
-
-
-def _is_under_jvp(eqn: JaxprEqn) -> bool:
-    return any(name == "jvp" for name, _ in _compat.transforms_of(eqn))
 
 
 def _of_kind(tags: Tags, *kinds: str) -> frozenset[_Tag]:

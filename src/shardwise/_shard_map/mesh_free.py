@@ -16,6 +16,7 @@ from shardwise._jaxpr.tracing import trace
 from shardwise._jaxpr.types import plain_type, varying_axes
 
 from .call import Call, Leaves
+from .gradients import cast_axes
 from .per_shard import Site
 from .placement import conform
 from .program import Program
@@ -100,6 +101,7 @@ def _mapped(program: Program, args: Sequence) -> list:
 
 def _body(program: Program, blocks: Sequence, tracked: frozenset) -> list:
     site = Site.on(jax.sharding.get_abstract_mesh(), tracked)
+    site = site._replace(casts=cast_axes(program.jaxpr, site.axes))
     ins = tuple(varying_axes(jax.typeof(block)) for block in blocks)
     outs = tuple(spec_axes(spec) & site.axes for spec in program.out_specs)
     if outer := site.axes - program.layout.axes:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 from jax.sharding import PartitionSpec
 
@@ -91,13 +92,23 @@ class Native:
     def in_specs(self) -> tuple[PartitionSpec, ...]:
         return self.equation.params["in_specs"]
 
-    @property
-    def is_input(self) -> list[bool]:
-        """Which operands are arguments or closures, not constants made inside."""
+    def is_input(self, earlier: Sequence) -> list[bool]:
+        """Which operands are arguments or closures, not constants made inside.
+
+        `earlier` are the operands of another trace of the function.
+        """
         count = len(self.args) - len(self.call.arrays)
-        # `jnp.array([...])` leaves a NumPy constant, where a closure leaves an array.
-        consts = zip(self.outer.invars[:count], self.args)
-        made = {var for var, value in consts if not isinstance(value, jax.Array)}
+        # `jnp.array([...])` leaves a NumPy constant too, but a new one in each trace.
+        old = [x for x in earlier if isinstance(x, np.ndarray)]
+        made = {
+            var
+            for var, value in zip(self.outer.invars[:count], self.args)
+            if not isinstance(value, jax.Array)
+            and not (
+                isinstance(value, np.ndarray)
+                and any(np.may_share_memory(value, x) for x in old)
+            )
+        }
         return [isinstance(a, Var) and a not in made for a in self.equation.invars]
 
     @property
@@ -148,10 +159,14 @@ class Native:
         untyped = dataclasses.replace(self, outer=outer, args=consts + self.args)
         return untyped.with_adapted_rules(had_types=True)
 
-    def with_adapted_rules(self, had_types: bool) -> "Native":
+    def with_adapted_rules(
+        self, had_types: bool, casts: frozenset = frozenset()
+    ) -> "Native":
         """This untyped trace, giving each `custom_vjp` the cotangents it expects."""
         layout = self.call.layout
-        return self.with_body(adapt_rules(self.jaxpr, self.in_specs, layout, had_types))
+        return self.with_body(
+            adapt_rules(self.jaxpr, self.in_specs, layout, had_types, casts)
+        )
 
     def run(self) -> Any:
         call = self.call

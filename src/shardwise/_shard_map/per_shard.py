@@ -48,6 +48,8 @@ class Site(NamedTuple):
     is_custom_vjp: bool = False
     # Whether the jaxpr held a collective or a cast before it was differentiated.
     spans_shards: bool = False
+    # The axes of each `lax.pcast` in the function. The trace does not show of what.
+    casts: frozenset = frozenset()
 
     @classmethod
     def on(cls, mesh: AbstractMesh, axes: frozenset) -> "Site":

@@ -6,7 +6,6 @@ communicates, provided that the types accept the function and sum nothing that t
 should not. Failing that, a function that needs the mesh is traced without types.
 """
 
-import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable
@@ -16,11 +15,18 @@ import jax
 from jax.errors import ConcretizationTypeError, TracerIntegerConversionError
 
 from shardwise import _compat
+from shardwise._jaxpr.collectives import communicates
 from shardwise._jaxpr.nesting import primitives
 from shardwise._jaxpr.types import varying_axes
 
 from .call import Call
-from .gradients import has_casts, has_gradient, transposes_across_shards
+from .gradients import (
+    cast_axes,
+    has_casts,
+    has_gradient,
+    transposed,
+    transposes_across_shards,
+)
 from .implicit_sums import has_implicit_sums
 from .mesh_free import MeshFree
 from .mistyping import (
@@ -61,19 +67,22 @@ def run(call: Call) -> Any:
     return _without_mesh(free).run()
 
 
-def run_as_jax_does(mapped: Callable[[], Any], layout: Layout) -> Any:
+def run_as_jax_does(
+    mapped: Callable[[], Any], layout: Layout, describe: Callable[[], Call] | None
+) -> Any:
     """Run a `jax.shard_map` whose types must stay, unless they sum a gradient."""
-    # Outside `jit`, JAX lets the function read values, and then there is no trace.
-    with contextlib.suppress(*_NEEDS_VALUES):
-        eqns = jax.make_jaxpr(mapped)().eqns
-        last = [eqn for eqn in eqns if eqn.primitive.name == "shard_map"][-1]
-        body = last.params["jaxpr"]
-        is_input = [False] * len(body.invars)
-        if (
-            last.params["check_vma"]
-            and _compat.casts_are_automatic()
-            and transposes_across_shards(body, layout.split_axes)
-            and has_implicit_sums(body, None, is_input, layout.split_axes)
+    if describe is not None:
+        try:
+            eqns = jax.make_jaxpr(mapped)().eqns
+            last = [eqn for eqn in eqns if eqn.primitive.name == "shard_map"][-1]
+            body = last.params["jaxpr"]
+        except _NEEDS_VALUES:
+            if not _compat.is_eager():
+                raise
+            body = Native.trace(ReadingCall(**vars(describe())), typed=True).jaxpr
+        axes, is_input = layout.split_axes, [False] * len(body.invars)
+        if transposes_across_shards(body, axes) and has_implicit_sums(
+            body, None, is_input, axes
         ):
             raise ValueError(
                 "This shard_map's specs or arguments need JAX's types, which sum a "
@@ -98,12 +107,12 @@ def _without_mesh(free: MeshFree) -> MeshFree | Native:
     )
     if is_differentiated or wants_types:
         typed = _if_right(_jax_trace(call), free)
-        if typed is not None and _communicates_backwards(typed):
+        if typed is not None and _differentiates_a_collective(typed):
             return _repaired(typed)
         if typed is not None and wants_types and not typed.refuses_a_backward_rule:
             return _typed_or_untyped(call, typed, free)
     try:
-        return _checked(free)
+        return _checked(free, free)
     except ReplicationError:
         # The function may choose its collectives by looking at the mesh.
         if typed := _if_right(_jax_trace(call), free):
@@ -141,8 +150,9 @@ def _if_right(
     if spoils_inner_gradient(typed.jaxpr, typed.in_specs, layout.split_axes):
         return None
     untyped = free.jaxpr if isinstance(free, MeshFree) else None
+    is_input = typed.is_input(free.args if isinstance(free, MeshFree) else ())
     is_summed = _communicates_backwards(typed) and has_implicit_sums(
-        typed.jaxpr, untyped, typed.is_input, frozenset(layout.gradient_axes)
+        typed.jaxpr, untyped, is_input, frozenset(layout.gradient_axes)
     )
     return None if is_summed else typed
 
@@ -150,6 +160,15 @@ def _if_right(
 def _communicates_backwards(typed: Native) -> bool:
     axes = frozenset(typed.call.layout.gradient_axes)
     return typed.call.check and transposes_across_shards(typed.jaxpr, axes)
+
+
+def _differentiates_a_collective(typed: Native) -> bool:
+    # With types, a `psum` transposes to a cast.
+    axes = frozenset(typed.call.layout.gradient_axes)
+    return _communicates_backwards(typed) or (
+        communicates(typed.jaxpr, axes)
+        and any(eqn.primitive.name == "pvary" for eqn in transposed(typed.jaxpr))
+    )
 
 
 def _typed_or_untyped(
@@ -173,12 +192,16 @@ def _typed_or_untyped(
         if type(untyped) is not type(free):
             free.add_note(f"With the mesh in view, the function raises {untyped!r}")
         raise free
-    return _checked(untyped).with_adapted_rules(False) if call.check else untyped
+    if not call.check:
+        return untyped
+    axes = call.layout.split_axes
+    casts = cast_axes(free.jaxpr, axes) if isinstance(free, MeshFree) else frozenset()
+    return _checked(untyped, free).with_adapted_rules(False, casts)
 
 
 def _should_keep(typed: Native, free: MeshFree | Exception) -> bool:
     """Whether a trace with types is to be used, rather than another made without."""
-    if _communicates_backwards(typed):
+    if _differentiates_a_collective(typed):
         return True
     has_rules = "custom_vjp_call" in primitives(typed.jaxpr)
     if isinstance(free, NestedCall) and not (has_rules or has_gradient(typed.jaxpr)):
@@ -189,7 +212,7 @@ def _should_keep(typed: Native, free: MeshFree | Exception) -> bool:
     return has_rules and not typed.refuses_a_backward_rule and can_untype(typed.jaxpr)
 
 
-def _checked(traced: _Untyped) -> _Untyped:
+def _checked(traced: _Untyped, free: MeshFree | Exception) -> _Untyped:
     """A trace without types, with its gradients finished and its outputs checked."""
     if not traced.call.check:
         return traced
@@ -198,7 +221,10 @@ def _checked(traced: _Untyped) -> _Untyped:
         for spec, aval in zip(traced.in_specs, traced.operand_types)
     ]
     sizes = traced.call.layout.gradient_axes
-    traced = traced.with_body(finish_gradients(traced.jaxpr, ins, sizes))
+    casts = frozenset(sizes)  # Only a mesh-free trace shows that there are none.
+    if isinstance(free, MeshFree):
+        casts = cast_axes(free.jaxpr, sizes, under_jvp=False)
+    traced = traced.with_body(finish_gradients(traced.jaxpr, ins, sizes, casts))
     try:
         _check_replication(traced)
     except ReplicationError as error:

@@ -21,6 +21,7 @@ from shardwise._jaxpr.types import plain_type, varying_axes
 
 from .flow import Tags, join
 from .gradients import transposes_across_shards
+from .linearity import is_linear
 from .per_shard import Site, per_shard, per_shard_p
 from .variance import Typing
 
@@ -31,6 +32,18 @@ UNCLEAR_RULE = (
     "the shared values with lax.pcast(x, axis, to='varying') so that jax.shard_map "
     "accepts the function, or pass check_vma=False."
 )
+
+
+def check_cast_is_harmless(rule: Jaxpr, count: int) -> None:
+    """Raise if it matters whether a rule's last `count` inputs are summed before it."""
+    if not is_linear(rule, count):
+        raise ValueError(
+            "Cannot differentiate this shard_map: a custom_vjp rule that is not linear "
+            "is applied to a replicated value, which a lax.pcast may have made each "
+            "shard's own. Only JAX's types could tell, and they refuse the function.\n"
+            "Remove every pcast to apply the rule to the sum over shards. To apply it "
+            "on each shard, add `0 * lax.axis_index(axis)` to its operand."
+        )
 
 
 class _WholeCotangents(Typing):
@@ -108,6 +121,10 @@ def _transpose(cotangents, *args, jaxpr, types, site):
 
     varying = [reach] * len(targets)
     live = [t for t, ct in zip(types, cotangents) if type(ct) is not Zero]
+    if "custom_lin" in primitives(jaxpr.jaxpr) and any(
+        site.casts - varying_axes(aval) for aval in live
+    ):
+        check_cast_is_harmless(backward.jaxpr, len(live))
     is_mixed = any(varying_axes(aval) != reach for aval in targets + live)
     if is_mixed and _rule_sums_for_itself(jaxpr.jaxpr, backward.jaxpr, site):
         backward, _ = _backward(jaxpr, args, cotangents, [1] * len(types), site)
