@@ -2,32 +2,32 @@
 
 import functools
 from collections.abc import Callable, Hashable, Set
-from typing import Any
 
 import jax
 from jax.api_util import debug_info
-from jax.core import ShapedArray
-from jax.ref import AbstractRef
-from jax.sharding import AbstractMesh, Mesh, PartitionSpec
+from jax.sharding import AbstractMesh, Mesh
 
 from shardwise import _compat
+from shardwise._jaxpr.types import PyTree
 
 from . import routes
-from .call import Call, split_arguments
-from .specs import Layout
+from .call.arguments import split_arguments
+from .call.mapped_call import MappedCall
+from .call.specs import ManualMesh, NestedCall
+from .traces.jax_alone import is_for_jax_alone, refuse_implicit_sums
 
 
 def shard_map(
-    f: Callable | None = None,
+    f: Callable[..., PyTree] | None = None,
     /,
     *,
-    out_specs: Any,
-    in_specs: Any = _compat.Infer,
+    out_specs: PyTree,
+    in_specs: PyTree = _compat.Infer,
     mesh: Mesh | AbstractMesh | None = None,
     axis_names: Set[Hashable] = frozenset(),
     check_vma: bool = True,
     check_rep: bool | None = None,
-) -> Callable:
+) -> Callable[..., PyTree]:
     """Map `f` over the shards of its arguments, as `jax.shard_map` does.
 
     `f` may be any JAX code that works on one device: it needs no `lax.pcast`, and
@@ -62,21 +62,20 @@ def shard_map(
         )
 
     @functools.wraps(f, updated=())
-    def mapped(*args, **kwargs):
-        layout = _layout(mesh, axis_names, in_specs is _compat.Infer)
+    def mapped(*args: PyTree, **kwargs: PyTree) -> PyTree:
+        manual = _manual_mesh(mesh, axis_names, in_specs is _compat.Infer)
 
-        def describe() -> Call:
-            inputs = split_arguments(args, kwargs, in_specs, layout)
+        def describe() -> MappedCall:
+            inputs = split_arguments(args, kwargs, in_specs, manual)
             origin = debug_info("shard_map", f, args, kwargs)
-            return Call(f, inputs, out_specs, layout, check, origin)
+            return MappedCall(f, inputs, out_specs, manual, check, origin)
 
-        if _is_for_jax_alone((in_specs, out_specs), args):
+        if is_for_jax_alone((in_specs, out_specs), args):
             bound = functools.partial(f, **kwargs) if kwargs else f
             by_jax = jax.shard_map(bound, mesh=mesh, check_vma=check, **options)
-            may_sum = check and _compat.casts_are_automatic()
-            return routes.run_as_jax_does(
-                functools.partial(by_jax, *args), layout, describe if may_sum else None
-            )
+            if check and _compat.casts_are_automatic():
+                refuse_implicit_sums(lambda: by_jax(*args), describe, manual.split_axes)
+            return by_jax(*args)
         call = describe()
         call.check_ports(call.inputs)
         return routes.run(call)
@@ -84,25 +83,12 @@ def shard_map(
     return mapped
 
 
-def _layout(mesh: Any, axis_names: Set, infer: bool) -> Layout:
+def _manual_mesh(
+    mesh: Mesh | AbstractMesh | None, axis_names: Set[Hashable], infer: bool
+) -> ManualMesh:
     if _compat.mesh_is_hidden():
-        raise routes.NestedCall
+        raise NestedCall
     ambient = jax.sharding.get_abstract_mesh()
     if ambient.manual_axes and getattr(mesh, "shape", None) == ambient.shape:
         mesh = ambient  # A nested call may name the outer call's mesh again.
-    return Layout(*_compat.resolve_mesh(mesh, axis_names, infer))
-
-
-def _is_for_jax_alone(specs: Any, args: tuple) -> bool:
-    """Whether a call depends on pending reductions, custom types or manual casts."""
-    if not _compat.casts_are_automatic():
-        return True
-    avals = [x.aval for x in jax.tree.leaves(args) if hasattr(x, "aval")]
-    if not all(isinstance(aval, ShapedArray | AbstractRef) for aval in avals):
-        return True
-    return any(
-        spec.unreduced or spec.reduced
-        if isinstance(spec, PartitionSpec)
-        else hasattr(spec, "to_lo")
-        for spec in [*jax.tree.leaves(specs), *(aval.sharding.spec for aval in avals)]
-    )
+    return ManualMesh(*_compat.resolve_mesh(mesh, axis_names, infer))

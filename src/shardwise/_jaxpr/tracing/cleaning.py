@@ -4,11 +4,11 @@ A pmap and a sharded closure each bring a mesh into the trace, and JAX cannot lo
 a collective on typed keys.
 """
 
-from collections.abc import Sequence
-from typing import Any
+from typing import cast
 
 import jax
 import numpy as np
+from jax import Array
 from jax.core import Tracer
 from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
@@ -17,7 +17,7 @@ from shardwise._compat import ClosedJaxpr
 
 from ..interpreter import evaluate, rebind
 from ..nesting import cached_per_jaxpr, children, equations, map_children, opened
-from ..types import constrains_layout, has_mesh, is_key, plain_type
+from ..types import AnyJaxpr, constrains_layout, has_mesh, is_key, plain_type
 from .pmaps import as_vmap, is_pmap
 
 _MOVES = frozenset({"all_gather", "all_to_all", "pbroadcast", "ppermute"})
@@ -58,30 +58,31 @@ def cleaned(jaxpr: ClosedJaxpr) -> ClosedJaxpr:
     return clean(jaxpr) if needs_cleaning(jaxpr.jaxpr) else jaxpr
 
 
-def clean(jaxpr: Jaxpr | ClosedJaxpr) -> ClosedJaxpr:
+def clean(jaxpr: AnyJaxpr) -> ClosedJaxpr:
     """Trace a jaxpr again with plain types, pmaps as vmaps, and keys moved as words."""
     body = opened(jaxpr)
-    avals = [plain_type(var.aval) for var in body.invars]
-    return _compat.stage(lambda *args: _evaluate(jaxpr, args), avals, body.debug_info)
+
+    def run(*args: Array) -> list[Array]:
+        return list(map(_off_mesh, evaluate(jaxpr, args, _clean_equation)))
+
+    return _compat.stage(
+        run, [plain_type(v.aval) for v in body.invars], body.debug_info
+    )
 
 
-def _evaluate(jaxpr: Jaxpr | ClosedJaxpr, args: Sequence) -> list:
-    return [_off_mesh(out) for out in evaluate(jaxpr, args, _clean_equation)]
-
-
-def _off_mesh(value: Any) -> Any:
+def _off_mesh(value: Array) -> Array:
     """Fetch a constant that an inner `jit` holds, as lowering would do anyway."""
     aval = jax.typeof(value)
     if isinstance(value, Tracer) or not has_mesh(aval):
         return value
     if not is_key(aval):
-        return np.asarray(value)
+        return cast(Array, np.asarray(value))
     with jax.ensure_compile_time_eval():
-        words: Any = np.asarray(jax.random.key_data(value))
+        words = cast(Array, np.asarray(jax.random.key_data(value)))
     return jax.random.wrap_key_data(words, impl=jax.random.key_impl(value))
 
 
-def _clean_equation(eqn: JaxprEqn, args: list) -> Sequence:
+def _clean_equation(eqn: JaxprEqn, args: list[Array]) -> list[Array]:
     args = [_off_mesh(arg) for arg in args]
     if is_pmap(eqn):
         return as_vmap(eqn, args, clean)
@@ -90,9 +91,9 @@ def _clean_equation(eqn: JaxprEqn, args: list) -> Sequence:
     if _moves_keys(eqn):
         (words,) = rebind(eqn, [jax.random.key_data(args[0])])
         return [jax.random.wrap_key_data(words, impl=jax.random.key_impl(args[0]))]
-    if not any(map(_is_affected, children(eqn))):
+    if not any(map(_is_affected, children(eqn))):  # JAX's caches then still know them.
         return rebind(eqn, args)
-    return rebind(eqn, args, **map_children(eqn, _clean_child))
+    return rebind(eqn, args, **map_children(eqn, clean))
 
 
 def _is_affected(jaxpr: Jaxpr) -> bool:
@@ -100,7 +101,3 @@ def _is_affected(jaxpr: Jaxpr) -> bool:
         _is_rewritten(eqn) or any(has_mesh(atom.aval) for atom in eqn.invars)
         for eqn in equations(jaxpr)
     )
-
-
-def _clean_child(jaxpr: Jaxpr | ClosedJaxpr) -> Jaxpr | ClosedJaxpr:
-    return clean(jaxpr) if isinstance(jaxpr, ClosedJaxpr) else clean(jaxpr).jaxpr

@@ -1,26 +1,28 @@
 """Run a `jax.pmap` as a `vmap`, with the meaning that it has on several devices."""
 
 import functools
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 from jax.api_util import debug_info
 from jax.extend.core import JaxprEqn, Primitive
 
 from shardwise import _compat
+from shardwise._compat import ClosedJaxpr
 
 from ..collectives import named_axes
+from ..control import view_cond
 from ..interpreter import evaluate, rebind, restage
 from ..nesting import children, equations, map_children
-from ..types import is_key
+from ..types import AnyJaxpr, AxisName, Params, Spec, avals_of, is_rbg
 
 
 class _Axis(NamedTuple):
-    name: Hashable
+    name: AxisName
     size: int
 
 
@@ -31,20 +33,22 @@ def is_pmap(eqn: JaxprEqn) -> bool:
     return len(eqn.params["mesh"].axis_names) == 1
 
 
-def as_vmap(eqn: JaxprEqn, args: list, clean: Callable) -> list:
+def as_vmap(
+    eqn: JaxprEqn, args: list[Array], clean: Callable[[AnyJaxpr], ClosedJaxpr]
+) -> list[Array]:
     """Apply a pmap's equation. `clean` takes the mesh out of its body."""
     (axis,) = map(_Axis._make, eqn.params["mesh"].shape.items())
     with _compat.extend_axis_env_nd([axis]):
         body = clean(eqn.params["jaxpr"])
 
-    def split_dims(specs):
+    def split_dims(specs: Sequence[Spec]) -> list[int | None]:
         return [next((d for d, s in enumerate(spec) if s), None) for spec in specs]
 
-    def to_blocks(x, dim):
+    def to_blocks(x: Array, dim: int) -> Array:
         block = x.shape[dim] // axis.size
         return x.reshape(*x.shape[:dim], axis.size, block, *x.shape[dim + 1 :])
 
-    def from_blocks(x, dim):
+    def from_blocks(x: Array, dim: int | None) -> Array:
         if dim is None:
             return x[0]
         return lax.collapse(jnp.moveaxis(x, 0, dim), dim, dim + 2)
@@ -52,7 +56,7 @@ def as_vmap(eqn: JaxprEqn, args: list, clean: Callable) -> list:
     in_dims = split_dims(eqn.params["in_specs"])
     blocks = [x if d is None else to_blocks(x, d) for x, d in zip(args, in_dims)]
     results = jax.vmap(
-        functools.partial(_evaluate, axis, body),
+        lambda blocks: evaluate(body, blocks, functools.partial(_equation, axis)),
         in_axes=(in_dims,),
         axis_name=axis.name,
         axis_size=axis.size,
@@ -60,11 +64,7 @@ def as_vmap(eqn: JaxprEqn, args: list, clean: Callable) -> list:
     return list(map(from_blocks, results, split_dims(eqn.params["out_specs"])))
 
 
-def _evaluate(axis: _Axis, jaxpr: Any, args: Sequence) -> list:
-    return evaluate(jaxpr, args, functools.partial(_equation, axis))
-
-
-def _equation(axis: _Axis, eqn: JaxprEqn, args: list) -> Sequence:
+def _equation(axis: _Axis, eqn: JaxprEqn, args: list[Array]) -> Sequence[Array]:
     if _lacks_rule(axis, eqn):
         return [_BY_GATHERING[eqn.primitive.name](axis, x, eqn.params) for x in args]
     inner = [eqn, *equations(*children(eqn))]
@@ -81,18 +81,16 @@ def _is_changed_by_vmap(eqn: JaxprEqn) -> bool:
     name = eqn.primitive.name
     if name.endswith("_callback") or name in ("debug_print", "rng_bit_generator"):
         return True
-    avals: list[Any] = [atom.aval for atom in eqn.invars]
     return name.startswith("random_") and any(
-        is_key(aval) and _compat.key_generator(aval.dtype).name.endswith("rbg")
-        for aval in avals
+        is_rbg(aval.dtype) for aval in avals_of(eqn.invars)
     )
 
 
-def _in_turn(axis: _Axis, eqn: JaxprEqn, args: list) -> list:
+def _in_turn(axis: _Axis, eqn: JaxprEqn, args: list[Array]) -> list[Array]:
     """Run an equation for one device after another. Gathered values are unbatched."""
     everyone = [lax.all_gather(x, axis.name) for x in args]
 
-    def loop(*everyone):
+    def loop(*everyone: Array) -> Sequence[Array]:
         step = lambda _, own: (None, _as_row(axis, own[0], eqn, own[1]))
         rows = jnp.arange(axis.size, dtype=jnp.int32)
         return lax.scan(step, None, (rows, list(everyone)))[1]
@@ -130,17 +128,17 @@ def _needs_no_other_row(axis: _Axis, eqn: JaxprEqn) -> bool:
     return is_index or not _uses(axis, eqn)
 
 
-def _as_row(axis: _Axis, row: Any, eqn: JaxprEqn, args: list) -> Sequence:
+def _as_row(
+    axis: _Axis, row: Array, eqn: JaxprEqn, args: list[Array]
+) -> Sequence[Array]:
     """Run an equation for one device, with `row` as its `axis_index`."""
     if not _uses(axis, eqn):
         return rebind(eqn, args)
     rule = functools.partial(_as_row, axis, row)
     if eqn.primitive.name == "cond":
-        branches = [
-            functools.partial(evaluate, branch, rule=rule)
-            for branch in eqn.params["branches"]
-        ]
-        return lax.switch(args[0], branches, args[1:])
+        branches, _, which, operands = view_cond(eqn.params, args)
+        runs = [functools.partial(evaluate, branch, rule=rule) for branch in branches]
+        return lax.switch(which, runs, operands)
     if eqn.primitive.name == "jit":
         return evaluate(eqn.params["jaxpr"], args, rule)
     return [row]
@@ -155,26 +153,27 @@ def _lacks_rule(axis: _Axis, eqn: JaxprEqn) -> bool:
     return is_partial or bool(params.get("axis_index_groups"))
 
 
-def _own_group(axis: _Axis, x: Any, params: dict) -> Any:
+def _own_group(axis: _Axis, x: Array, params: Params) -> Array:
     """The values of the devices in this one's group, along a new first axis."""
     groups = {k: group for group in params["axis_index_groups"] for k in group}
     table = jnp.array([groups[k] for k in range(axis.size)])
     return lax.all_gather(x, axis.name)[table[lax.axis_index(axis.name)]]
 
 
-def _reduction(reduce: Callable) -> Callable:
-    return lambda axis, x, params: reduce(_own_group(axis, x, params), 0).astype(
-        x.dtype
-    )
+def _reduced(
+    reduce: Callable[..., Array], axis: _Axis, x: Array, params: Params
+) -> Array:
+    return reduce(_own_group(axis, x, params), 0).astype(x.dtype)
 
 
-def _all_gather(axis: _Axis, x: Any, params: dict) -> Any:
+def _all_gather(axis: _Axis, x: Array, params: Params) -> Array:
     dim = params["all_gather_dimension"]
     stacked = jnp.moveaxis(_own_group(axis, x, params), 0, dim)
     return lax.collapse(stacked, dim, dim + 2) if params["tiled"] else stacked
 
 
-def _ppermute(axis: _Axis, x: Any, params: dict) -> Any:
+def _ppermute(axis: _Axis, x: Array, params: Params) -> Array:
+    # A device that nobody sends to gets zeros, from a row past the last.
     sources = np.full(axis.size, axis.size, np.int32)
     for source, target in params["perm"]:
         sources[target] = source
@@ -185,8 +184,8 @@ def _ppermute(axis: _Axis, x: Any, params: dict) -> Any:
 
 _BY_GATHERING = {
     "all_gather": _all_gather,
-    "pmax": _reduction(jnp.max),
-    "pmin": _reduction(jnp.min),
+    "pmax": functools.partial(_reduced, jnp.max),
+    "pmin": functools.partial(_reduced, jnp.min),
     "ppermute": _ppermute,
-    "psum": _reduction(jnp.sum),
+    "psum": functools.partial(_reduced, jnp.sum),
 }

@@ -5,11 +5,13 @@ transformation of the jaxpr hides the mesh again. So the derivative rules of oth
 libraries never meet a Manual mesh, and every residual leaves with a true type.
 """
 
-import itertools
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence, Set
+from contextlib import AbstractContextManager
+from itertools import compress
+from typing import NamedTuple, TypeVar, cast
 
 import jax
+from jax import Array
 from jax.extend import source_info_util
 from jax.extend.core import (
     Jaxpr,
@@ -27,12 +29,17 @@ from jax.sharding import AbstractMesh
 from shardwise import _compat
 from shardwise._compat import ClosedJaxpr, ad, batching, pe
 from shardwise._jaxpr.collectives import NAMED, named_axes
-from shardwise._jaxpr.nesting import equations, like, map_children, opened, primitives
+from shardwise._jaxpr.editing import map_equations
+from shardwise._jaxpr.masks import invert, merge
+from shardwise._jaxpr.nesting import equations, primitives
 from shardwise._jaxpr.tracing.cleaning import cleaned
-from shardwise._jaxpr.types import plain_type, varying_axes, with_mesh
+from shardwise._jaxpr.types import Atom, Aval, plain_type, varying_axes, with_mesh
 
-from .flow import join
-from .variance import is_impure
+from ..analysis.flow import join
+from ..analysis.variance import is_impure
+from ..call.specs import Axes
+
+_T = TypeVar("_T")
 
 per_shard_p = Primitive("per_shard")
 per_shard_p.multiple_results = True
@@ -49,28 +56,28 @@ class Site(NamedTuple):
     # Whether the jaxpr held a collective or a cast before it was differentiated.
     spans_shards: bool = False
     # The axes of each `lax.pcast` in the function. The trace does not show of what.
-    casts: frozenset = frozenset()
+    casts: Axes = frozenset()
 
     @classmethod
-    def on(cls, mesh: AbstractMesh, axes: frozenset) -> "Site":
+    def on(cls, mesh: AbstractMesh, axes: Axes) -> "Site":
         # JAX can be set to leave axes of one device out of types.
         scalar = with_mesh(jax.typeof(True), mesh, axes)
         return cls(mesh, varying_axes(scalar))
 
-    def hide(self):
+    def hide(self) -> AbstractContextManager[None]:
         return _compat.without_mesh(self.mesh.manual_axes)
 
-    def reveal(self, context: Any) -> Any:
+    def reveal(self, context: _compat.JaxprEqnContext) -> _compat.JaxprEqnContext:
         """The settings of a mesh-free equation, with the mesh back in view."""
         with context.manager, jax.sharding.use_abstract_mesh(self.mesh):
             return _compat.JaxprEqnContext()
 
-    def typed(self, aval: Any, varying: frozenset) -> Any:
-        return with_mesh(aval, self.mesh, varying & self.axes)
+    def typed(self, aval: object, varying: Axes) -> Aval:
+        return with_mesh(cast(Aval, aval), self.mesh, varying & self.axes)
 
-    def reach(self, jaxpr: Jaxpr, avals: Sequence) -> frozenset:
+    def reach(self, jaxpr: Jaxpr, avals: Sequence[object]) -> Axes:
         """Every axis along which any value inside `jaxpr` might vary."""
-        axes = join([varying_axes(aval) for aval in avals])
+        axes = join(map(varying_axes, avals))
         for eqn in equations(jaxpr) if not axes >= self.axes else ():
             if is_impure(eqn):
                 return self.axes
@@ -79,87 +86,93 @@ class Site(NamedTuple):
         return axes & self.axes
 
 
-def per_shard(jaxpr: ClosedJaxpr, args: Sequence, types: Sequence, site: Site) -> list:
+def per_shard(
+    jaxpr: ClosedJaxpr, args: Sequence[object], types: Sequence[Aval], site: Site
+) -> list[Array]:
     """Run a mesh-free jaxpr on typed values, giving its results the `types`."""
     return per_shard_p.bind(*args, jaxpr=jaxpr, types=tuple(types), site=site)
 
 
-def _keep(items: Sequence, mask: Sequence[bool]) -> list:
-    return list(itertools.compress(items, mask))
-
-
-def _drop(items: Sequence, mask: Sequence[bool]) -> list:
-    return [item for item, dropped in zip(items, mask) if not dropped]
-
-
 @per_shard_p.def_effectful_abstract_eval
-def _abstract_eval(*_, jaxpr, types, site):
+def _abstract_eval(
+    *_: Aval, jaxpr: ClosedJaxpr, types: Sequence[Aval], site: Site
+) -> tuple[list[Aval], Set[object]]:
     return list(types), jaxpr.effects
 
 
-def _type_check(_, *atoms, jaxpr, types, site):
+def _type_check(
+    *_: object, jaxpr: ClosedJaxpr, types: Sequence[Aval], site: Site
+) -> tuple[list[Aval], Set[object]]:
     with site.hide():
         check_jaxpr(jaxpr.jaxpr)
     return list(types), jaxpr.effects
 
 
-def _reveal_to_axis_index(jaxpr: Any, site: Site) -> Any:
-    """On a partly manual mesh, `axis_index` is lowered by way of the ambient mesh."""
+def _lower(
+    ctx: mlir.LoweringRuleContext,
+    *args: object,
+    jaxpr: ClosedJaxpr,
+    types: Sequence[Aval],
+    site: Site,
+) -> Sequence[mlir.ir.Value | Sequence[mlir.ir.Value]]:
+    # On a partly manual mesh, `axis_index` is lowered by way of the ambient mesh.
+    def reveal(eqn: JaxprEqn) -> JaxprEqn:
+        is_index = eqn.primitive.name == "axis_index"
+        is_ours = is_index and named_axes(eqn) <= set(site.mesh.manual_axes)
+        return eqn.replace(ctx=site.reveal(eqn.ctx)) if is_ours else eqn
 
-    def visit(eqn):
-        if eqn.primitive.name == "axis_index" and named_axes(eqn) <= manual:
-            return eqn.replace(ctx=site.reveal(eqn.ctx))
-        return eqn.replace(
-            params=map_children(eqn, lambda child: _reveal_to_axis_index(child, site))
-        )
-
-    body, manual = opened(jaxpr), set(site.mesh.manual_axes)
-    if "axis_index" not in primitives(body):
-        return jaxpr
-    return like(jaxpr, body.replace(eqns=list(map(visit, body.eqns))))
-
-
-def _lower(ctx, *args, jaxpr, types, site):
-    if not site.mesh.are_all_axes_manual:
-        jaxpr = _reveal_to_axis_index(jaxpr, site)
+    if not site.mesh.are_all_axes_manual and "axis_index" in primitives(jaxpr.jaxpr):
+        jaxpr = map_equations(jaxpr, reveal)
     plain = ctx.replace(
         avals_in=[plain_type(aval) for aval in ctx.avals_in],
         avals_out=[plain_type(aval) for aval in types],
     )
     with site.hide():
         results = mlir.lower_fun(jaxpr_as_fun(jaxpr))(plain, *args)
-    ctx.set_tokens_out(plain.tokens_out)
+    ctx.set_tokens_out(cast(mlir.TokenSet, plain.tokens_out))
     return results
 
 
-def _jvp(primals, tangents, *, jaxpr, types, site):
+def _jvp(
+    primals: Sequence[Array],
+    tangents: Sequence[Array | Zero],
+    *,
+    jaxpr: ClosedJaxpr,
+    types: Sequence[Aval],
+    site: Site,
+) -> tuple[list[Array], list[Array | Zero]]:
     moving = [type(tangent) is not Zero for tangent in tangents]
     with site.hide():
         jvp, moved = ad.jvp_jaxpr(jaxpr, moving, False)
         jvp = cleaned(jvp)  # Custom rules are traced only now.
     tangent_types = [aval.to_tangent_aval() for aval in types]
-    args = [*primals, *_keep(tangents, moving)]
-    results = per_shard(jvp, args, [*types, *_keep(tangent_types, moved)], site)
-    found = iter(results[len(types) :])
-    return results[: len(types)], [
-        next(found) if nonzero else Zero(aval)
-        for aval, nonzero in zip(tangent_types, moved)
-    ]
+    args = [*primals, *compress(tangents, moving)]
+    results = per_shard(jvp, args, [*types, *compress(tangent_types, moved)], site)
+    zeros = map(Zero, compress(tangent_types, invert(moved)))
+    return results[: len(types)], merge(moved, zeros, results[len(types) :])
 
 
-def _batch(axis, args, dims, *, jaxpr, types, site):
+def _batch(
+    axis: batching.AxisData,
+    args: Sequence[Array],
+    dims: Sequence[int | None],
+    *,
+    jaxpr: ClosedJaxpr,
+    types: Sequence[Aval],
+    site: Site,
+) -> tuple[list[Array], Sequence[int | None]]:
     with site.hide():
         batched, out_dims = batching.batch_jaxpr2(
             jaxpr, _compat.without_mesh_axis(axis), tuple(dims)
         )
     split = frozenset(axis.spmd_name or ()) & set(site.mesh.manual_axes)
 
-    def batched_type(aval, dim):
+    def batched_type(aval: Aval, dim: int | None) -> Aval:
         if dim is None:
             return aval
         if split:
             aval = site.typed(aval, varying_axes(aval) | split)
-        return unmapped_aval(axis.size, dim, aval, axis.explicit_mesh_axis)
+        return cast(Aval, unmapped_aval(axis.size, dim, aval, axis.explicit_mesh_axis))
 
     types = list(map(batched_type, types, out_dims))
     return per_shard(batched, args, types, site), out_dims
@@ -173,43 +186,54 @@ def _without_forwarding(known: Jaxpr, count: int) -> tuple[Jaxpr, list[int | Non
     """
     positions = {id(var): index for index, var in enumerate(known.invars)}
     sources = [positions.get(id(var)) for var in known.outvars[count:]]
-    computed = _keep(known.outvars[count:], [source is None for source in sources])
-    return known.replace(outvars=known.outvars[:count] + computed), sources
+    computed = compress(known.outvars[count:], [source is None for source in sources])
+    return known.replace(outvars=[*known.outvars[:count], *computed]), sources
 
 
-def _residuals(sources: list[int | None], inputs: list, computed: Sequence) -> list:
+def _residuals(
+    sources: list[int | None], inputs: Sequence[_T], computed: Sequence[_T]
+) -> list[_T]:
     rest = iter(computed)
     return [next(rest) if source is None else inputs[source] for source in sources]
 
 
-def _partial_eval(trace, *tracers, jaxpr, types, site):
+def _partial_eval(
+    trace: pe.JaxprTrace,
+    *tracers: pe.JaxprTracer,
+    jaxpr: ClosedJaxpr,
+    types: Sequence[Aval],
+    site: Site,
+) -> list[object]:
     unknown = [not tracer.pval.is_known() for tracer in tracers]
     with site.hide():
         first, second, late, _ = pe.partial_eval_jaxpr_nounits(jaxpr, unknown, False)
-    early_types, late_types = _drop(types, late), _keep(types, late)
+    early_types = list(compress(types, invert(late)))
+    late_types = tuple(compress(types, late))
     count = len(early_types)
     body, sources = _without_forwarding(first.jaxpr, count)
-    inputs = [tracer.pval.get_known() for tracer in _drop(tracers, unknown)]
+    inputs = [tracer.pval.get_known() for tracer in compress(tracers, invert(unknown))]
+    # A residual comes from anywhere inside, so its type allows for every axis there.
     reach = site.reach(body, [jax.typeof(value) for value in inputs])
     saved_types = [site.typed(var.aval, reach) for var in body.outvars[count:]]
     first = ClosedJaxpr(body, first.consts)
     results = per_shard(first, inputs, early_types + saved_types, site)
 
     saved = _residuals(sources, inputs, results[count:])
-    operands = [*map(trace.new_instantiated_const, saved), *_keep(tracers, unknown)]
+    operands = [*map(trace.new_instantiated_const, saved), *compress(tracers, unknown)]
     outs = [pe.JaxprTracer(trace, pe.PartialVal.unknown(t), None) for t in late_types]
-    params = {"jaxpr": second, "types": tuple(late_types), "site": site}
+    params = {"jaxpr": second, "types": late_types, "site": site}
     source = source_info_util.current()
     recipe = pe.new_eqn_recipe(
         trace, operands, outs, per_shard_p, params, second.effects, source
     )
     for out in outs:
         out.recipe = recipe
-    early, outs = iter(results), iter(outs)
-    return [next(outs if is_late else early) for is_late in late]
+    return merge(late, results, outs)
 
 
-def _rewired(eqn: JaxprEqn, jaxpr: Jaxpr, invars: list, outvars: list) -> JaxprEqn:
+def _rewired(
+    eqn: JaxprEqn, jaxpr: Jaxpr, invars: list[Atom], outvars: list[Var]
+) -> JaxprEqn:
     closed = ClosedJaxpr(jaxpr, eqn.params["jaxpr"].consts)
     types = tuple(var.aval for var in outvars)
     params = {**eqn.params, "jaxpr": closed, "types": types}
@@ -218,34 +242,43 @@ def _rewired(eqn: JaxprEqn, jaxpr: Jaxpr, invars: list, outvars: list) -> JaxprE
     )
 
 
-def _partial_eval_for_checkpoint(policy, unknown, available, eqn):
+def _partial_eval_for_checkpoint(
+    policy: Callable[..., object],
+    unknown: Sequence[bool],
+    available: Sequence[bool],
+    eqn: JaxprEqn,
+) -> tuple[JaxprEqn, JaxprEqn, list[bool], list[bool], list[Var]]:
     site = eqn.params["site"]
     with site.hide():
         first, second, late, recomputed, _ = pe.partial_eval_jaxpr_custom(
             eqn.params["jaxpr"].jaxpr, unknown, available, False, False, policy
         )
-    inputs, early = _drop(eqn.invars, unknown), _drop(eqn.outvars, late)
+    inputs = list(compress(eqn.invars, invert(unknown)))
+    early = list(compress(eqn.outvars, invert(late)))
     first, sources = _without_forwarding(first, len(early))
     reach = site.reach(first, [atom.aval for atom in inputs])
     computed = [Var(site.typed(v.aval, reach)) for v in first.outvars[len(early) :]]
-    operands = _residuals(sources, inputs, computed) + _keep(eqn.invars, available)
-    needed = [*_drop(eqn.invars, available), *operands[: len(sources)]]
+    saved = _residuals(sources, inputs, computed)
+    operands = [*saved, *compress(eqn.invars, available)]
+    needed = [*compress(eqn.invars, invert(available)), *saved]
     return (
         _rewired(eqn, first, inputs, early + computed),
-        _rewired(eqn, second, operands, _keep(eqn.outvars, recomputed)),
+        _rewired(eqn, second, operands, [*compress(eqn.outvars, recomputed)]),
         late,
         recomputed,
         [atom for atom in needed if isinstance(atom, Var)],
     )
 
 
-def _drop_dead_code(used, *context):
-    eqn = context[-1]
+def _drop_dead_code(
+    used: list[bool], *context: object
+) -> tuple[list[bool], JaxprEqn | None]:
+    eqn = cast(JaxprEqn, context[-1])  # JAX's releases differ in what comes before it.
     if not any(used) and not pe.has_effects(eqn):
         return [False] * len(eqn.invars), None
     with eqn.params["site"].hide():
         jaxpr, needed = pe.dce_jaxpr(eqn.params["jaxpr"].jaxpr, used)
-    invars, outvars = _keep(eqn.invars, needed), _keep(eqn.outvars, used)
+    invars, outvars = [*compress(eqn.invars, needed)], [*compress(eqn.outvars, used)]
     return needed, _rewired(eqn, jaxpr, invars, outvars)
 
 

@@ -2,27 +2,28 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 import jax
+from jax import Array
 from jax.extend.core import Jaxpr
 from jax.ref import AbstractRef
 from jax.sharding import PartitionSpec
 
 from shardwise import _compat
 from shardwise._jaxpr.collectives import ASYNCHRONOUS
-from shardwise._jaxpr.nesting import primitives
+from shardwise._jaxpr.nesting import opened, primitives
 from shardwise._jaxpr.tracing import trace
-from shardwise._jaxpr.types import plain_type, varying_axes
+from shardwise._jaxpr.types import Aval, PyTree, plain_type, varying_axes
 
-from .call import Call, Leaves
-from .gradients import cast_axes
-from .per_shard import Site
-from .placement import conform
-from .program import Program
-from .retyping import retype
-from .specs import block_type, spec_axes
-from .variance import Typing
+from ..analysis.gradients import cast_axes, has_backward_rules
+from ..analysis.variance import Typing
+from ..call.arguments import Leaves
+from ..call.mapped_call import MappedCall
+from ..call.placement import conform
+from ..call.specs import Axes, Specs, block_type, spec_axes
+from ..derivatives.per_shard import Site
+from ..derivatives.retyping import retype
+from .running import MappedJaxpr
 
 # Primitives that speak of the mesh, or that JAX transforms only in its own shard_map.
 _NEED_MESH = ASYNCHRONOUS | {
@@ -36,25 +37,25 @@ _NEED_MESH = ASYNCHRONOUS | {
 class MeshFree:
     """A call's mesh-free jaxpr, with the operands and specs that go with it."""
 
-    call: Call
+    call: MappedCall
     jaxpr: Jaxpr
-    args: list
-    in_specs: tuple[PartitionSpec, ...]
+    args: list[Array]
+    in_specs: Specs
     outputs: Leaves
 
     @classmethod
-    def trace(cls, call: Call) -> "MeshFree":
+    def trace(cls, call: MappedCall) -> "MeshFree":
         results = []
 
-        def body(*blocks):
+        def body(*blocks: Array) -> list[Array]:
             outputs = call.apply(blocks)
             results.append(outputs.emptied())
             return outputs.arrays
 
-        layout = call.layout
+        manual = call.manual
         avals = [plain_type(jax.typeof(array)) for array in call.captured]
-        avals += [block_type(port, layout) for port in call.inputs.ports.values()]
-        sizes, names = layout.manual_sizes, call.array_names
+        avals += [block_type(port, manual) for port in call.inputs.ports.values()]
+        sizes, names = manual.sizes, call.array_names
         jaxpr, consts = trace(body, avals, sizes, call.origin, names)
         specs = (PartitionSpec(),) * len(consts) + call.specs
         return cls(call, jaxpr, consts + call.arrays, specs, results[0])
@@ -69,43 +70,44 @@ class MeshFree:
         )
 
     @property
-    def operand_types(self) -> list:
+    def operand_types(self) -> list[Aval]:
         return list(map(jax.typeof, self.args))
 
     def with_body(self, body: Jaxpr) -> "MeshFree":
         """The same mapping of another jaxpr."""
         return dataclasses.replace(self, jaxpr=body)
 
-    def run(self) -> Any:
+    def run(self) -> PyTree:
         specs = self.in_specs, self.outputs.specs
-        program = Program(
-            _mapped, self.jaxpr, *specs, self.call.layout, self.call.check
+        mapped = MappedJaxpr(
+            _mapped, self.jaxpr, *specs, self.call.manual, self.call.check
         )
-        return self.outputs.rebuild(program.run(self.args))
+        return self.outputs.rebuild(mapped.run(self.args))
 
 
-def _mapped(program: Program, args: Sequence) -> list:
-    layout = program.layout
-    tracked = layout.axes if program.check else frozenset()
-    if program.check and _compat.types_track_variance():
-        tracked |= set(layout.mesh.manual_axes)
+def _mapped(mapped: MappedJaxpr, args: Sequence[Array]) -> list[Array]:
+    manual = mapped.manual
+    tracked = manual.axes if mapped.check else frozenset()
+    if mapped.check and _compat.types_track_variance():
+        tracked |= set(manual.mesh.manual_axes)
     return jax.shard_map(
-        lambda *blocks: _body(program, blocks, tracked),
-        mesh=layout.mesh,
-        in_specs=program.in_specs,
-        out_specs=list(program.out_specs),
-        axis_names=layout.axes,
-        check_vma=program.check,
-    )(*(conform(x, s, layout, True) for x, s in zip(args, program.in_specs)))
+        lambda *blocks: _body(mapped, blocks, tracked),
+        mesh=manual.mesh,
+        in_specs=mapped.in_specs,
+        out_specs=list(mapped.out_specs),
+        axis_names=manual.axes,
+        check_vma=mapped.check,
+    )(*(conform(x, s, manual, True) for x, s in zip(args, mapped.in_specs)))
 
 
-def _body(program: Program, blocks: Sequence, tracked: frozenset) -> list:
+def _body(mapped: MappedJaxpr, blocks: Sequence[Array], tracked: Axes) -> list[Array]:
     site = Site.on(jax.sharding.get_abstract_mesh(), tracked)
-    site = site._replace(casts=cast_axes(program.jaxpr, site.axes))
+    if has_backward_rules(mapped.jaxpr):
+        site = site._replace(casts=cast_axes(mapped.jaxpr, site.axes))
     ins = tuple(varying_axes(jax.typeof(block)) for block in blocks)
-    outs = tuple(spec_axes(spec) & site.axes for spec in program.out_specs)
-    if outer := site.axes - program.layout.axes:
+    outs = tuple(spec_axes(spec) & site.axes for spec in mapped.out_specs)
+    if outer := site.axes - mapped.manual.axes:
         # Along an enclosing call's axes, each result varies as it happens to.
-        found = Typing(site.axes).run(program.jaxpr, ins)
+        found = Typing(site.axes).run(mapped.jaxpr, ins)
         outs = tuple(axes | (tags & outer) for axes, tags in zip(outs, found))
-    return _compat.inline(retype(program.jaxpr, site, ins, outs), blocks)
+    return _compat.inline(opened(retype(mapped.jaxpr, site, ins, outs)), blocks)

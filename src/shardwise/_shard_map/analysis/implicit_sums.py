@@ -21,10 +21,17 @@ from shardwise._jaxpr.collectives import (
 from shardwise._jaxpr.masks import mask_of
 from shardwise._jaxpr.nesting import children, find, variables
 from shardwise._jaxpr.sources import user_line
-from shardwise._jaxpr.types import varying_axes
+from shardwise._jaxpr.types import is_inexact, varying_axes
 
-from .flow import Flow, Tags, join
-from .gradients import backward_pass_of, cast_axis, is_float, site_of, transposed
+from ..call.specs import Axes
+from .flow import TagFlow, Tags, join
+from .gradients import (
+    backward_pass_of,
+    cast_axis,
+    site_of,
+    transposed,
+    transposes_across_shards,
+)
 
 # After these a value is still the user's argument, and not one made from it.
 _VIEWS = frozenset(
@@ -32,7 +39,7 @@ _VIEWS = frozenset(
 )
 
 
-class _Tag(NamedTuple):
+class _Mark(NamedTuple):
     kind: str
     # The backward pass, or the enclosing equation, that it speaks of.
     number: int | None = None
@@ -40,14 +47,14 @@ class _Tag(NamedTuple):
 
 
 # A replicated argument or closure and, in a forward pass, anything else.
-_INPUT, _OTHER = _Tag("input"), _Tag("other")
+_INPUT, _OTHER = _Mark("input"), _Mark("other")
 # In `control`: a forward pass, a backward pass inside one, and the transpose of that.
-_FORWARD, _DIFFERENTIATED, _TWICE = map(_Tag, ("forward", "differentiated", "twice"))
+_FORWARD, _DIFFERENTIATED, _TWICE = map(_Mark, ("forward", "differentiated", "twice"))
 # No forward pass has touched it, so in a backward pass it is a cotangent given.
-_SEED = _Tag("seed")
+_SEED = _Mark("seed")
 
 
-class _Sums(Flow):
+class _Sums(TagFlow):
     """Follows cotangents along one axis, with these kinds of tag:
 
     - "part": has come through a transposed `psum`.
@@ -58,12 +65,14 @@ class _Sums(Flow):
     Which sums lack a "part" is known only at the fixed point, so it is run twice.
     """
 
-    def __init__(self, axis: Hashable, written: set, first: "_Sums | None" = None):
+    def __init__(
+        self, axis: Hashable, written: set[Hashable], first: "_Sums | None" = None
+    ):
         super().__init__(frozenset({axis}))
         self.axis, self.written, self.first = axis, written, first
-        self.of_parts: set[tuple] = set()
+        self.of_parts: set[Hashable] = set()
         # For each site, whether each cast there is of a replicated input alone.
-        self.casts: dict[Hashable, dict[tuple, bool]] = {}
+        self.casts: dict[Hashable, dict[tuple[Hashable, Tags], bool]] = {}
         self.is_used = False
         # The operands of each forward pass.
         self._touched: dict[int, set[Var]] = {}
@@ -73,19 +82,19 @@ class _Sums(Flow):
     def equation(self, eqn: JaxprEqn, ins: list[Tags], control: Tags) -> list[Tags]:
         for name, number in _compat.transforms_of(eqn):
             if name == "jvp":
-                control |= {_FORWARD, _Tag("jvp", number)}
+                control |= {_FORWARD, _Mark("jvp", number)}
                 touched = self._touched.setdefault(number, set())
                 if backward_pass_of(eqn) is None:
                     touched.update(variables(eqn.invars))
                 is_residual = mask_of(eqn.invars, touched)
                 ins = [t - {_SEED} if flag else t for t, flag in zip(ins, is_residual)]
             elif name == "transpose" and _pass(control) is None:
-                control |= {_Tag("backward", number)}
+                control |= {_Mark("backward", number)}
                 control |= {_DIFFERENTIATED} if _FORWARD in control else set()
             elif name == "transpose" and number != _pass(control):
                 control |= {_TWICE}
         if children(eqn):  # One jitted loss may serve gradients of both kinds.
-            control |= {_Tag("call", id(eqn))}
+            control |= {_Mark("call", id(eqn))}
         return super().equation(eqn, ins, control)
 
     def first_order(self, eqn: JaxprEqn, ins: list[Tags], control: Tags) -> Tags:
@@ -104,10 +113,10 @@ class _Sums(Flow):
             return tags - _of_kind(tags, "stray") - {_INPUT, _OTHER}
         elif _FORWARD in control:
             if any(
-                is_float(a.aval) and _INPUT not in t for a, t in zip(eqn.invars, ins)
+                is_inexact(a.aval) and _INPUT not in t for a, t in zip(eqn.invars, ins)
             ):
                 tags |= {_OTHER}
-            if name == "pvary" and names_axis and is_float(eqn.invars[0].aval):
+            if name == "pvary" and names_axis and is_inexact(eqn.invars[0].aval):
                 casts = self.casts.setdefault(site_of(eqn), {})
                 cast = key, _of_kind(control, "jvp")
                 casts[cast] = casts.get(cast) or _OTHER not in tags
@@ -116,10 +125,10 @@ class _Sums(Flow):
         return tags
 
     def _backward(
-        self, eqn: JaxprEqn, key: tuple, ins: list[Tags], tags: Tags, control: Tags
+        self, eqn: JaxprEqn, key: Hashable, ins: list[Tags], tags: Tags, control: Tags
     ) -> Tags:
         name, number = eqn.primitive.name, _pass(control)
-        part, crossed = _Tag("part", number), _Tag("crossed", number)
+        part, crossed = _Mark("part", number), _Mark("crossed", number)
         is_written = name != "add_any" and site_of(eqn) in self.written
         if name in SUMS and _DIFFERENTIATED in control:
             self._differentiated.add(site_of(eqn))
@@ -147,12 +156,12 @@ class _Sums(Flow):
             return tags
         of_input = [flag for (_, jvps), flag in casts.items() if jvps & control]
         if crossed in tags or (of_input and all(of_input)):
-            tags |= {_Tag("stray", number, user_line(eqn))}
-        return tags | {_Tag("summed", number)}
+            tags |= {_Mark("stray", number, user_line(eqn))}
+        return tags | {_Mark("summed", number)}
 
 
-def _of_kind(tags: Tags, *kinds: str) -> frozenset[_Tag]:
-    return frozenset(t for t in tags if isinstance(t, _Tag) and t.kind in kinds)
+def _of_kind(tags: Tags, *kinds: str) -> frozenset[_Mark]:
+    return frozenset(t for t in tags if isinstance(t, _Mark) and t.kind in kinds)
 
 
 def _pass(control: Tags) -> int | None:
@@ -160,14 +169,16 @@ def _pass(control: Tags) -> int | None:
 
 
 def has_implicit_sums(
-    typed: Jaxpr, untyped: Jaxpr | None, is_input: Sequence[bool], axes: frozenset
+    typed: Jaxpr, axes: Axes, untyped: Jaxpr | None = None, inputs: Sequence[Var] = ()
 ) -> bool:
     """Whether JAX's trace of a function sums a gradient over different losses.
 
-    Raises if that is the gradient of a replicated input, and stays on its shard: a
-    reader who knows JAX would expect the sum there. `is_input` tells the arguments
-    and closures among the operands, and `untyped` is a trace without JAX's types.
+    Raises if that is the gradient of a replicated one among `inputs`, and stays on its
+    shard: a reader who knows JAX would expect the sum there. `untyped` is a trace of
+    the same function without JAX's types.
     """
+    if not transposes_across_shards(typed, axes):
+        return False
     # A trace without types has no collectives but those that the user wrote.
     backward = set(map(id, transposed(typed)))
     own = [eqn for eqn in find(typed, SUMS) if id(eqn) not in backward]
@@ -177,13 +188,10 @@ def has_implicit_sums(
 
     found = False
     for axis in sorted(axes, key=str):
+        shared = {var for var in inputs if axis not in varying_axes(var.aval)}
         ins = [
-            Tags(
-                {_SEED, _INPUT}
-                if flag and axis not in varying_axes(var.aval)
-                else {_SEED}
-            )
-            for var, flag in zip(typed.invars, is_input, strict=True)
+            frozenset({_SEED, _INPUT} if var in shared else {_SEED})
+            for var in typed.invars
         ]
         first = _Sums(axis, written)
         first.run(typed, ins)

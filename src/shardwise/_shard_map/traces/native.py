@@ -3,33 +3,38 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import NoReturn
 
 import jax
 import numpy as np
+from jax import Array
+from jax.core import Tracer
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 from jax.sharding import PartitionSpec
 
 from shardwise import _compat
 from shardwise._compat import ClosedJaxpr
 from shardwise._jaxpr.interpreter import bind, evaluate
-from shardwise._jaxpr.nesting import primitives
+from shardwise._jaxpr.types import Aval, PyTree, avals_of, is_inexact
 
-from .backward_rules import adapt_rules
-from .call import Call, Leaves
-from .gradients import is_float
-from .mistyping import refuse_derivatives
-from .placement import conform
-from .program import Program
-from .replication import ReplicationError
-from .untyping import map_untyped
+from ..analysis.gradients import has_backward_rules
+from ..analysis.replication import ReplicationError
+from ..call.arguments import Leaves
+from ..call.mapped_call import MappedCall
+from ..call.placement import conform
+from ..call.specs import Axes, Specs
+from ..derivatives.backward_rules import adapt_rules
+from ..derivatives.untyping import map_untyped
+from .running import MappedJaxpr
 
 
-def _map(call: Call, check: bool, arrays: Sequence) -> tuple[list, Leaves]:
+def _map(
+    call: MappedCall, check: bool, arrays: Sequence[Array]
+) -> tuple[list[Array], Leaves]:
     """JAX's mapping of a call: the resulting arrays, and the tree they belong in."""
-    layout, specs, trees = call.layout, call.specs, []
+    manual, specs, trees = call.manual, call.specs, []
 
-    def body(*blocks):
+    def body(*blocks: Array) -> PyTree:
         outputs = call.apply(blocks)
         trees.append(outputs.emptied())
         return outputs.only_arrays()
@@ -37,14 +42,14 @@ def _map(call: Call, check: bool, arrays: Sequence) -> tuple[list, Leaves]:
     body.__name__ = call.name
     mapped = jax.shard_map(
         body,
-        mesh=layout.mesh,
+        mesh=manual.mesh,
         in_specs=specs,
         out_specs=call.out_specs,
-        axis_names=layout.axes,
+        axis_names=manual.axes,
         check_vma=check,
     )
     try:
-        results = mapped(*(conform(x, s, layout, False) for x, s in zip(arrays, specs)))
+        results = mapped(*(conform(x, s, manual, False) for x, s in zip(arrays, specs)))
     except ValueError as error:
         if check and trees:  # The function returned, so JAX refuses its outputs.
             raise ReplicationError(*error.args) from error
@@ -52,22 +57,27 @@ def _map(call: Call, check: bool, arrays: Sequence) -> tuple[list, Leaves]:
     return jax.tree.leaves(results), trees[0]
 
 
+def last_mapping(outer: Jaxpr) -> JaxprEqn:
+    """The call's own `shard_map` equation, in a trace of that call."""
+    return [eqn for eqn in outer.eqns if eqn.primitive.name == "shard_map"][-1]
+
+
 @dataclasses.dataclass(frozen=True)
 class Native:
     """A jaxpr that ends in JAX's own `shard_map` equation for a call."""
 
-    call: Call
+    call: MappedCall
     outer: Jaxpr
-    args: list
+    args: list[Array]
     outputs: Leaves
     # Whether JAX's types would spoil a gradient taken outside, and must stay.
     is_mistyped: bool = False
 
     @classmethod
-    def trace(cls, call: Call, typed: bool) -> "Native":
+    def trace(cls, call: MappedCall, typed: bool) -> "Native":
         trees = []
 
-        def mapped(*arrays):
+        def mapped(*arrays: Array) -> list[Array]:
             results, outputs = _map(call, typed, arrays)
             trees.append(outputs)
             return results
@@ -82,38 +92,36 @@ class Native:
 
     @property
     def equation(self) -> JaxprEqn:
-        return [e for e in self.outer.eqns if e.primitive.name == "shard_map"][-1]
+        return last_mapping(self.outer)
 
     @property
     def jaxpr(self) -> Jaxpr:
         return self.equation.params["jaxpr"]
 
     @property
-    def in_specs(self) -> tuple[PartitionSpec, ...]:
+    def in_specs(self) -> Specs:
         return self.equation.params["in_specs"]
 
-    def is_input(self, earlier: Sequence) -> list[bool]:
-        """Which operands are arguments or closures, not constants made inside.
+    def inputs(self, earlier: Sequence[object]) -> list[Var]:
+        """The body's inputs that are arguments or closures, not constants made inside.
 
         `earlier` are the operands of another trace of the function.
         """
-        count = len(self.args) - len(self.call.arrays)
         # `jnp.array([...])` leaves a NumPy constant too, but a new one in each trace.
         old = [x for x in earlier if isinstance(x, np.ndarray)]
+        consts = self.args[: len(self.args) - len(self.call.arrays)]
         made = {
             var
-            for var, value in zip(self.outer.invars[:count], self.args)
-            if not isinstance(value, jax.Array)
-            and not (
-                isinstance(value, np.ndarray)
-                and any(np.may_share_memory(value, x) for x in old)
-            )
+            for var, value in zip(self.outer.invars, consts)
+            if isinstance(value, np.ndarray)
+            and not any(np.may_share_memory(value, x) for x in old)
         }
-        return [isinstance(a, Var) and a not in made for a in self.equation.invars]
+        pairs = zip(self.jaxpr.invars, self.equation.invars)
+        return [var for var, a in pairs if isinstance(a, Var) and a not in made]
 
     @property
-    def operand_types(self) -> list:
-        return [atom.aval for atom in self.equation.invars]
+    def operand_types(self) -> list[Aval]:
+        return avals_of(self.equation.invars)
 
     def with_body(self, body: Jaxpr) -> "Native":
         """The same mapping of another jaxpr."""
@@ -125,33 +133,32 @@ class Native:
     @functools.cached_property
     def refuses_a_backward_rule(self) -> bool:
         """Whether JAX's types reject a `custom_vjp`, as one written for one device."""
-        if not self.call.check or "custom_vjp_call" not in primitives(self.jaxpr):
+        if not self.call.check or not has_backward_rules(self.jaxpr):
             return False
 
-        def floats(*args):
-            return [x for x in _compat.inline(self.outer, args) if is_float(x)]
+        def floats(*args: Array) -> list[Array]:
+            return [x for x in _compat.inline(self.outer, args) if is_inexact(x)]
 
-        def pull_back(*args):
+        def pull_back(*args: Array) -> list[Array]:
             results, pull = jax.vjp(floats, *args)
             pull(results)
             return []
 
         try:
             self._stage(pull_back)
-        except (TypeError, ValueError):
+        except (TypeError, ValueError):  # Without types, a faulty rule fails again.
             return True
         return False
 
-    def _stage(self, fn: Callable) -> ClosedJaxpr:
+    def _stage(self, fn: Callable[..., list[Array]]) -> ClosedJaxpr:
         with _compat.without_devices():
-            avals = [var.aval for var in self.outer.invars]
-            return _compat.stage(fn, avals, self.call.origin)
+            return _compat.stage(fn, avals_of(self.outer.invars), self.call.origin)
 
     def without_types(self) -> "Native":
         """The same computation, with the sums and casts that JAX's types put in."""
         last = self.equation
 
-        def rule(eqn, args):
+        def rule(eqn: JaxprEqn, args: list[Array]) -> list[Array]:
             return map_untyped(eqn, args) if eqn is last else bind(eqn, args)
 
         staged = self._stage(lambda *args: evaluate(self.outer, args, rule))
@@ -160,24 +167,42 @@ class Native:
         return untyped.with_adapted_rules(had_types=True)
 
     def with_adapted_rules(
-        self, had_types: bool, casts: frozenset = frozenset()
+        self, had_types: bool, casts: Axes = frozenset()
     ) -> "Native":
         """This untyped trace, giving each `custom_vjp` the cotangents it expects."""
-        layout = self.call.layout
+        manual = self.call.manual
         return self.with_body(
-            adapt_rules(self.jaxpr, self.in_specs, layout, had_types, casts)
+            adapt_rules(self.jaxpr, self.in_specs, manual, had_types, casts)
         )
 
-    def run(self) -> Any:
+    def run(self) -> PyTree:
         call = self.call
         consts = len(self.args) - len(call.specs)
         specs = (PartitionSpec(),) * consts + call.specs, self.outputs.specs
-        program = Program(_inline, self.outer, *specs, call.layout, call.check)
-        results = program.run(self.args)
+        mapped = MappedJaxpr(_inline, self.outer, *specs, call.manual, call.check)
+        results = mapped.run(self.args)
         if self.is_mistyped:
-            results = refuse_derivatives(results)
+            results = [
+                _no_derivative(x) if isinstance(x, Tracer) and is_inexact(x.aval) else x
+                for x in results
+            ]
         return self.outputs.rebuild(results)
 
 
-def _inline(program: Program, args: Sequence) -> list:
-    return _compat.inline(program.jaxpr, args)
+def _inline(mapped: MappedJaxpr, args: Sequence[Array]) -> list[Array]:
+    return _compat.inline(mapped.jaxpr, args)
+
+
+@jax.custom_jvp
+def _no_derivative(value: jax.Array) -> jax.Array:
+    return value
+
+
+@_no_derivative.defjvp
+def _refuse(primals: tuple[Array], tangents: tuple[Array]) -> NoReturn:
+    raise ValueError(
+        "Cannot differentiate this shard_map. Its function needs JAX's varying-axis "
+        "types, which call the result of a per-shard loop, branch or callback shared."
+        "\nApply lax.pcast(x, axis, to='varying') to the loop's initial carry, the "
+        "branch's operands or the callback's result."
+    )

@@ -5,46 +5,50 @@ When Python asks for a value, the equations that lead to it are run on the side.
 """
 
 import dataclasses
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import jax
+from jax import Array
 from jax.core import Tracer
+from jax.errors import ConcretizationTypeError, TracerIntegerConversionError
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 from jax.ref import AbstractRef
 from jax.sharding import Mesh, PartitionSpec
 
 from shardwise import _compat
 from shardwise._jaxpr.interpreter import evaluate
-from shardwise._jaxpr.nesting import equations
+from shardwise._jaxpr.nesting import equations, variables
 
-from .call import Call, Leaves, split_arguments
-from .flow import NONE, Tags
-from .gradients import transposes_across_shards
-from .implicit_sums import has_implicit_sums
+from ..analysis.flow import NONE, Tags
+from ..analysis.gradients import transposes_across_shards
+from ..analysis.implicit_sums import has_implicit_sums
+from ..analysis.variance import Variance, is_impure
+from ..call.arguments import Leaves, split_arguments
+from ..call.mapped_call import MappedCall
+from ..call.specs import ManualMesh, spec_axes
+from ..derivatives.untyping import without_types_or_prints
 from .mesh_free import MeshFree
-from .specs import Layout, spec_axes
-from .untyping import without_types_or_prints
-from .variance import Variance, is_impure
+
+NEEDS_VALUES = ConcretizationTypeError, TracerIntegerConversionError
 
 
 @dataclasses.dataclass(frozen=True)
-class ReadingCall(Call):
+class ReadingCall(MappedCall):
     """A call whose function may ask for the values of its tracers."""
 
     # The mesh of `jax.set_mesh`, which is hidden by the time that it is needed.
     devices: Mesh = dataclasses.field(default_factory=_compat.concrete_mesh)
 
-    def apply(self, blocks: Sequence) -> Leaves:
+    def apply(self, blocks: Sequence[Array]) -> Leaves:
         _compat.answer_reads(blocks, _Reader(self).read)
         return super().apply(blocks)
 
 
 @dataclasses.dataclass(frozen=True)
-class _Known:
+class _ShardValues:
     """A variable's value on every shard."""
 
-    array: Any
+    array: Array
     spec: PartitionSpec
     varying: Tags
     # Whether the array has a leading axis of shards, which the variable lacks.
@@ -55,23 +59,27 @@ class _Reader:
     """Computes values of one trace, and keeps them for the reads that follow."""
 
     def __init__(self, call: ReadingCall):
-        self.call, self.known = call, dict[Var | Literal, _Known]()
-        has_devices = isinstance(call.layout.mesh, Mesh) or call.devices.empty
-        mesh = call.layout.mesh if has_devices else call.devices
-        self.layout = Layout(mesh, call.layout.axes)
+        self.call, self.known = call, dict[Var | Literal, _ShardValues]()
+        has_devices = isinstance(call.manual.mesh, Mesh) or call.devices.empty
+        mesh = call.manual.mesh if has_devices else call.devices
+        self.manual = ManualMesh(mesh, call.manual.axes)
 
-    def read(self, so_far: Jaxpr, consts: dict) -> Any:
-        (wanted,), axes = so_far.outvars, self.layout.split_axes
+    def read(self, so_far: Jaxpr, consts: Mapping[Var, Array]) -> Array | None:
+        (wanted,), axes = so_far.outvars, self.manual.split_axes
         if isinstance(wanted, Literal):
             return wanted.val
         for var, array, spec in zip(so_far.invars, self.call.arrays, self.call.specs):
-            self.known.setdefault(var, _Known(array, spec, spec_axes(spec) & axes))
-        self.known |= {v: _Known(x, PartitionSpec(), NONE) for v, x in consts.items()}
+            self.known.setdefault(
+                var, _ShardValues(array, spec, spec_axes(spec) & axes)
+            )
+        self.known |= {
+            v: _ShardValues(x, PartitionSpec(), NONE) for v, x in consts.items()
+        }
 
         jaxpr = self._needed(so_far)
         given = [self.known[var] for var in jaxpr.invars]
-        arrays = [_concrete(known.array) for known in given]
-        if any(array is None for array in arrays) or not self._can_run(jaxpr):
+        arrays = [x for known in given if (x := _concrete(known.array)) is not None]
+        if len(arrays) < len(given) or not self._can_run(jaxpr):
             return None
         varying = Variance(axes).run(jaxpr, [known.varying for known in given])
         if varying[0] or (
@@ -79,11 +87,12 @@ class _Reader:
             and not self._has_right_gradients(so_far, consts)
         ):
             return None
-        spec = PartitionSpec(tuple(self.layout.manual_sizes))
+        spec = PartitionSpec(tuple(self.manual.sizes))
         with _compat.outside_every_trace():
             stacks = self._run(jaxpr, given, arrays, spec)
+            # A Python loop that reads on each trip would otherwise take quadratic time.
             for var, stack, tags in zip(jaxpr.outvars[1:], stacks[1:], varying[1:]):
-                self.known[var] = _Known(stack, spec, tags, is_stacked=True)
+                self.known[var] = _ShardValues(stack, spec, tags, is_stacked=True)
             return stacks[0].addressable_data(0)[0]
 
     def _needed(self, so_far: Jaxpr) -> Jaxpr:
@@ -92,7 +101,7 @@ class _Reader:
         needed = {wanted: None}
         for eqn in reversed(so_far.eqns):
             if any(var in needed and var not in self.known for var in eqn.outvars):
-                needed |= {atom: None for atom in eqn.invars if isinstance(atom, Var)}
+                needed |= dict.fromkeys(variables(eqn.invars))
                 eqns.append(eqn)
         invars = [var for var in needed if var in self.known]
         outvars = [wanted, *(var for var in needed if var not in self.known)]
@@ -107,28 +116,31 @@ class _Reader:
         )
         return not has_refs and not any(map(is_impure, equations(jaxpr)))
 
-    def _has_right_gradients(self, so_far: Jaxpr, consts: dict) -> bool:
+    def _has_right_gradients(self, so_far: Jaxpr, consts: Mapping[Var, Array]) -> bool:
         """Whether the gradients that communicate are as the final program has them."""
         if not _compat.types_track_variance():
             return not self.call.check  # `shared_losses` has yet to finish them.
         whole = so_far.replace(invars=[*consts, *so_far.invars])
-        is_input = [False] * len(whole.invars)
-        return not has_implicit_sums(whole, None, is_input, self.layout.split_axes)
+        return not has_implicit_sums(whole, self.manual.split_axes)
 
     def _run(
-        self, jaxpr: Jaxpr, given: list[_Known], arrays: list, spec: PartitionSpec
-    ) -> list:
-        def stacked(*blocks):
+        self,
+        jaxpr: Jaxpr,
+        given: list[_ShardValues],
+        arrays: list[Array],
+        spec: PartitionSpec,
+    ) -> list[Array]:
+        def stacked(*blocks: Array) -> list[Array]:
             args = [x[0] if known.is_stacked else x for x, known in zip(blocks, given)]
             results = evaluate(jaxpr, args, without_types_or_prints)
             return [jax.lax.expand_dims(x, [0]) for x in results]
 
         specs = tuple(known.spec for known in given)
-        inputs = split_arguments(tuple(arrays), {}, specs, self.layout)
-        call = Call(stacked, inputs, spec, self.layout, False, jaxpr.debug_info)
+        inputs = split_arguments(tuple(arrays), {}, specs, self.manual)
+        call = MappedCall(stacked, inputs, spec, self.manual, False, jaxpr.debug_info)
         return MeshFree.trace(call).run()
 
 
-def _concrete(value: Any) -> Any:
+def _concrete(value: Array) -> Array | None:
     """The value behind a tracer of an enclosing `grad`, or None under `vmap`."""
     return value.to_concrete_value() if isinstance(value, Tracer) else value

@@ -5,26 +5,23 @@ to a reference. The values are still right, but JAX sums their cotangents wrongl
 """
 
 from collections.abc import Sequence
-from typing import Any
 
-import jax
-from jax.core import ShapedArray, Tracer
+from jax.core import ShapedArray
 from jax.extend.core import Jaxpr, JaxprEqn, Var
-from jax.sharding import PartitionSpec
 
 from shardwise._jaxpr.nesting import cached_per_jaxpr, find
-from shardwise._jaxpr.types import varying_axes
+from shardwise._jaxpr.types import Atom, is_inexact, varying_axes
 
+from ..call.specs import Axes, Specs, spec_axes
 from .flow import Tags
-from .gradients import is_float, transposed
-from .specs import spec_axes
+from .gradients import transposed
 from .variance import Variance
 
 
 class _Mistyped(Variance):
     """Collects the results that vary along more axes than their types say."""
 
-    def __init__(self, axes: frozenset):
+    def __init__(self, axes: Axes):
         super().__init__(axes)
         self.found: set[Var] = set()
 
@@ -41,36 +38,36 @@ class _Mistyped(Variance):
 
 
 @cached_per_jaxpr
-def _mistyped(jaxpr: Jaxpr, in_specs: tuple[PartitionSpec, ...], axes: frozenset):
+def _mistyped(jaxpr: Jaxpr, in_specs: Specs, axes: Axes) -> set[Var]:
     analysis = _Mistyped(axes)
     analysis.run(jaxpr, [spec_axes(spec) & axes for spec in in_specs])
     return analysis.found
 
 
-def _shared_in_own_branch(eqn: JaxprEqn, atoms: Sequence[Any]) -> bool:
+def _shared_in_own_branch(eqn: JaxprEqn, atoms: Sequence[Atom]) -> bool:
     """Whether `eqn` is a per-shard cond, and JAX types any of `atoms` as shared."""
     return eqn.primitive.name == "cond" and any(
         isinstance(atom, Var)
-        and is_float(atom.aval)
+        and is_inexact(atom.aval)
         and varying_axes(eqn.invars[0].aval) - varying_axes(atom.aval)
         for atom in atoms
     )
 
 
-def spoils_inner_gradient(jaxpr: Jaxpr, in_specs: Sequence, axes: frozenset) -> bool:
+def spoils_inner_gradient(jaxpr: Jaxpr, in_specs: Specs, axes: Axes) -> bool:
     """Whether a gradient that this typed jaxpr computes is wrong."""
     backward = list(transposed(jaxpr))
-    found = _mistyped(jaxpr, tuple(in_specs), axes) if backward else set()
+    found = _mistyped(jaxpr, in_specs, axes) if backward else set()
     return any(
         _shared_in_own_branch(eqn, eqn.outvars)
-        or any(var in found and is_float(var.aval) for var in eqn.outvars)
+        or any(var in found and is_inexact(var.aval) for var in eqn.outvars)
         for eqn in backward
     )
 
 
-def spoils_outer_gradient(jaxpr: Jaxpr, in_specs: Sequence, axes: frozenset) -> bool:
+def spoils_outer_gradient(jaxpr: Jaxpr, in_specs: Specs, axes: Axes) -> bool:
     """Whether a gradient of this typed jaxpr might be wrong."""
-    return bool(_mistyped(jaxpr, tuple(in_specs), axes)) or any(
+    return bool(_mistyped(jaxpr, in_specs, axes)) or any(
         _shared_in_own_branch(eqn, eqn.invars) for eqn in find(jaxpr, {"cond"})
     )
 
@@ -78,31 +75,8 @@ def spoils_outer_gradient(jaxpr: Jaxpr, in_specs: Sequence, axes: frozenset) -> 
 def has_rule_of_mixed_types(jaxpr: Jaxpr) -> bool:
     """Whether a `custom_vjp` takes a float that varies less than its other values."""
     return any(
-        is_float(atom.aval) and varying_axes(other.aval) - varying_axes(atom.aval)
+        is_inexact(atom.aval) and varying_axes(other.aval) - varying_axes(atom.aval)
         for eqn in find(jaxpr, {"custom_vjp_call"})
         for atom in eqn.invars[eqn.params["num_consts"] :]
         for other in (*eqn.invars, *eqn.outvars)
-    )
-
-
-def refuse_derivatives(values: Sequence) -> list:
-    """`values`, made to raise if they are differentiated."""
-    return [
-        _no_derivative(x) if isinstance(x, Tracer) and is_float(x.aval) else x
-        for x in values
-    ]
-
-
-@jax.custom_jvp
-def _no_derivative(value: jax.Array) -> jax.Array:
-    return value
-
-
-@_no_derivative.defjvp
-def _refuse(primals: tuple, tangents: tuple) -> tuple:
-    raise ValueError(
-        "Cannot differentiate this shard_map. Its function needs JAX's varying-axis "
-        "types, which call the result of a per-shard loop, branch or callback shared."
-        "\nApply lax.pcast(x, axis, to='varying') to the loop's initial carry, the "
-        "branch's operands or the callback's result."
     )

@@ -4,11 +4,12 @@ from jax.extend.core import JaxprEqn
 
 from shardwise._jaxpr.collectives import BROADCASTS, NAMED, REDUCTIONS, named_axes
 
-from .flow import Flow, Tags, join
+from .flow import TagFlow, Tags, join
 
 # Each shard makes its own call, so equal operands need not give equal results.
 _IMPURE = frozenset({"io_callback", "rng_uniform"})
-# Effects that leave a result a function of the operands.
+# Effects that leave a result a function of the operands. Most of their classes are
+# private to JAX, so they go by name, and an unknown one counts as impure.
 _TAME_EFFECTS = frozenset(
     {
         "AccumEffect",
@@ -30,7 +31,7 @@ def is_impure(eqn: JaxprEqn) -> bool:
     )
 
 
-class Variance(Flow):
+class Variance(TagFlow):
     """Tags each value with the axes along which it can differ."""
 
     equalisers = REDUCTIONS | BROADCASTS

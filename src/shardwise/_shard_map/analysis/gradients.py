@@ -1,20 +1,15 @@
 """Recognise, in a trace, what autodiff and `lax.pcast` left there."""
 
 from collections.abc import Hashable, Iterable, Iterator
-from typing import Any
 
-import jax.numpy as jnp
 from jax.extend.core import Jaxpr, JaxprEqn
 
 from shardwise import _compat
 from shardwise._jaxpr.collectives import is_collective
-from shardwise._jaxpr.nesting import (
-    cached_per_jaxpr,
-    children,
-    find,
-    opened,
-    primitives,
-)
+from shardwise._jaxpr.nesting import cached_per_jaxpr, children, opened, primitives
+from shardwise._jaxpr.types import AxisName
+
+from ..call.specs import Axes
 
 
 def cast_axis(eqn: JaxprEqn) -> str | None:
@@ -25,33 +20,28 @@ def cast_axis(eqn: JaxprEqn) -> str | None:
     return None
 
 
-def has_casts(jaxpr: Jaxpr) -> bool:
-    """Whether `lax.pcast` was called while a jaxpr was traced without a mesh."""
-    return any(cast_axis(eqn) is not None for eqn in find(jaxpr, {"name"}))
-
-
-def cast_axes(
-    jaxpr: Jaxpr, axes: Iterable[Hashable], under_jvp: bool = True
-) -> frozenset:
+def cast_axes(jaxpr: Jaxpr, axes: Iterable[AxisName], under_jvp: bool = True) -> Axes:
     """Those of `axes` along which a mesh-free trace has a `lax.pcast`.
 
     Without `under_jvp`, the casts within a differentiated function are left out.
     """
-    names = set(_cast_names(jaxpr, under_jvp))
+    names = _cast_names(jaxpr, under_jvp)
     return frozenset(axis for axis in axes if str(axis) in names)
 
 
-def _cast_names(jaxpr: Jaxpr, under_jvp: bool) -> Iterator[str | None]:
+@cached_per_jaxpr
+def _cast_names(jaxpr: Jaxpr, under_jvp: bool) -> set[str | None]:
+    names = set()
     for eqn in jaxpr.eqns if "name" in primitives(jaxpr) else ():
-        if under_jvp or all(name != "jvp" for name, _ in _compat.transforms_of(eqn)):
-            yield cast_axis(eqn)
-            for child in children(eqn):
-                yield from _cast_names(child, under_jvp)
+        if under_jvp or "jvp" not in dict(_compat.transforms_of(eqn)):
+            inner = (_cast_names(child, under_jvp) for child in children(eqn))
+            names.update([cast_axis(eqn)], *inner)
+    return names
 
 
-def is_float(aval: Any) -> bool:
-    """Whether a value of this type can have a gradient."""
-    return hasattr(aval, "dtype") and jnp.issubdtype(aval.dtype, jnp.inexact)
+def has_backward_rules(jaxpr: Jaxpr) -> bool:
+    """Whether a gradient of this jaxpr would run the rule of a `custom_vjp`."""
+    return "custom_vjp_call" in primitives(jaxpr)
 
 
 def backward_pass_of(eqn: JaxprEqn) -> int | None:
@@ -61,12 +51,16 @@ def backward_pass_of(eqn: JaxprEqn) -> int | None:
 
 
 def site_of(eqn: JaxprEqn) -> Hashable:
-    """The expression in the source behind an equation. Its transpose has the same."""
+    """The expression in the source behind an equation. Its transpose has the same.
+
+    Other equations may have it too, so a match alone must never excuse a sum.
+    """
     return next(iter(_compat.user_frames(eqn)), None)
 
 
 def transposed(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
     """The equations, at any depth, that run in a backward pass."""
+    # JAX marks the equation of a transposed call or loop, and not those in its body.
     pending, seen = [(jaxpr, False)], set()
     while pending:
         body, inherited = pending.pop()
@@ -93,6 +87,6 @@ def has_gradient(jaxpr: Jaxpr) -> bool:
 
 
 @cached_per_jaxpr
-def transposes_across_shards(jaxpr: Jaxpr, axes: frozenset) -> bool:
+def transposes_across_shards(jaxpr: Jaxpr, axes: Axes) -> bool:
     """Whether a gradient in this jaxpr communicates along any of `axes`."""
     return any(is_collective(eqn, axes) for eqn in transposed(jaxpr))

@@ -38,10 +38,16 @@ from shardwise._jaxpr.nesting import (
 from shardwise._jaxpr.sources import source_line
 from shardwise._jaxpr.types import AnyJaxpr, Atom, AxisName, aval_of, is_inexact
 
-from .flow import NONE, Tags, join
-from .gradients import backward_pass_of, site_of, transposed, transposes_across_shards
-from .linearity import PRODUCTS, bends
-from .variance import Typing
+from ..analysis.flow import NONE, Tags, join
+from ..analysis.gradients import (
+    backward_pass_of,
+    site_of,
+    transposed,
+    transposes_across_shards,
+)
+from ..analysis.linearity import PRODUCTS, bends
+from ..analysis.variance import Typing
+from ..call.specs import Axes
 
 
 class _Path(enum.Enum):
@@ -67,7 +73,7 @@ class _Path(enum.Enum):
 
 
 DIRECT, SHARED, CROSSED, OWN, BENT, UNSUMMED, COMBINED, BACKWARD, SEALED = _Path
-_HISTORY = Tags({DIRECT, SHARED, CROSSED, OWN, BENT})
+_HISTORY = frozenset({DIRECT, SHARED, CROSSED, OWN, BENT})
 _PLAIN_CALLS = CONTROL_FLOW | {name for name in CALLS if CALLS[name] is Rules.NONE}
 # Every float operand of these is a cotangent if one is.
 _MERGES = frozenset({"add", "add_any", "concatenate", "stack", "sub"})
@@ -78,7 +84,7 @@ _COMMUTE_WITH_SUMS = _MERGES | {
 
 
 def finish_gradients(
-    jaxpr: Jaxpr, ins: Sequence[Tags], sizes: Mapping[AxisName, int], casts: Tags
+    jaxpr: Jaxpr, ins: Sequence[Tags], sizes: Mapping[AxisName, int], casts: Axes
 ) -> Jaxpr:
     """`jaxpr` with the table applied along each axis of `sizes`.
 
@@ -205,11 +211,11 @@ class _Finisher(Typing):
             else:
                 raise self.refusal()
 
-        def rename(atoms: Sequence[Atom]) -> list[Atom]:
-            return [renamed.get(a, a) if isinstance(a, Var) else a for a in atoms]
-
         return [
-            eqn.replace(invars=rename(eqn.invars), outvars=rename(eqn.outvars))
+            eqn.replace(
+                invars=[renamed.get(a, a) if type(a) is Var else a for a in eqn.invars],
+                outvars=[renamed.get(var, var) for var in eqn.outvars],
+            )
             for eqn in backward.eqns
         ] + added
 
@@ -312,7 +318,7 @@ class _BackwardPass:
             if isinstance(atom, Literal) or atom not in self._computed
         ]
 
-    def has_rule_that_communicates(self, axes: frozenset[AxisName]) -> bool:
+    def has_rule_that_communicates(self, axes: Axes) -> bool:
         """Whether a collective in the backward pass may not be the transpose of one."""
         backward, forward = (
             {site_of(e) for eqn in eqns for e in walk(eqn) if is_collective(e, axes)}

@@ -12,7 +12,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, Primitive
 from shardwise._compat import ad
 from shardwise._jaxpr.types import is_inexact
 
-from .flow import NONE, Flow, Tags, join
+from .flow import NONE, TagFlow, Tags, join
 
 PRODUCTS = frozenset(
     {
@@ -41,7 +41,7 @@ def bends(eqn: JaxprEqn, is_cotangent: Sequence[bool]) -> bool:
     return any(flags) and eqn.primitive.name in _NONLINEAR
 
 
-class _Bending(Flow):
+class _Bending(TagFlow):
     def first_order(self, eqn: JaxprEqn, ins: list[Tags], control: Tags) -> Tags:
         if bends(eqn, [_COTANGENT in tags for tags in ins]):
             return join(ins) | {_BENT}
@@ -50,5 +50,5 @@ class _Bending(Flow):
 
 def is_linear(backward: Jaxpr, count: int) -> bool:
     """Whether a jaxpr is linear in its last `count` inputs."""
-    ins = [NONE] * (len(backward.invars) - count) + [Tags({_COTANGENT})] * count
+    ins = [NONE] * (len(backward.invars) - count) + [frozenset({_COTANGENT})] * count
     return _BENT not in join(_Bending(NONE).run(backward, ins))

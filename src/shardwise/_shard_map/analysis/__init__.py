@@ -1,0 +1,1 @@
+"""Questions about a traced body. Nothing here changes a jaxpr."""

@@ -1,0 +1,1 @@
+"""One call of a mapped function: its arguments, their specs, and the mesh."""

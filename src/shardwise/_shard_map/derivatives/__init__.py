@@ -1,0 +1,1 @@
+"""Rewrite a body so that its derivatives are those of one device."""

@@ -1,0 +1,1 @@
+"""The ways to trace a call, and to run what comes of it."""
