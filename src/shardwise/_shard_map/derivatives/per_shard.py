@@ -243,7 +243,7 @@ def _rewired(
 
 
 def _partial_eval_for_checkpoint(
-    policy: Callable[..., object],
+    policy: Callable[..., pe.RematCases_],
     unknown: Sequence[bool],
     available: Sequence[bool],
     eqn: JaxprEqn,
