@@ -15,10 +15,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import shardwise as sw
 from shardwise import _compiler
-from shardwise._machine import available_cores, available_memory
+from shardwise._machine import available_memory
 
 _PACKAGES = ("jax", "jaxlib", "llvmlite", "numpy", "zarr", "xarray")
-_VECTOR_FEATURES = ("+avx", "+fma", "+neon", "+sve")
 
 
 def _version(package: str) -> str:
@@ -28,29 +27,19 @@ def _version(package: str) -> str:
         return "not installed"
 
 
-def _cache() -> str:
-    try:
-        return str(_compiler.cache_folder() or "off")
-    except OSError as error:
-        return f"off: {error}"
-
-
 def _facts() -> dict[str, object]:
-    cpu, problem = _compiler.host(), _compiler.unsupported_platform()
-    features = [
-        f[1:] for f in cpu.features.split(",") if f.startswith(_VECTOR_FEATURES)
-    ]
+    machine = _compiler.describe_machine()
     kinds = Counter(device.device_kind for device in jax.devices())
     return {
         "shardwise": sw.__version__,
         "python": f"{platform.python_version()} on {platform.platform()}",
         **{package: _version(package) for package in _PACKAGES},
-        "cpu": f"{cpu.cpu}, {available_cores()} cores",
+        "cpu": machine.cpu,
         "memory": f"{available_memory() / 2**30:,.1f} GiB available",
-        "features": " ".join(sorted(features)) or "none known",
-        "lanes": f"unavailable: {problem}" if problem else cpu.name,
+        "features": machine.features,
+        "lanes": machine.lanes,
         "devices": ", ".join(f"{count} x {kind}" for kind, count in kinds.items()),
-        "cache": "off" if problem else _cache(),
+        "cache": machine.cache,
     }
 
 
@@ -103,7 +92,7 @@ def main() -> int:
     for name, check in _CHECKS.items():
         try:
             outcome = f"ok: {check()}"
-        except Exception:
+        except Exception:  # Whatever it is, the report must show it and go on.
             outcome, status = f"FAILED\n{traceback.format_exc()}", 1
         print(f"{name:<11}{outcome}", flush=True)
     return status

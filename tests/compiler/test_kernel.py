@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from support.lanes import Case, assert_matches_vmap, avx2, on_lanes, plan_of
+from support.lanes import Case, assert_matches_vmap, avx2, on_lanes, plan_of, program_of
 
 from shardwise import _compiler
-from shardwise._compiler.cpu import tuning
+from shardwise._compiler.cpu import abi, launch
 
 COUNTS = np.arange(21, dtype=np.int32)
 
@@ -67,9 +67,10 @@ def test_members_with_50_megabytes_of_state_take_turns():
 
 @pytest.mark.parametrize("cores", [1, 3])
 def test_a_kernel_takes_as_many_threads_as_there_are_cores(monkeypatch, cores):
-    monkeypatch.setattr(tuning, "available_cores", lambda: cores)
+    monkeypatch.setattr(launch, "available_cores", lambda: cores)
     case = Case(_with_state(500), (COUNTS,))
-    assert plan_of(replace(case, members=10**6)).threads == cores
+    kernel = launch.prepare(lambda mode: program_of(case, mode), 10**6)
+    assert abi.Launch.from_buffer_copy(kernel.launch).threads == cores
 
 
 def test_python_threads_may_compile_and_call_at_once():

@@ -7,10 +7,11 @@ import jax
 import numpy as np
 from jax.extend import core
 
-from shardwise import _compat, _compiler
-from shardwise._compiler import kernel
+from shardwise import _compiler
+from shardwise._compiler import pipeline
 from shardwise._compiler.cpu.target import host
-from shardwise._compiler.cpu.tuning import make_plan
+from shardwise._compiler.cpu.tuning import choose
+from shardwise._machine import available_cores
 
 # XLA would spend far longer optimising these programs than running them.
 QUICKLY = {
@@ -31,14 +32,14 @@ def avx2():
 
 def program_of(case, mode="across"):
     """A case's lane IR, after every pass."""
-    jaxpr, consts = _compat.open_jaxpr(case.jaxpr)
-    return kernel.program_of(jaxpr, [False] * len(consts) + list(case.mapped), mode)
+    mapped = [False] * len(case.jaxpr.consts) + list(case.mapped)
+    return pipeline.program_of(case.jaxpr.jaxpr, mapped, mode)
 
 
-def plan_of(case, **layout):
-    return make_plan(
-        lambda mode: program_of(case, mode), case.members, _compiler.Settings(**layout)
-    )
+def plan_of(case, width=None, threads=None, target=None):
+    """The arrangement that a case gets under a layout."""
+    cpu, cores = target or host(), threads or available_cores()
+    return choose(lambda mode: program_of(case, mode), case.members, cpu, cores, width)
 
 
 def is_key(x):

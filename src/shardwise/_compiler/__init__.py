@@ -1,10 +1,11 @@
 """The lane compiler: one member's jaxpr becomes a SIMD kernel that XLA calls.
 
-jaxpr -> graph -> lane IR (lowering, rules) -> passes -> plan -> llvm
+A front end asks `support` what can run, and calls `kernel.run_kernel`. From there
+`pipeline` takes the jaxpr through `graph`, `lower` and `passes` to an `ir` program.
+The back end, `cpu`, has `analysis` arrange it on lanes and `llvm` write it.
 """
 
-from .cpu.cache import folder as cache_folder
-from .cpu.target import host, unsupported_platform
+from .cpu import describe_machine, unsupported_platform
 from .kernel import Faults, member_index, run_kernel
 from .registry import expand
 from .settings import DEFAULT_SETTINGS, Settings, current_settings, settings
@@ -15,10 +16,9 @@ __all__ = [
     "Faults",
     "Obstacle",
     "Settings",
-    "cache_folder",
     "current_settings",
+    "describe_machine",
     "expand",
-    "host",
     "may_fail",
     "member_index",
     "obstacle",

@@ -4,16 +4,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
-from typing import Any
 
-from .cpu.target import Target
+from .cpu import Cpu
 
 
 @dataclass(frozen=True)
 class Settings:
     width: int | None = None  # members in a block, a power of two
     threads: int | None = None
-    target: Target | None = None
+    target: Cpu | None = None
 
 
 DEFAULT_SETTINGS = Settings()
@@ -25,7 +24,9 @@ def current_settings() -> Settings:
 
 
 @contextmanager
-def settings(base: Settings | None = None, /, **changes: Any) -> Iterator[None]:
+def settings(
+    base: Settings | None = None, /, **changes: int | Cpu | None
+) -> Iterator[None]:
     """Applies `base`, or else the current settings, with some fields changed."""
     token = _current.set(replace(base or current_settings(), **changes))
     try:

@@ -15,12 +15,11 @@ import numpy as np
 import pytest
 from support.lanes import Case, on_lanes
 
-from shardwise._compiler.cpu import cache as disk
+from shardwise._compiler.cpu import cache
 from shardwise._compiler.cpu.target import host
-from shardwise._compiler.llvm import jit
 
 _unique = count(7_654_321)
-KEY = "e" * disk.KEY_DIGITS
+KEY = "e" * cache.KEY_DIGITS
 
 
 @pytest.fixture(autouse=True)
@@ -70,27 +69,27 @@ def test_another_process_compiles_only_what_is_missing_or_damaged(home):
     ],
 )
 def test_a_damaged_entry_is_a_miss_and_can_be_replaced(home, damage):
-    disk.save(KEY, b"some object code")
+    cache.save(KEY, b"some object code")
     (entry,) = home.iterdir()
     entry.write_bytes(damage(entry.read_bytes()))
-    assert disk.load(KEY) is None
-    disk.save(KEY, b"some object code")
-    assert disk.load(KEY) == b"some object code"
+    assert cache.load(KEY) is None
+    cache.save(KEY, b"some object code")
+    assert cache.load(KEY) == b"some object code"
 
 
 def test_an_entry_under_another_name_is_a_miss(home):
-    disk.save("one", b"code")
+    cache.save("one", b"code")
     (entry,) = home.iterdir()
     entry.rename(entry.with_stem("other"))
-    assert disk.load("other") is None
+    assert cache.load("other") is None
 
 
 def test_the_key_covers_the_cpu_and_the_compiler(monkeypatch):
-    keys = {jit.digest(host(), "text"), jit.digest(host(), "other text")}
-    keys.add(jit.digest(replace(host(), cpu="another"), "text"))
-    keys.add(jit.digest(replace(host(), features="+another"), "text"))
-    monkeypatch.setattr(jit.llvmlite, "__version__", "0.0")
-    assert len(keys | {jit.digest(host(), "text")}) == 5
+    keys = {cache.digest(host(), "text"), cache.digest(host(), "other text")}
+    keys.add(cache.digest(replace(host(), cpu="another"), "text"))
+    keys.add(cache.digest(replace(host(), features="+another"), "text"))
+    monkeypatch.setattr(cache.llvmlite, "__version__", "0.0")
+    assert len(keys | {cache.digest(host(), "text")}) == 5
 
 
 def test_kernels_work_where_the_folder_cannot_be_made(home):
@@ -103,15 +102,15 @@ def test_kernels_work_where_nothing_can_be_written(monkeypatch, code):
     def refuse(*args):
         raise OSError(code, os.strerror(code))
 
-    monkeypatch.setattr(disk.tempfile, "mkstemp", refuse)
+    monkeypatch.setattr(cache.tempfile, "mkstemp", refuse)
     assert_a_new_kernel_works()
 
 
 def test_an_empty_setting_turns_the_cache_off(monkeypatch, tmp_path):
     monkeypatch.setenv("SHARDWISE_CACHE_DIR", "")
     monkeypatch.chdir(tmp_path)
-    disk.save(KEY, b"code")
-    assert disk.load(KEY) is None
+    cache.save(KEY, b"code")
+    assert cache.load(KEY) is None
     assert not list(tmp_path.iterdir())
 
 
@@ -122,7 +121,7 @@ def test_what_the_cache_creates_is_private_under_any_umask(
     monkeypatch.setenv("SHARDWISE_CACHE_DIR", str(tmp_path / "a" / "b"))
     before = os.umask(umask)
     try:
-        disk.save(KEY, b"code")
+        cache.save(KEY, b"code")
     finally:
         os.umask(before)
     modes = [path.stat().st_mode & 0o777 for path in sorted(tmp_path.rglob("*"))]
@@ -133,22 +132,22 @@ def test_a_full_disk_is_left_with_no_partial_entry(home, monkeypatch):
     def full(*args):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    monkeypatch.setattr(disk.os, "replace", full)
-    disk.save(KEY, b"code")
+    monkeypatch.setattr(cache.os, "replace", full)
+    cache.save(KEY, b"code")
     assert not list(home.iterdir())
 
 
 def test_a_tilde_means_the_home_folder(monkeypatch, tmp_path):
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("SHARDWISE_CACHE_DIR", "~/k")
-    assert disk.folder() == tmp_path / "k"
+    assert cache.folder() == tmp_path / "k"
 
 
 def test_a_change_of_directory_does_not_move_the_cache(monkeypatch, tmp_path):
     monkeypatch.setenv("SHARDWISE_CACHE_DIR", "relative")
     monkeypatch.chdir(tmp_path)
-    monkeypatch.chdir(disk.folder())
-    assert disk.folder() == tmp_path / "relative"
+    monkeypatch.chdir(cache.folder())
+    assert cache.folder() == tmp_path / "relative"
 
 
 @pytest.mark.parametrize("setting", [None, "~/k", "~nobody_at_all/k", "s3://bucket/k"])
@@ -159,8 +158,8 @@ def test_a_cache_without_a_place_is_off(monkeypatch, tmp_path, setting):
         monkeypatch.setenv("SHARDWISE_CACHE_DIR", setting)
     monkeypatch.setattr(pwd, "getpwuid", {}.__getitem__)
     monkeypatch.chdir(tmp_path)
-    disk.save(KEY, b"code")
-    assert disk.load(KEY) is None
+    cache.save(KEY, b"code")
+    assert cache.load(KEY) is None
     assert not list(tmp_path.iterdir())
 
 
@@ -179,19 +178,19 @@ def test_a_cache_without_a_place_is_off(monkeypatch, tmp_path, setting):
     ],
 )
 def test_code_is_loaded_only_if_others_cannot_write_it(home, level, mode, is_used):
-    disk.save(KEY, b"code")
+    cache.save(KEY, b"code")
     (entry,) = home.iterdir()
     [entry, *entry.parents][level].chmod(mode)
-    assert disk.load(KEY) == (b"code" if is_used else None)
+    assert cache.load(KEY) == (b"code" if is_used else None)
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="Only root can give a file away.")
 @pytest.mark.parametrize("level", range(3))
 def test_another_users_entry_or_folder_is_not_used(home, level):
-    disk.save(KEY, b"code")
+    cache.save(KEY, b"code")
     (entry,) = home.iterdir()
     os.chown([entry, *entry.parents][level], 12345, -1)
-    assert disk.load(KEY) is None
+    assert cache.load(KEY) is None
 
 
 def test_a_shared_folder_gets_no_entry_and_is_named_once(home, caplog):
@@ -206,21 +205,21 @@ def test_a_linked_folder_is_judged_by_where_it_really_is(home, tmp_path):
     real = tmp_path / "disk" / "real"
     real.parent.mkdir(0o700)
     home.symlink_to(real)
-    disk.save(KEY, b"code")
-    assert disk.load(KEY) == b"code"
+    cache.save(KEY, b"code")
+    assert cache.load(KEY) == b"code"
     real.parent.chmod(0o777)
-    assert disk.load(KEY) is None
+    assert cache.load(KEY) is None
 
 
 @pytest.mark.parametrize("put", [Path.symlink_to, lambda entry, _: os.mkfifo(entry)])
 def test_a_link_or_a_pipe_is_no_entry(home, tmp_path, put):
-    disk.save(KEY, b"code")
+    cache.save(KEY, b"code")
     (entry,) = home.iterdir()
     put(entry, elsewhere := entry.rename(tmp_path / "elsewhere"))
     before = elsewhere.read_bytes()
-    assert disk.load(KEY) is None
-    disk.save(KEY, b"newer")
-    assert (disk.load(KEY), elsewhere.read_bytes()) == (b"newer", before)
+    assert cache.load(KEY) is None
+    cache.save(KEY, b"newer")
+    assert (cache.load(KEY), elsewhere.read_bytes()) == (b"newer", before)
 
 
 def test_a_reader_among_writers_always_gets_a_whole_entry():
@@ -228,41 +227,41 @@ def test_a_reader_among_writers_always_gets_a_whole_entry():
 
     def work(code):
         for _ in range(25):
-            disk.save(KEY, code)
-            assert disk.load(KEY) in versions
+            cache.save(KEY, code)
+            assert cache.load(KEY) in versions
 
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(work, versions))
 
 
 def test_the_least_recently_used_entries_make_room(home, monkeypatch):
-    monkeypatch.setattr(disk, "MAX_BYTES", 3500)
-    a, b, c, d = (digit * disk.KEY_DIGITS for digit in "abcd")
+    monkeypatch.setattr(cache, "MAX_BYTES", 3500)
+    a, b, c, d = (digit * cache.KEY_DIGITS for digit in "abcd")
     for age, key in enumerate([a, b, c]):
-        disk.save(key, bytes(1000))
+        cache.save(key, bytes(1000))
         os.utime(next(home.glob(f"{key}.*")), (age, age))
-    assert disk.load(a)
-    disk.save(d, bytes(1000))
+    assert cache.load(a)
+    cache.save(d, bytes(1000))
     assert sorted(path.stem for path in home.iterdir()) == [a, c, d]
 
 
 def test_making_room_removes_only_the_caches_own_files(home, monkeypatch):
-    monkeypatch.setattr(disk, "MAX_BYTES", 0)
+    monkeypatch.setattr(cache, "MAX_BYTES", 0)
     home.mkdir(0o700)
     others = {home / name for name in ("notes.txt", "linux.kernel", "face.kernel")}
     for path in *others, home / "partial-a1b2c3d4.kernel":
         path.write_text("text")
-    link = home / f"{'f' * disk.KEY_DIGITS}.kernel"
+    link = home / f"{'f' * cache.KEY_DIGITS}.kernel"
     link.symlink_to("notes.txt")
-    disk.save(KEY, b"code")
+    cache.save(KEY, b"code")
     assert set(home.iterdir()) == {*others, link}
 
 
 def test_few_saves_list_the_folder_and_yet_the_limit_holds(home, monkeypatch):
-    monkeypatch.setattr(disk, "MAX_BYTES", 2**20)
-    listings, evict = [], disk._evict
-    monkeypatch.setattr(disk, "_evict", lambda at: listings.append(evict(at)))
+    monkeypatch.setattr(cache, "MAX_BYTES", 2**20)
+    listings, evict = [], cache._evict
+    monkeypatch.setattr(cache, "_evict", lambda at: listings.append(evict(at)))
     for k in range(1200):
-        disk.save(f"{k:0{disk.KEY_DIGITS}x}", bytes(1000))
+        cache.save(f"{k:0{cache.KEY_DIGITS}x}", bytes(1000))
     assert 0 < len(listings) < 400
-    assert sum(entry.stat().st_size for entry in home.iterdir()) <= disk.MAX_BYTES
+    assert sum(entry.stat().st_size for entry in home.iterdir()) <= cache.MAX_BYTES

@@ -12,8 +12,7 @@ from jax.experimental import serialize_executable
 from numpy.testing import assert_array_equal
 
 import shardwise as sw
-from shardwise._compiler import kernel
-from shardwise._compiler.cpu import loader
+from shardwise._compiler.cpu import launch, loader
 
 X = np.arange(40, dtype=np.int32)
 
@@ -40,14 +39,14 @@ def new_kernels():
 
 def test_a_dropped_program_leaves_nothing_and_can_be_compiled_again(new_kernels):
     for _ in range(2):
-        before = weakref.WeakSet(kernel._codes)
+        before = weakref.WeakSet(launch._codes)
         call = program(1001)
         assert_array_equal(call(X), X * 1001)
         assert new_kernels() == 1
         del call
         forget()
         assert new_kernels() == 0
-        assert set(kernel._codes) <= set(before)
+        assert set(launch._codes) <= set(before)
 
 
 def test_a_forked_child_leaves_llvm_alone(new_kernels, monkeypatch):

@@ -13,7 +13,7 @@ def test_tying_a_long_chains_vectors_keeps_its_bits():
     x = np.linspace(-9, 9, 70, dtype=np.float32)
     tied = {"width": 32, "target": avx2()}
     case = Case(member, (x,), layouts=[tied, {"width": 1}])
-    assert " asm " in modules(plan_of(case, **tied))[0]
+    assert " asm " in modules(plan_of(case, **tied), avx2())[0]
     ((found, alone),) = on_lanes(case)
     assert_same_bits(found, alone)
     np.testing.assert_allclose(found[0], member(x), rtol=1e-6)

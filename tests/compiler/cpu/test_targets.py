@@ -17,14 +17,14 @@ from support.lanes import Case, plan_of
 from shardwise._compiler.cpu import target
 from shardwise._compiler.cpu.handler import handler_module
 from shardwise._compiler.cpu.module import modules
-from shardwise._compiler.cpu.target import Target
+from shardwise._compiler.cpu.target import Cpu
 from shardwise._compiler.llvm import jit
 
-LINUX_ARM = Target("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon")
-APPLE_ARM = Target("arm64-apple-darwin", "apple-m1", "+neon")
+LINUX_ARM = Cpu("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon")
+APPLE_ARM = Cpu("arm64-apple-darwin", "apple-m1", "+neon")
 AVX512 = "+avx2,+fma,+avx512f,+avx512bw,+avx512dq,+avx512vl"
-SKYLAKE = Target("x86_64-unknown-linux-gnu", "skylake-avx512", AVX512)
-HASWELL = Target("x86_64-unknown-linux-gnu", "haswell", "+avx2,+fma")
+SKYLAKE = Cpu("x86_64-unknown-linux-gnu", "skylake-avx512", AVX512)
+HASWELL = Cpu("x86_64-unknown-linux-gnu", "haswell", "+avx2,+fma")
 
 
 def machine_of(code):
@@ -58,7 +58,10 @@ def walker(key, table):
 )
 def test_a_kernel_and_its_handler_become_object_files(cpu, machine):
     args = jax.random.split(jax.random.key(0), 999), np.ones((999, 20), np.float32)
-    for text in *modules(plan_of(Case(walker, args), target=cpu)), handler_module(cpu):
+    for text in (
+        *modules(plan_of(Case(walker, args), target=cpu), cpu),
+        handler_module(cpu),
+    ):
         assert machine_of(jit.object_code(text, cpu)) == machine
 
 
@@ -67,18 +70,18 @@ def test_arithmetic_and_random_members_compile_for_aarch64():
     with jax.enable_x64(True):
         cases = [rule_cases.build(name, []) for name in [*names, "conversions-float32"]]
         for case in cases + [fuzz.random_case(seed)[0] for seed in range(10)]:
-            kernel = modules(plan_of(case, target=LINUX_ARM))[0]
+            kernel = modules(plan_of(case, target=LINUX_ARM), LINUX_ARM)[0]
             assert machine_of(jit.object_code(kernel, LINUX_ARM)) == ("ELF", 183)
 
 
 def test_vector_width_follows_the_cpu():
-    assert [t.vector_bytes for t in (LINUX_ARM, HASWELL, SKYLAKE)] == [16, 32, 64]
+    assert [t.vectors.bytes for t in (LINUX_ARM, HASWELL, SKYLAKE)] == [16, 32, 64]
 
 
 def test_a_cpu_without_vectors_of_the_right_kind_is_refused():
     assert [t.lacks() for t in (LINUX_ARM, APPLE_ARM, HASWELL, SKYLAKE)] == [None] * 4
-    assert "AVX2" in Target(HASWELL.triple, "nehalem", "+sse4.2,-avx2").lacks()
-    assert "x86-64 or ARM64" in Target("riscv64-unknown-linux-gnu", "", "").lacks()
+    assert "AVX2" in Cpu(HASWELL.triple, "nehalem", "+sse4.2,-avx2").lacks()
+    assert "x86-64 or ARM64" in Cpu("riscv64-unknown-linux-gnu", "", "").lacks()
 
 
 def test_windows_is_refused(monkeypatch):
@@ -92,7 +95,7 @@ def test_the_checked_build_stops_at_an_index_out_of_range():
         import resource, jax, numpy as np
         from shardwise import _compiler
         from shardwise._compiler.ir import Opcode, walk
-        from shardwise._compiler.kernel import program_of
+        from shardwise._compiler.pipeline import program_of
 
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         x, i = np.zeros((1, 20), np.int32), np.array([20], np.uint32)

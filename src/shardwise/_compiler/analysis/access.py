@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-from ..ir import Op, Opcode, Value, walk
+from ..ir import ACCESSES, Op, Opcode, Value, walk
 
-_MAX_STRIDE = 8
+_MAX_STRIDE = 8  # A strided access moves this many times the lanes that it needs.
 # Up to this size, choosing among all elements is quicker than a gather or a scatter.
 FEW = 8
 
@@ -30,6 +30,7 @@ def may_overlap(loop: Op) -> bool:
     written = {op.args[0] for op in ops if op.code in (Opcode.STORE, Opcode.COPY)}
     read = {op.args[0] for op in ops if op.code is Opcode.LOAD}
     read |= {op.args[1] for op in ops if op.code is Opcode.COPY}
+    # A trip that reads what the loop writes would not give the same twice.
     return loop.period >= loop.attr and written.isdisjoint(read)
 
 
@@ -47,6 +48,7 @@ def _slope(op: Op, slopes: list[Stride], width: int, aligned: bool) -> Stride | 
         return Stride(step + other if op.code is Opcode.ADD else step - other)
     if op.code is Opcode.MUL and number is not None:
         return Stride(step * number)
+    # With a modulus of at least the width, a vector has at most one seam.
     if op.code is Opcode.REM and step == 1 and (number or 0) >= width:
         never_negative = op.args[0].bounds and op.args[0].bounds[0] >= 0
         return Stride(1, 0, op.results[0]) if never_negative else None
@@ -74,7 +76,7 @@ def strides(loop: Op, width: int, varying: set[Value]) -> dict[Op, Stride]:
     aligned = loop.attr % width == 0 or not may_overlap(loop)
     slopes, found = {index: Stride(1)}, {}
     for op in walk(loop.blocks[0]):
-        if op.code in (Opcode.LOAD, Opcode.STORE):
+        if op.code in ACCESSES:
             slope = None if op.args[0] in varying else slopes.get(op.args[1])
             if stride := slope and _fitted(op, slope):
                 found[op] = stride
@@ -93,6 +95,6 @@ def scattered(ops: list[Op], varying: set[Value], regular: dict[Op, Stride]) -> 
     return {
         op
         for op in ops
-        if op.code in (Opcode.LOAD, Opcode.STORE) and op.args[1] in varying
+        if op.code in ACCESSES and op.args[1] in varying
         if op not in regular and (op.args[0].size or 0) > FEW
     }

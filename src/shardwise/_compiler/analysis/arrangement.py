@@ -1,11 +1,11 @@
-"""A program laid out for a CPU: which loops fill the lanes, and where buffers lie."""
+"""A program laid out on vectors: which loops fill the lanes, and where buffers lie."""
 
 from collections import Counter
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from ..cpu.target import Target
-from ..ir import BOOL, INDEX, Op, Opcode, Program, Value, walk
-from ..passes import checking
+from ..debugging import checking
+from ..ir import BOOL, INDEX, WRITES, Op, Opcode, Program, Value, walk
 from .access import Stride, strides
 from .lifetimes import ALIGNMENT, Lifetime, lifetimes, pack
 from .spreading import spread_loops
@@ -13,29 +13,34 @@ from .uniformity import Uniformity, analyse
 
 # Threefry and polynomials are bound by latency, which several vectors in flight hide.
 IN_FLIGHT = 4
-_WRITES = (Opcode.STORE, Opcode.COPY, Opcode.READ)
 
 
-@dataclass
-class Plan:
+class Vectors(NamedTuple):
+    """All that arranging and emitting know of a processor."""
+
+    bytes: int
+    has_masks: bool  # Without mask registers, a mask is a vector of integers.
+
+
+@dataclass(frozen=True)
+class Arrangement:
     program: Program
-    target: Target
+    vectors: Vectors
     block: int  # members that run together
     spread: dict[Op, int]  # the loops whose trips are lanes, and their widths
-    lane_bytes: int
+    lane_bytes: int  # of the commonest dtype, which decides a vector's lanes
     uniformity: Uniformity
     strides: dict[Op, Stride]
-    faults: Value | None
+    faults: Value | None  # the buffer for errors, if the program has any
     offsets: dict[Value, int]  # in the scratch area
     direct: dict[Value, int]  # buffers that are rows of an XLA buffer, by its position
     scratch: int
     checked: bool
-    threads: int = 1
-    grain: int = 1  # members that a thread claims at a time
 
     @property
     def native(self) -> int:
-        return self.target.vector_bytes // self.lane_bytes
+        """The lanes of one hardware vector."""
+        return self.vectors.bytes // self.lane_bytes
 
 
 def _direct(
@@ -43,9 +48,7 @@ def _direct(
 ) -> dict[Value, int]:
     """For a lone member: the arguments and results that need no copy in scratch."""
     ops = list(walk(program.body))
-    changed = Counter(
-        op.args[op.code is Opcode.READ] for op in ops if op.code in _WRITES
-    )
+    changed = Counter(op.target for op in ops if op.code in WRITES)
     # A masked scatter needs a spare element, which XLA's buffers lack.
     masked = {op.args[0] for op in uniformity.masked}
     found = {}
@@ -54,15 +57,18 @@ def _direct(
             found[op.args[1]] = op.attr
         elif op.code is Opcode.WRITE and op.args[1] not in masked:
             life = lives.get(op.args[1])
+            # A shared buffer is filled once, and must be copied to every row.
             if life and life.depth > 0:
                 found.setdefault(op.args[1], program.arguments + op.attr)
     return found
 
 
-def arrange(program: Program, target: Target, lane_bytes: int, block: int) -> Plan:
-    native, lives = target.vector_bytes // lane_bytes, lifetimes(program)
+def arrange(
+    program: Program, vectors: Vectors, lane_bytes: int, block: int
+) -> Arrangement:
+    native, lives = vectors.bytes // lane_bytes, lifetimes(program)
     if block > 1:
-        spread = {program.body.ops[-1]: block}
+        spread = {program.members: block}
     else:
         spread = spread_loops(program.body, native, native * IN_FLIGHT)
     uniformity = analyse(program, lives, spread)
@@ -72,10 +78,10 @@ def arrange(program: Program, target: Target, lane_bytes: int, block: int) -> Pl
     widest = max(spread.values(), default=1)
 
     def size_of(buffer: Value) -> int:
-        count = (buffer.size or 0) + 1
+        count = (buffer.size or 0) + 1  # Idle lanes scatter to the spare element.
         if buffer not in uniformity.varying:
             return count * buffer.dtype.itemsize
-        wide_bool = buffer.dtype == BOOL and not target.has_masks
+        wide_bool = buffer.dtype == BOOL and not vectors.has_masks
         return count * widest * (lane_bytes if wide_bool else buffer.dtype.itemsize)
 
     reserved = -(-size_of(faults) // ALIGNMENT) * ALIGNMENT if faults else 0
@@ -87,7 +93,7 @@ def arrange(program: Program, target: Target, lane_bytes: int, block: int) -> Pl
     regular: dict[Op, Stride] = {}
     for loop, width in spread.items() if block == 1 else ():
         regular |= strides(loop, width, uniformity.varying)
-    return Plan(
-        *(program, target, block, spread, lane_bytes, uniformity, regular),
+    return Arrangement(
+        *(program, vectors, block, spread, lane_bytes, uniformity, regular),
         *(faults, offsets, direct, scratch, checking()),
     )

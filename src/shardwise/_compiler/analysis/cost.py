@@ -38,7 +38,7 @@ def cost(
             size = op.args[-1].size or op.results[0].size or 1
             total += size if spread is None else size / native
         elif op in scattered:
-            total += 2 * native
+            total += 2 * native  # It visits each lane.
         else:  # Arithmetic on loop indices mostly folds into addresses.
             total += 0.25 if op.results and op.results[0].counted else 1
     return total

@@ -4,9 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from ..ir import Block, Op, Program, Value
-from ..passes.buffers import is_scratch
 
-ALIGNMENT = 64
+ALIGNMENT = 64  # a cache line, and the widest vector
 
 Path = tuple[tuple[Block, Op], ...]
 
@@ -29,7 +28,7 @@ def lifetimes(program: Program) -> dict[Value, Lifetime]:
         for op in block.ops:
             start, here = clock, (*path, (block, op))
             for arg in op.args:
-                if arg.size and is_scratch(arg):
+                if arg.size and arg.is_scratch:
                     first.setdefault(arg, here)
                     last[arg] = here
             for inner in op.blocks:
@@ -41,6 +40,7 @@ def lifetimes(program: Program) -> dict[Value, Lifetime]:
     visit(program.body, (), 0)
     found = {}
     for buffer, path in first.items():
+        # A buffer that is used inside a loop and outside it lives for all its trips.
         shared = [(a[1], b[1]) for a, b in zip(path, last[buffer]) if a[0] is b[0]]
         earliest, latest = shared[-1]
         found[buffer] = Lifetime(len(shared) - 1, spans[earliest][0], spans[latest][1])

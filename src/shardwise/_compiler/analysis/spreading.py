@@ -9,6 +9,7 @@ NARROWEST = 4
 
 def _width(op: Op, native: int, widest: int) -> int:
     """The lanes for a loop, or 0."""
+    # A scalar carry ties each trip to the last, and errors have an order.
     if op.code is not Opcode.FOR or op.results or op.period < NARROWEST:
         return 0
     if any(inner.code is Opcode.FAIL for inner in walk(op.blocks[0])):
@@ -18,6 +19,7 @@ def _width(op: Op, native: int, widest: int) -> int:
         widths = [width >> k for k in range(width.bit_length()) if width >> k >= native]
         work = lambda lanes: -(-op.attr // lanes) * (lanes + native / 4)
         return min(widths, key=work, default=width)
+    # The trips that are left over run one by one, so they must be few.
     while width > NARROWEST and op.attr % width > 2 * (op.attr // width):
         width //= 2
     return width

@@ -6,7 +6,7 @@ Lanes are either members, or the trips of some of one member's own loops.
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
-from ..ir import Block, Op, Opcode, Program, Value, carries
+from ..ir import LOOPS, WRITES, Block, Op, Opcode, Program, Value, carries
 from .lifetimes import Lifetime
 
 
@@ -33,8 +33,8 @@ class _Analysis:
         for op in block.ops:
             if op.blocks:
                 self.control(op)
-            elif op.code in (Opcode.STORE, Opcode.COPY, Opcode.READ):
-                self.write(op, op.args[op.code is Opcode.READ])
+            elif op.code in WRITES:
+                self.write(op, op.target)
             elif op.code in (Opcode.NEXT_MEMBER, Opcode.HEALTHY):
                 varying.update(op.results)
             elif (
@@ -46,6 +46,8 @@ class _Analysis:
 
     def write(self, op: Op, buffer: Value) -> None:
         depth = self.lives[buffer].depth
+        # Only divergence within the buffer's life counts: outside it, idle lanes have
+        # nothing there to lose.
         masked = any(
             outer in self.found.divergent and buffer not in outer.unread
             for outer in self.around[depth:]
@@ -59,7 +61,7 @@ class _Analysis:
 
     def control(self, op: Op) -> None:
         varying, floor = self.found.varying, self.floor
-        loop = carries(op) if op.code in (Opcode.FOR, Opcode.WHILE) else []
+        loop = carries(op) if op.code in LOOPS else []
         for first, param, _, _ in loop:
             self.mark(param, first)
         self.around.append(op)
@@ -80,6 +82,7 @@ class _Analysis:
         if op.code is Opcode.WHILE:
             tests = [op.args[0], op.blocks[0].results[0]]
         if not varying.isdisjoint(tests):
+            # Lanes that part ways get different results, even from uniform values.
             self.found.divergent.add(op)
             varying.update(op.results)
 
@@ -90,6 +93,7 @@ def analyse(
     """`spread` are the loops whose trips are lanes: `members`, or some `for` loops."""
     analysis = _Analysis(lives, spread)
     found, size = analysis.found, -1
+    # A later trip can make an earlier value vary. The sets only grow, so this ends.
     while size != (size := len(found.varying) + len(found.divergent)):
         analysis.block(program.body)
     return found

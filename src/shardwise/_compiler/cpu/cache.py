@@ -1,4 +1,4 @@
-"""The disk cache of compiled kernels. Whatever goes wrong here only costs a recompile.
+"""The cache of compiled kernels. Whatever goes wrong here only costs a recompile.
 
 An entry is a file named by its key. It holds a SHA-256 of the key and the object code,
 and then the code. It appears by an atomic rename, so writers need no lock.
@@ -13,11 +13,16 @@ import os
 import re
 import stat
 import tempfile
+import threading
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
+import llvmlite
+import llvmlite.binding as llvm
 import platformdirs
+
+from ..llvm import jit
 
 MAX_BYTES = 256 * 2**20
 KEY_DIGITS = 40
@@ -28,6 +33,29 @@ _OURS = re.compile(rf"([0-9a-f]{{{KEY_DIGITS}}}|partial-\w{{8}})\{_SUFFIX}")
 # A later change of directory does not move the cache.
 _absolute = cache(Path.absolute)
 _say_once = cache(logging.getLogger("shardwise").warning)
+
+_RECENT = 512
+_lock = threading.Lock()
+_recent: dict[str, bytes] = {}  # The least recently used comes first.
+
+
+def digest(target: jit.Target, text: str) -> str:
+    versions = f"{target} {llvmlite.__version__} {llvm.llvm_version_info}"
+    return hashlib.sha256(f"{versions}\n{text}".encode()).hexdigest()[:KEY_DIGITS]
+
+
+def cached_code(text: str, target: jit.Target) -> bytes:
+    """A module's object code: from memory, from the disk, or else compiled now."""
+    key = digest(target, text)
+    with _lock:
+        code = _recent.pop(key, None) or load(key)
+        if code is None:
+            code = jit.object_code(text, target)
+            save(key, code)
+        _recent[key] = code
+        if len(_recent) > _RECENT:
+            del _recent[next(iter(_recent))]
+    return code
 
 
 class UnusableCacheError(OSError):

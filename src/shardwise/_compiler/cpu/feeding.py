@@ -1,14 +1,19 @@
-"""How a thread gets its members: a block at a time, or a lane at a time."""
+"""How a CPU thread gets its members: a block at a time, or a lane at a time.
+
+`handler.ll` calls `@kernel` on each thread with the first member that it has claimed.
+The kernel calls `@claim` for the next `%grain` members, until none is left.
+"""
 
 from collections.abc import Callable
 
-import numpy as np
-
-from ..ir import BOOL, INDEX, Value
+from ..ir import BOOL, INDEX, Block, Value
 from ..llvm import structure
-from ..llvm.memory import Memory
+from ..llvm.memory import SCRATCH, Memory
 from ..llvm.rows import move_rows
 from ..llvm.text import I32, I64, Operand, constant, sequence, type_name
+from ..llvm.worker import BlockWorker, RefillingWorker, Worker
+from . import lockstep
+from .target import Cpu
 
 _TOTAL, _GRAIN, _FIRST = (Operand(n, I64) for n in ("%members", "%grain", "%first"))
 
@@ -17,11 +22,27 @@ def _row_type(buffer: Value) -> str:
     return f"[{buffer.size} x {type_name(buffer.dtype)}]"
 
 
-class Feed:
-    def __init__(self, memory: Memory) -> None:
-        self.memory, self.values, self.w = memory, memory.values, memory.w
+class _Thread(Worker):
+    members = _TOTAL
 
-    def xla_buffer(self, position: int) -> str:
+    def __init__(self, cpu: Cpu, memory: Memory) -> None:
+        super().__init__(memory)
+        self.cpu = cpu
+
+    def function(self) -> str:
+        self.w.globals["claim"] = "declare i64 @claim(ptr, i64)"
+        return self.w.function(
+            "define void @kernel(ptr %job, ptr %buffers, ptr noalias align 64"
+            f" {SCRATCH}, {_TOTAL}, {_GRAIN}, {_FIRST}) #0 {{"
+        )
+
+    def ties(self, block: Block) -> set[Value]:
+        return lockstep.meeting_points(block) if self.cpu.registers <= 16 else set()
+
+    def tie(self, x: Operand) -> Operand:
+        return lockstep.tie(self.w, x, self.cpu.vectors.bytes)
+
+    def buffer(self, position: int) -> str:
         slot = self.w.address("%buffers", "ptr", constant(position, I64))
         return self.w.let(f"load ptr, ptr {slot}")
 
@@ -31,19 +52,8 @@ class Feed:
     def claim_end(self, start: Operand) -> Operand:
         return self.w.intrinsic("smin", self.w.binary("add", start, _GRAIN), _TOTAL)
 
-    def move(
-        self,
-        buffer: Value,
-        position: int,
-        reading: bool,
-        member: Operand,
-        mask: Operand | None,
-    ) -> None:
-        """Copies the members' rows of an XLA buffer into `buffer`, or out of it."""
-        raise NotImplementedError
 
-
-class Blocks(Feed):
+class Blocks(_Thread, BlockWorker):
     """Runs consecutive members together. In a ragged block the last one repeats."""
 
     start: Operand
@@ -54,16 +64,14 @@ class Blocks(Feed):
 
         def block(start: Operand, _: list[Operand]) -> None:
             left = w.binary("sub", _TOTAL, start)
-            self.start, self.valid = (
-                start,
-                w.intrinsic("smin", left, left.like(lanes or 1)),
-            )
+            self.start = start
+            self.valid = w.intrinsic("smin", left, left.like(lanes or 1))
             member = w.cast("trunc", start, INDEX)
             if lanes:
                 last = w.splat(w.cast("trunc", w.binary("sub", left, 1), INDEX), lanes)
                 offsets = w.intrinsic("smin", sequence(range(lanes)), last)
                 member = w.binary("add", w.splat(member, lanes), offsets)
-            for buffer, position in self.memory.plan.direct.items():
+            for buffer, position in self.memory.arrangement.direct.items():
                 self.memory.pointers[buffer] = self._rows(buffer, position)
             body(member)
 
@@ -76,7 +84,7 @@ class Blocks(Feed):
         structure.do_while(w, [_FIRST], share)
 
     def _rows(self, buffer: Value, position: int) -> str:
-        return self.w.address(self.xla_buffer(position), _row_type(buffer), self.start)
+        return self.w.address(self.buffer(position), _row_type(buffer), self.start)
 
     def move(
         self,
@@ -87,7 +95,7 @@ class Blocks(Feed):
         mask: Operand | None,
     ) -> None:
         w, memory, size = self.w, self.memory, buffer.size or 0
-        if memory.plan.direct.get(buffer) == position:
+        if memory.arrangement.direct.get(buffer) == position:
             return
         row, rows = _row_type(buffer), self._rows(buffer, position)
         inside, lanes = memory.base(buffer), self.values.lanes(buffer)
@@ -96,27 +104,28 @@ class Blocks(Feed):
         elif reading:
             memory.copy_bytes(inside, rows, buffer)
         else:
-
+            # The result is the same for all members, so each row gets a copy.
             def repeat(lane: Operand, _: list[Operand]) -> None:
                 memory.copy_bytes(w.address(rows, row, lane), inside, buffer)
 
             structure.count(w, constant(0, I64), self.valid, repeat)
 
 
-class Lanes(Feed):
+class Lanes(_Thread, RefillingWorker):
     """Hands members to idle lanes, from the range that the thread last claimed."""
 
-    def __init__(self, memory: Memory) -> None:
-        super().__init__(memory)
+    def __init__(self, cpu: Cpu, memory: Memory) -> None:
+        super().__init__(cpu, memory)
         self.cursor, self.stop, self.taken = (
             self.w.let("alloca i64") for _ in range(3)
         )
-        self.members = self.w.let("alloca [64 x i32], align 64")
+        self.spilled = self.w.let("alloca [64 x i32], align 64")
 
     def run(self, body: Callable[[], None]) -> None:
         self.w.store(constant(0, I64), self.taken)
         self._begin(_FIRST)
         body()
+        # Only now are they all finished: a lane may hold a member of any earlier claim.
         self.claim(self.w.load(self.taken, I64))
 
     def _begin(self, start: Operand) -> None:
@@ -124,8 +133,12 @@ class Lanes(Feed):
         self.w.store(self.claim_end(start), self.stop)
 
     def pending(self) -> Operand:
-        """Whether members are left to hand out."""
         return self.w.compare("slt", self.w.load(self.cursor, I64), _TOTAL)
+
+    def _widened(self, word: str, bits: int) -> Operand:
+        """Refilled blocks have at most 64 lanes, so that a mask fits an i64."""
+        how = "zext" if bits < 64 else "bitcast"
+        return Operand(self.w.let(f"{how} i{bits} {word} to i64"), I64)
 
     def population(self, mask: Operand) -> Operand:
         w, bits = self.w, self.values.bits(mask)
@@ -133,10 +146,7 @@ class Lanes(Feed):
         ones = w.call(
             f"llvm.ctpop.i{bits.lanes}", f"i{bits.lanes}", f"i{bits.lanes} {word}"
         )
-        resize = (
-            "zext" if bits.lanes < 64 else "bitcast" if bits.lanes == 64 else "trunc"
-        )
-        return Operand(w.let(f"{resize} i{bits.lanes} {ones} to i64"), I64)
+        return self._widened(ones, bits.lanes)
 
     def worth_going_on(self, active: Operand) -> Operand:
         """False once an eighth of the lanes could be refilled, or all have finished."""
@@ -145,8 +155,8 @@ class Lanes(Feed):
         return self.w.compare("sgt", self.population(active), least)
 
     def next_member(self, idle: Operand) -> Operand:
-        """A member for each idle lane, or -1 once the claimed range is used up."""
         w, lanes = self.w, idle.lanes
+        # Each idle lane's place among the idle ones, by a prefix sum.
         rank = own = w.cast("zext", self.values.bits(idle), I32)
         for shift in (1 << k for k in range(lanes.bit_length() - 1)):
             order = range(lanes - shift, 2 * lanes - shift)
@@ -174,16 +184,15 @@ class Lanes(Feed):
         assert mask
         w, size, lanes = self.w, buffer.size or 0, member.lanes
         element, step = type_name(buffer.dtype), self.values.lanes(buffer)
-        outside, inside = self.xla_buffer(position), self.memory.base(buffer)
-        members = self.members
-        w.store(member, members)
+        outside, inside = self.buffer(position), self.memory.base(buffer)
+        w.store(member, self.spilled)
         word = w.let(f"bitcast {self.values.bits(mask)} to i{lanes}")
 
         # Few lanes are set, so visiting them one by one beats a gather.
         def visit(carried: list[Operand]) -> tuple[Operand, list[Operand]]:
             (remaining,) = carried
             lane = w.intrinsic("cttz", remaining, constant(True, BOOL))
-            index = w.load(w.address(members, "i32", lane), I32)
+            index = w.load(w.address(self.spilled, "i32", lane), I32)
             row = w.address(outside, _row_type(buffer), index)
             column = w.address(inside, element, lane) if step else inside
 
@@ -197,8 +206,7 @@ class Lanes(Feed):
             remaining = w.binary("and", remaining, w.binary("sub", remaining, 1))
             return w.compare("ne", remaining, 0), [remaining]
 
-        wide = w.let(f"{'zext' if lanes < 64 else 'bitcast'} i{lanes} {word} to i64")
-        bits = Operand(wide, np.dtype(np.int64))
+        bits = self._widened(word, lanes)
         structure.either(
             w,
             w.compare("ne", bits, 0),

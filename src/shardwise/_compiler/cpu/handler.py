@@ -17,7 +17,7 @@ from string import Template
 from ..analysis.lifetimes import ALIGNMENT
 from . import abi
 from .module import as_module
-from .target import Target
+from .target import Cpu
 
 # XLA flushes subnormals to zero, but only on threads that it has prepared. For each
 # kind of CPU: declarations, how to set the flag, and how to restore it.
@@ -70,12 +70,12 @@ def _expanded(text: str, numbers: dict[str, int]) -> str:
 
 
 @cache
-def handler_module(target: Target) -> str:
+def handler_module(cpu: Cpu) -> str:
     """The module of the FFI handler, which needs only the C library."""
-    declarations, flush, restore = _X86 if target.is_x86 else _ARM
+    declarations, flush, restore = _X86 if cpu.is_x86 else _ARM
     numbers = abi.constants()
     text = (resources.files(__package__) / "handler.ll").read_text()
     text = Template(_expanded(text, numbers)).substitute(
         numbers, ALIGNMENT=ALIGNMENT, flush_subnormals=flush, restore_subnormals=restore
     )
-    return as_module(f"{declarations}\n{text}", target)
+    return as_module(f"{declarations}\n{text}", cpu)

@@ -22,10 +22,9 @@ import jax
 import llvmlite.binding as llvm
 from llvmlite.binding.orcjit import ResourceTracker
 
-from ..llvm import jit
-from . import abi
+from . import abi, cache
 from .handler import handler_module
-from .target import Target, host
+from .target import Cpu, host
 
 TARGET = "shardwise_kernel"
 _STAGES = "instantiate", "execute"
@@ -48,10 +47,11 @@ class _Loader:
         self._names = count()  # The linker takes no name twice.
         text = handler_module(host())
         # A kernel fits only this CPU and this handler, but a program can be sent away.
-        self.mark = jit.digest(host(), text).encode()
+        self.mark = cache.digest(host(), text).encode()
         self.kernels: dict[bytes, _Loaded] = {}
         self._lock, self._process = threading.Lock(), os.getpid()
-        self._handler = self._link([jit.cached_code(text, host())], _EXPORTS)
+        self._handler = self._link([cache.cached_code(text, host())], _EXPORTS)
+        # ctypes frees a callback's code with this object, so it is kept.
         self._callback = abi.Loader(lambda loading: self._answer(loading.contents))
 
     def _link(
@@ -118,6 +118,7 @@ class _Loader:
         key = hashlib.sha256(attribute).digest()
         with self._lock:
             if key not in self.kernels:
+                # Python may seldom collect, so a sweep over programs also unloads here.
                 self._unload_unused()
                 library = self._link(
                     [base64.b64decode(code) for code in objects],
@@ -132,6 +133,8 @@ class _Loader:
 
     def _unload_unused(self) -> None:
         for key, kernel in list(self.kernels.items()):
+            # `given` grows only under the lock, and a job starts only while an
+            # executable holds the kernel. So a sum of zero stays zero.
             if kernel.description.given + kernel.description.balance == 0:
                 self.kernels.pop(key).library.close()
 
@@ -168,10 +171,10 @@ def loader() -> _Loader:
     return _loader
 
 
-def packed(modules: Sequence[str], target: Target) -> str:
+def packed(modules: Sequence[str], cpu: Cpu) -> str:
     """The attribute by which a call of `TARGET` runs these modules' kernel.
 
     It is the same in every process, as JAX's persistent compilation cache requires.
     """
-    objects = [base64.b64encode(jit.cached_code(text, target)) for text in modules]
+    objects = [base64.b64encode(cache.cached_code(text, cpu)) for text in modules]
     return b" ".join([loader().mark, *objects]).decode()

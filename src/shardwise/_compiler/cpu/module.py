@@ -1,12 +1,15 @@
 """Makes the LLVM modules of a kernel for the CPU."""
 
 from ctypes import c_void_p
+from functools import partial
 
-from ..analysis.arrangement import Plan
+from ..analysis.arrangement import Arrangement
 from ..analysis.lifetimes import ALIGNMENT
+from ..ir import Opcode
 from ..llvm.emit import emit_kernel
 from . import abi
-from .target import Target
+from .feeding import Blocks, Lanes
+from .target import Cpu
 
 # Without a frame pointer LLVM does not align spilled vectors, so they span cache lines.
 _ATTRIBUTES = (
@@ -16,22 +19,24 @@ _ATTRIBUTES = (
 )
 
 
-def as_module(text: str, target: Target) -> str:
-    return f'target triple = "{target.triple}"\n{text}\n{_ATTRIBUTES}'
+def as_module(text: str, cpu: Cpu) -> str:
+    return f'target triple = "{cpu.triple}"\n{text}\n{_ATTRIBUTES}'
 
 
-def _description(plan: Plan) -> str:
+def _description(arrangement: Arrangement) -> str:
     """What the handler needs to know about one kernel, as an `abi.Kernel`."""
     message = (
-        f"shardwise could not allocate {plan.scratch:,} bytes of scratch memory for"
-        " one thread. Make the member's arrays smaller, or pass backend='xla'."
+        f"shardwise could not allocate {arrangement.scratch:,} bytes of scratch"
+        " memory for one thread. Make the member's arrays smaller, or pass"
+        " backend='xla'."
     )
     values = {
         "function": "@kernel",
         "no_memory": "@no_memory",
-        "arguments": plan.program.arguments,
-        "results": plan.program.results + bool(plan.faults),
-        "scratch_bytes": plan.scratch + ALIGNMENT,
+        "arguments": arrangement.program.arguments,
+        "results": arrangement.program.results + bool(arrangement.faults),
+        # The handler aligns what `malloc` gives it.
+        "scratch_bytes": arrangement.scratch + ALIGNMENT,
         "given": 0,
         "balance": 0,
     }
@@ -43,12 +48,13 @@ def _description(plan: Plan) -> str:
     )
 
 
-def modules(plan: Plan) -> list[str]:
+def modules(arrangement: Arrangement, cpu: Cpu) -> list[str]:
     """Modules that together export `@description`, and need `@claim` and the C library.
 
     The first is the kernel's own. Other kernels have the rest too, and in a small
     kernel those would take most of the compile time, so each is a module by itself.
     """
-    kernel, helpers = emit_kernel(plan)
-    texts = [f"{_description(plan)}\n{kernel}", *helpers]
-    return [as_module(text, plan.target) for text in texts]
+    worker = Lanes if arrangement.program.members.code is Opcode.LANES else Blocks
+    kernel, *helpers = emit_kernel(arrangement, partial(worker, cpu))
+    texts = [f"{_description(arrangement)}\n{kernel}", *helpers]
+    return [as_module(text, cpu) for text in texts]

@@ -2,20 +2,23 @@
 
 import platform
 import sys
-from dataclasses import dataclass
 from functools import cache, cached_property
+from typing import NamedTuple
 
 import llvmlite.binding as llvm
 
+from shardwise._machine import available_cores
 
-@dataclass(frozen=True)
-class Target:
-    triple: str
-    cpu: str
-    features: str
+from ..analysis.arrangement import Vectors
+from ..llvm.jit import Target
+from .cache import folder
 
+_VECTOR_FEATURES = ("avx", "fma", "neon", "sve")
+
+
+class Cpu(Target):
     @cached_property
-    def _enabled(self) -> frozenset[str]:
+    def enabled(self) -> frozenset[str]:
         return frozenset(f[1:] for f in self.features.split(",") if f.startswith("+"))
 
     @property
@@ -24,12 +27,12 @@ class Target:
 
     @property
     def has_masks(self) -> bool:
-        """Whether it has mask registers. Otherwise a mask is a vector of integers."""
-        return {"avx512f", "avx512bw", "avx512dq", "avx512vl"} <= self._enabled
+        return {"avx512f", "avx512bw", "avx512dq", "avx512vl"} <= self.enabled
 
     @property
-    def vector_bytes(self) -> int:
-        return 64 if self.has_masks else 32 if self.is_x86 else 16
+    def vectors(self) -> Vectors:
+        size = 64 if self.has_masks else 32 if self.is_x86 else 16
+        return Vectors(size, self.has_masks)
 
     @property
     def registers(self) -> int:
@@ -41,7 +44,8 @@ class Target:
 
     def lacks(self) -> str | None:
         if self.is_x86:
-            complete = {"avx2", "fma"} <= self._enabled
+            # Without FMA, each fused multiply-add would be a call to the C library.
+            complete = {"avx2", "fma"} <= self.enabled
             return None if complete else "this CPU lacks AVX2 or FMA"
         if self.triple.startswith(("aarch64", "arm64")):
             return None
@@ -49,12 +53,12 @@ class Target:
 
 
 @cache
-def host() -> Target:
+def host() -> Cpu:
     try:
         features = llvm.get_host_cpu_features().flatten()
     except RuntimeError:  # LLVM cannot ask every operating system.
         features = ""
-    return Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+    return Cpu(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
 
 
 def unsupported_platform() -> str | None:
@@ -62,3 +66,27 @@ def unsupported_platform() -> str | None:
     if sys.platform not in ("linux", "darwin"):
         return f"lanes need Linux or macOS, and this is {sys.platform}"
     return host().lacks()
+
+
+class Machine(NamedTuple):
+    """What kernels find on this machine, in words for a report."""
+
+    cpu: str
+    features: str
+    lanes: str
+    cache: str
+
+
+def describe_machine() -> Machine:
+    cpu, problem = host(), unsupported_platform()
+    features = sorted(f for f in cpu.enabled if f.startswith(_VECTOR_FEATURES))
+    try:
+        place = "off" if problem else str(folder() or "off")
+    except OSError as error:
+        place = f"off: {error}"
+    return Machine(
+        cpu=f"{cpu.cpu}, {available_cores()} cores",
+        features=" ".join(features) or "none known",
+        lanes=f"unavailable: {problem}" if problem else cpu.name,
+        cache=place,
+    )

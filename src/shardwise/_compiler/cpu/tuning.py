@@ -5,18 +5,16 @@ These choices depend on the member count and the machine, and none changes a res
 
 from collections import Counter
 from collections.abc import Callable
-
-from shardwise._machine import available_cores
+from ctypes import Structure
 
 from ..analysis.access import scattered
-from ..analysis.arrangement import IN_FLIGHT, Plan, arrange
+from ..analysis.arrangement import IN_FLIGHT, Arrangement, arrange
 from ..analysis.cost import cost, cost_of_sums
 from ..analysis.spreading import NARROWEST
-from ..ir import BOOL, Mode, Op, Opcode, Program, walk
-from ..ir.editing import nested
+from ..ir import ACCESSES, BOOL, Mode, Op, Opcode, Program, nested, walk
 from ..passes.refill import refillable
-from ..settings import Settings
-from .target import host
+from . import abi
+from .target import Cpu
 
 # A block shrinks until one thread's scratch memory is within this, or it is one member.
 _MAX_SCRATCH = 64 * 2**20
@@ -45,106 +43,112 @@ def _may_run_long(program: Program, members: int) -> bool:
             for op in ops
         )
 
-    return members >= _SEVERAL and loops(program.body.ops[-1].blocks[0].ops)
+    return members >= _SEVERAL and loops(program.member.ops)
 
 
-def _transposed(plan: Plan) -> int:
+def _transposed(tried: Arrangement) -> int:
     """The elements that each member reads and writes."""
-    ops = walk(plan.program.body)
+    ops = walk(tried.program.body)
     return sum(
         op.args[1].size or 0 for op in ops if op.code in (Opcode.READ, Opcode.WRITE)
     )
 
 
-def _block_cost(plan: Plan) -> float:
-    ops = plan.program.body.ops[-1].blocks[0].ops
-    slow = scattered(nested(ops), plan.uniformity.varying, plan.strides)
-    if plan.block == 1:
-        return 1 + cost(ops, plan.spread, plan.native, slow)
-    work = cost(ops, None, plan.native, slow) * max(0.75 * plan.block / plan.native, 1)
-    work *= max(slower for size, slower in _SLOWDOWNS.items() if plan.scratch >= size)
-    return 1 + work + _transposed(plan) * plan.block / 2
+def _block_cost(tried: Arrangement) -> float:
+    ops = tried.program.member.ops
+    slow = scattered(nested(ops), tried.uniformity.varying, tried.strides)
+    if tried.block == 1:
+        return 1 + cost(ops, tried.spread, tried.native, slow)
+    work = cost(ops, None, tried.native, slow) * max(
+        0.75 * tried.block / tried.native, 1
+    )
+    work *= max(slower for size, slower in _SLOWDOWNS.items() if tried.scratch >= size)
+    return 1 + work + _transposed(tried) * tried.block / 2
 
 
-def _time(plan: Plan, members: int, cores: int) -> float:
-    return -(-members // (plan.block * cores)) * _block_cost(plan)
+def _time(tried: Arrangement, members: int, cores: int) -> float:
+    return -(-members // (tried.block * cores)) * _block_cost(tried)
 
 
-def _may_gain_within(plan: Plan) -> bool:
+def _may_gain_within(tried: Arrangement) -> bool:
     """Whether one member at a time might be quicker. Finding out costs a lowering."""
-    ops = walk(plan.program.body)
+    ops = walk(tried.program.body)
     if not any(op.code is Opcode.FOR and op.attr >= NARROWEST for op in ops):
-        return plan.block > 1 and _transposed(plan) > 64
-    moving = _transposed(plan) * plan.block / 2
+        return tried.block > 1 and _transposed(tried) > 64
+    moving = _transposed(tried) * tried.block / 2
     return (
-        plan.block < plan.native
-        or plan.scratch > _CACHE_BYTES
-        or moving > _block_cost(plan) / 4
+        tried.block < tried.native
+        or tried.scratch > _CACHE_BYTES
+        or moving > _block_cost(tried) / 4
     )
 
 
-def _scattered(plan: Plan) -> int:
-    ops, varying = walk(plan.program.body), plan.uniformity.varying
-    return sum(
-        op.code in (Opcode.LOAD, Opcode.STORE) and op.args[1] in varying for op in ops
-    )
+def _scattered(tried: Arrangement) -> int:
+    ops, varying = walk(tried.program.body), tried.uniformity.varying
+    return sum(op.code in ACCESSES and op.args[1] in varying for op in ops)
 
 
-def _choose(
-    program_in: Callable[[Mode], Program], members: int, settings: Settings, cores: int
-) -> Plan:
-    target, program = settings.target or host(), program_in("across")
-    ops = list(walk(program.body.ops[-1].blocks[0]))
+def choose(
+    program_in: Callable[[Mode], Program],
+    members: int,
+    cpu: Cpu,
+    cores: int,
+    width: int | None = None,
+) -> Arrangement:
+    """`program_in` gives the member's program, lowered for a mode."""
+    program = program_in("across")
+    ops = list(walk(program.member))
     lane_bytes = _lane_bytes(ops)
 
-    def arranged(mode: Mode, block: int) -> Plan:
-        return arrange(program_in(mode), target, lane_bytes, block)
+    def arranged(mode: Mode, block: int) -> Arrangement:
+        return arrange(program_in(mode), cpu.vectors, lane_bytes, block)
 
     # Each vector in flight adds to the compile time, and competes for registers.
-    in_flight = IN_FLIGHT >> (len(ops) > 60 * target.registers) + (len(ops) > 12_000)
-    work = cost(program.body.ops[-1:])
-    if cost_of_sums(program.body.ops[-1:], target.registers // in_flight) > work / 3:
+    in_flight = IN_FLIGHT >> (len(ops) > 60 * cpu.registers) + (len(ops) > 12_000)
+    work = cost([program.members])
+    # Running sums that outnumber the registers are spilled at every trip.
+    if cost_of_sums([program.members], cpu.registers // in_flight) > work / 3:
         in_flight = max(in_flight // 2, 1)
-    block = settings.width or target.vector_bytes // lane_bytes * in_flight
+    block = width or cpu.vectors.bytes // lane_bytes * in_flight
     heavy = work > _WAKE_COST or _may_run_long(program, members)
     sharing = cores if heavy else 1
-    while not settings.width and block > 1 and block // 2 * sharing >= members:
+    # With few members, narrower blocks waste fewer lanes and leave no core idle.
+    while not width and block > 1 and block // 2 * sharing >= members:
         block //= 2
-    plan = arranged("across", block)
-    while plan.scratch > _MAX_SCRATCH and plan.block > 1:
-        plan = arranged("across", plan.block // 2)
+    across = arranged("across", block)
+    while across.scratch > _MAX_SCRATCH and across.block > 1:
+        across = arranged("across", across.block // 2)
     # Far beyond the caches, more vectors in flight only add to the traffic.
-    while not settings.width and plan.scratch > _ROOMY and plan.block > plan.native:
-        plan = arranged("across", plan.block // 2)
+    while not width and across.scratch > _ROOMY and across.block > across.native:
+        across = arranged("across", across.block // 2)
 
-    if settings.width == 1:
+    if width == 1:
         return arranged("within", 1)
-    if not settings.width and _may_gain_within(plan):
+    if not width and _may_gain_within(across):
         within = arranged("within", 1)
-        if _time(within, members, cores) < _time(plan, members, cores):
+        if _time(within, members, cores) < _time(across, members, cores):
             return within
-    if 1 < plan.block <= 64 and members >= 4 * plan.block * cores:
+    # Refilling pays only if each lane gets several members.
+    if 1 < across.block <= 64 and members >= 4 * across.block * cores:
         loop = refillable(program)
-        if loop and loop in plan.uniformity.divergent:
+        if loop and loop in across.uniformity.divergent:
             # Its lanes no longer keep step, so it may have to gather what was a load.
-            refilling = arranged("refill", plan.block)
-            if _scattered(refilling) <= _scattered(plan):
+            refilling = arranged("refill", across.block)
+            if _scattered(refilling) <= _scattered(across):
                 return refilling
-    return plan
+    return across
 
 
-def make_plan(
-    program_in: Callable[[Mode], Program], members: int, settings: Settings
-) -> Plan:
-    """`program_in` gives the member's program, lowered for a mode."""
-    cores = settings.threads or available_cores()
-    plan = _choose(program_in, members, settings, cores)
-    blocks, block_cost = -(-members // plan.block), int(_block_cost(plan))
-    if _may_run_long(plan.program, members):
+def share(
+    chosen: Arrangement, members: int, cores: int, use_all: bool = False
+) -> Structure:
+    """An `abi.Launch`: how many threads share the members, and in what portions."""
+    blocks, block_cost = -(-members // chosen.block), int(_block_cost(chosen))
+    if _may_run_long(chosen.program, members):
         block_cost = max(block_cost, _WAKE_COST)
-    worth = settings.threads or 1 + blocks * block_cost // _WAKE_COST
-    plan.threads = min(cores, blocks, worth)
+    worth = cores if use_all else 1 + blocks * block_cost // _WAKE_COST
+    threads = min(cores, blocks, worth)
     # Claims are small, so that threads finish together, but not so small as to contend.
-    share = -(-blocks // plan.threads)
-    plan.grain = plan.block * min(share, max(_WAKE_COST // block_cost, share // 256, 1))
-    return plan
+    each = -(-blocks // threads)
+    grain = chosen.block * min(each, max(_WAKE_COST // block_cost, each // 256, 1))
+    return abi.Launch(members=members, threads=threads, grain=grain)

@@ -1,4 +1,8 @@
-"""The lane IR: one member's program, on scalars and flat arrays."""
+"""The lane IR: one member's program, on scalars and flat arrays.
+
+`opcodes` lists its operations, and `nodes` holds them. `builder` makes a program and
+optimises it on the way, by `folding` and `bounds`. Passes change it through `editing`.
+"""
 
 from .builder import Builder, Element, parts_of
 from .nodes import (
@@ -11,15 +15,20 @@ from .nodes import (
     Program,
     Value,
     carries,
+    nested,
     walk,
 )
-from .opcodes import Opcode
+from .opcodes import ACCESSES, LOOPS, WRITES, Opcode
+from .printer import show
 from .verify import InvalidProgram, verify
 
 __all__ = [
+    "ACCESSES",
     "BOOL",
     "INDEX",
+    "LOOPS",
     "UNDEFINED",
+    "WRITES",
     "Block",
     "Builder",
     "Element",
@@ -30,7 +39,9 @@ __all__ = [
     "Program",
     "Value",
     "carries",
+    "nested",
     "parts_of",
+    "show",
     "verify",
     "walk",
 ]

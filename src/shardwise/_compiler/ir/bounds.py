@@ -35,10 +35,12 @@ def _quotient(a: Bounds, b: Bounds) -> Bounds | None:
 def _remainder(a: Bounds, b: Bounds) -> Bounds | None:
     if b[0] <= 0:
         return None
+    # A remainder has the sign of its dividend.
     return max(min(a[0], 0), 1 - b[1]), min(max(a[1], 0), b[1] - 1)
 
 
 def _masked(a: Bounds, b: Bounds) -> Bounds | None:
+    # An operand that is never negative keeps only bits that it has.
     tops = [high for low, high in (a, b) if low >= 0]
     return (0, min(tops)) if tops else None
 

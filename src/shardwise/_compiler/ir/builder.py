@@ -5,12 +5,13 @@ outermost block where its operands exist. So rules can be naive, and invariants 
 their loops.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
 
 from . import bounds, folding
+from .folding import Number
 from .nodes import BOOL, INDEX, UNDEFINED, Block, Op, Value
 from .opcodes import Opcode
 
@@ -20,6 +21,14 @@ Element = Any
 
 def parts_of(element: Element) -> tuple[Value, ...]:
     return element if isinstance(element, tuple) else (element,)
+
+
+def _depths(values: Sequence[Value]) -> int:
+    """The bits for `Block.refs`."""
+    refs = 0
+    for value in values:
+        refs |= 1 << value.block.depth
+    return refs
 
 
 def _conjuncts(value: Value) -> set[Value]:
@@ -41,15 +50,16 @@ class Builder:
     def __init__(self) -> None:
         self.root = Block(None, 0)
         self.stack = [self.root]
-        self._made: dict[Any, Value] = {}
+        self._made: dict[Hashable, Value] = {}
         self._facts: dict[Value, bool] = {}
         self._may_fail = False
 
     # Constants
 
-    def const(self, number: Any, dtype: np.dtype = INDEX) -> Value:
+    def const(self, number: Number | np.ndarray, dtype: np.dtype = INDEX) -> Value:
         if dtype.kind == "f":
             number = float(dtype.type(number))
+            # By its bits, since 0.0 == -0.0 and a NaN equals nothing.
             key = (dtype, np.float64(number).tobytes())
         else:
             number = folding.wrap(int(number), dtype)
@@ -59,7 +69,7 @@ class Builder:
             value = self._made[key] = Value(dtype, self.root)
             value.const, value.counted = number, True
             if dtype.kind != "f":
-                value.bounds = (number, number)
+                value.bounds = (int(number), int(number))
         return value
 
     def table(self, numbers: np.ndarray) -> Value:
@@ -76,10 +86,12 @@ class Builder:
 
     # Scalars
 
-    def op(self, code: Opcode, *operands: Any, dtype: np.dtype | None = None) -> Value:
+    def op(
+        self, code: Opcode, *operands: Value | Number, dtype: np.dtype | None = None
+    ) -> Value:
         """Scalar arithmetic. A Python number takes the dtype of the other operands."""
         like = next(a for a in operands if type(a) is Value).dtype
-        args = [a if type(a) is Value else self.const(a, like) for a in operands]
+        args = [a if isinstance(a, Value) else self.const(a, like) for a in operands]
         if dtype is None:
             dtype = BOOL if code.signature.gives_bool else like
         if self._facts and like.kind == "b":
@@ -92,12 +104,13 @@ class Builder:
             # LLVM would fold it after all, and not as the CPU computes it.
             args = list(map(self.opaque, args))
         elif floating and code not in folding.SIGN_OPERATIONS:
+            # The CPU flushes a subnormal operand, but LLVM would reason with its value.
             args = [self.opaque(a) if folding.is_subnormal(a) else a for a in args]
         if code.signature.commutes and args[0].const is not None:
             args.reverse()
         table = folding.FLOAT_IDENTITIES if floating else folding.INTEGER_IDENTITIES
         if code in table and (simple := table[code](*args)) is not None:
-            return simple if type(simple) is Value else self.const(simple, dtype)
+            return simple if isinstance(simple, Value) else self.const(simple, dtype)
         return self.pure(code, args, dtype)
 
     def opaque(self, value: Value) -> Value:
@@ -110,6 +123,7 @@ class Builder:
     def convert(self, value: Value, dtype: np.dtype) -> Value:
         if value.dtype == dtype:
             return value
+        # An earlier conversion that changed no value can be skipped.
         if value.op and value.op.code is Opcode.CONVERT and dtype.kind != "f":
             (source,) = value.op.args
             if source.dtype.kind != "f" and value.bounds == bounds.bounds_of(source):
@@ -123,6 +137,7 @@ class Builder:
             return value
         if value.const is not None:
             number = np.array(value.const, value.dtype).view(dtype)
+            # A Python float would not keep every NaN's bits.
             if not np.isnan(number):
                 return self.const(number, dtype)
         return self.pure(Opcode.BITCAST, [value], dtype)
@@ -142,6 +157,7 @@ class Builder:
     def clamp(self, value: Value, low: int, high: int) -> Value:
         """An integer of any dtype as an index between `low` and `high`."""
         if value.dtype.itemsize < INDEX.itemsize:
+            # `high` may not fit a narrow dtype. A wide one is narrowed after the clamp.
             value = self.convert(value, INDEX)
         value = self.op(Opcode.MIN, self.op(Opcode.MAX, value, low), high)
         return self.convert(value, INDEX)
@@ -247,8 +263,7 @@ class Builder:
         block.effects.add("writes")
         self._may_fail |= code is Opcode.FAIL
         block.ops.append(Op(code, args, attr))
-        for arg in args:
-            block.refs |= 1 << arg.block.depth
+        block.refs |= _depths(args)
 
     def assume(self, predicate: Value, holds: bool = True) -> None:
         """Records what is true for the rest of the current `while` or `if` block."""
@@ -272,12 +287,11 @@ class Builder:
     ) -> Value:
         key = (code, dtype, attr, *args)
         value = self._made.get(key)
+        # A value from a block that has ended is out of scope here.
         if value is not None and value.block.open:
             return value
-        refs = 0
-        for arg in args:
-            refs |= 1 << arg.block.depth
-        block = self._home(refs, (Opcode.IF,))
+        # Out of a branch it would run for members that do not take it.
+        block = self._home(_depths(args), (Opcode.IF,))
         op = Op(code, args, attr)
         value = self._made[key] = Value(dtype, block, size)
         value.op = op
@@ -309,17 +323,15 @@ class Builder:
     def _leave(self, results: Sequence[Value]) -> None:
         block = self.stack.pop()
         block.results, block.open = list(results), False
-        for value in results:
-            block.refs |= 1 << value.block.depth
+        block.refs |= _depths(results)
 
     def _place(self, op: Op, like: Sequence[Value]) -> list[Value]:
-        refs, effects = 0, set()
-        for arg in op.args:
-            refs |= 1 << arg.block.depth
+        refs, effects = _depths(op.args), set()
         for inner in op.blocks:
             refs |= inner.refs & ((1 << inner.depth) - 1)
             effects |= inner.effects
         barriers: tuple[Opcode | None, ...] = (Opcode.IF,)
+        # After an error a `while` ends early, so it must keep its place too.
         if "writes" in effects or ("loops" in effects and self._may_fail):
             barriers = (self.stack[-1].kind,)
         elif "loops" in effects:
@@ -340,6 +352,7 @@ class Builder:
         params: Sequence[Value],
         carried: Sequence[Value],
     ) -> list[Value]:
+        # A carry that never changes is its first value, which may be a constant.
         rows = zip(initial, params, carried, self._place(op, initial))
         return [
             first if following in (param, first) else result

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from .nodes import BOOL, Block, Op, Value, walk
+from .nodes import BOOL, Block, Op, Value, nested
 from .opcodes import Opcode
 
 
@@ -21,10 +21,15 @@ def append(
     if dtype is None:
         dtype = BOOL if code.signature.gives_bool else args[-1].dtype
     result = Value(dtype, block)
+    block.ops.append(define(result, code, *args))
+    return result
+
+
+def define(result: Value, code: Opcode, *args: Value) -> Op:
+    """An operation that makes `result` from now on, so that its uses need no change."""
     result.op = Op(code, args)
     result.op.results.append(result)
-    block.ops.append(result.op)
-    return result
+    return result.op
 
 
 def values_like(values: list[Value], block: Block) -> list[Value]:
@@ -42,12 +47,10 @@ def branch(
     sides[0].ops, sides[0].results, sides[1].results = ops, list(yes), list(no)
     block.ops.append(op := Op(Opcode.IF, [test], 0, sides))
     op.results = values_like(no, block)
+    for result, other in zip(op.results, yes):
+        if result.bounds != other.bounds:
+            result.bounds = None
     return list(op.results)
-
-
-def nested(ops: Iterable[Op]) -> list[Op]:
-    """Some operations, and all those inside them."""
-    return [o for op in ops for o in (op, *(i for b in op.blocks for i in walk(b)))]
 
 
 def operands(ops: Iterable[Op]) -> list[Value]:

@@ -13,8 +13,11 @@ from .bounds import bounds_of, limits
 from .nodes import Value
 from .opcodes import Opcode
 
+Number = float | np.number | np.bool_
+
 
 def _divide(a: int, b: int) -> int:
+    """Towards zero, and -1 for a zero divisor, as in XLA."""
     return -1 if b == 0 else abs(a) // abs(b) * (1 if (a < 0) == (b < 0) else -1)
 
 
@@ -72,7 +75,7 @@ def _extreme(choose: Callable[..., np.floating]) -> Callable[..., np.floating]:
 
 
 # These change a sign bit and nothing else, whatever the operand.
-SIGN_OPERATIONS: dict[Opcode, Callable[..., object]] = {
+SIGN_OPERATIONS: dict[Opcode, Callable[..., Any]] = {
     Opcode.NEG: operator.neg,
     Opcode.ABS: abs,
     Opcode.COPYSIGN: math.copysign,
@@ -103,7 +106,7 @@ def is_subnormal(value: Value) -> bool:
     return bool(value.const) and abs(value.const) < float(np.finfo(value.dtype).tiny)
 
 
-def _on_floats(code: Opcode, args: Sequence[Value], dtype: np.dtype) -> Any:
+def _on_floats(code: Opcode, args: Sequence[Value], dtype: np.dtype) -> Number | None:
     if code in SIGN_OPERATIONS:
         return SIGN_OPERATIONS[code](*(a.const for a in args))
     # Kernels flush subnormals and NumPy does not. A NaN's bits are the CPU's choice.
@@ -125,7 +128,7 @@ def _on_floats(code: Opcode, args: Sequence[Value], dtype: np.dtype) -> Any:
     return result if result == 0 or abs(result) > np.finfo(dtype).tiny else None
 
 
-def evaluate(code: Opcode, args: Sequence[Value], dtype: np.dtype) -> Any:
+def evaluate(code: Opcode, args: Sequence[Value], dtype: np.dtype) -> Number | None:
     """The result of an operation on constants, or None to leave it to run time."""
     source = args[0].dtype
     if source.kind == "f":
@@ -139,53 +142,55 @@ def evaluate(code: Opcode, args: Sequence[Value], dtype: np.dtype) -> Any:
 
 # An identity returns an operand, a number, or None when it does not apply. The builder
 # puts the constant operand of a commutative operation second.
+_Simpler = Value | int | None
 
 
 def _all_ones(value: Value) -> bool:
     return value.const == wrap(-1, value.dtype)
 
 
-def _and(a: Value, b: Value) -> Any:
+def _and(a: Value, b: Value) -> _Simpler:
     return a if a is b or _all_ones(b) else b if b.const == 0 else None
 
 
-def _or(a: Value, b: Value) -> Any:
+def _or(a: Value, b: Value) -> _Simpler:
     return a if a is b or b.const == 0 else b if _all_ones(b) else None
 
 
-def _xor(a: Value, b: Value) -> Any:
+def _xor(a: Value, b: Value) -> _Simpler:
     if b.const is not None and a.op and a.op.code is Opcode.XOR and a.op.args[1] is b:
         return a.op.args[0]
     return a if b.const == 0 else None
 
 
-def _less(a: Value, b: Value, margin: int) -> Any:
+def _less(a: Value, b: Value, margin: int) -> int | None:
+    """Whether `a < b + margin`, if the bounds decide it."""
     (a_low, a_high), (b_low, b_high) = bounds_of(a), bounds_of(b)
     return 1 if a_high < b_low + margin else 0 if a_low >= b_high + margin else None
 
 
-def _equal(a: Value, b: Value) -> Any:
+def _equal(a: Value, b: Value) -> int | None:
     return 1 if a is b else 0 if _less(a, b, 0) or _less(b, a, 0) else None
 
 
-def _unequal(a: Value, b: Value) -> Any:
+def _unequal(a: Value, b: Value) -> _Simpler:
     equal = _equal(a, b)
     return None if equal is None else 1 - equal
 
 
-def _remainder(a: Value, b: Value) -> Any:
+def _remainder(a: Value, b: Value) -> _Simpler:
     return a if bounds_of(a)[0] >= 0 and _less(a, b, 0) else None
 
 
-def _unless_zero(a: Value, b: Value) -> Any:
+def _unless_zero(a: Value, b: Value) -> _Simpler:
     return a if b.const == 0 else None
 
 
-def _unless_one(a: Value, b: Value) -> Any:
+def _unless_one(a: Value, b: Value) -> _Simpler:
     return a if b.const == 1 else None
 
 
-INTEGER_IDENTITIES: dict[Opcode, Callable[..., Any]] = {
+INTEGER_IDENTITIES: dict[Opcode, Callable[..., _Simpler]] = {
     Opcode.ADD: _unless_zero,
     Opcode.SUB: _unless_zero,
     Opcode.SHL: _unless_zero,
@@ -204,4 +209,5 @@ INTEGER_IDENTITIES: dict[Opcode, Callable[..., Any]] = {
     Opcode.MIN: lambda a, b: a if _less(a, b, 1) else b if _less(b, a, 1) else None,
     Opcode.MAX: lambda a, b: b if _less(a, b, 1) else a if _less(b, a, 1) else None,
 }
-FLOAT_IDENTITIES: dict[Opcode, Callable[..., Any]] = {Opcode.MUL: _unless_one}
+# No more, for floats: x + 0 changes -0.0, and x * 0 may be NaN.
+FLOAT_IDENTITIES: dict[Opcode, Callable[..., _Simpler]] = {Opcode.MUL: _unless_one}

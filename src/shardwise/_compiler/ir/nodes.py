@@ -5,9 +5,9 @@ included: `store` returns a new array, and a later pass decides what is updated 
 place.
 """
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -35,7 +35,7 @@ class Block:
         self.depth = depth
         self.open = True
         self.refs = 0  # bit d is set if the block uses a value made at depth d
-        self.effects: set[str] = set()
+        self.effects: set[Literal["loops", "writes"]] = set()
 
 
 class Value:
@@ -49,8 +49,14 @@ class Value:
         self.block = block
         self.op: Op | None = None
         self.const: Any = None  # a Python number, a NumPy table, or UNDEFINED
-        self.bounds: tuple[int, int] | None = None  # of an integer, inclusive
+        # Inclusive, of an integer. An operation that has bounds cannot wrap round.
+        self.bounds: tuple[int, int] | None = None
         self.counted = False  # made from constants and `for` indices alone
+
+    @property
+    def is_scratch(self) -> bool:
+        """Of a buffer: False for the read-only ones, tables and shared arguments."""
+        return self.const is None and self.op is None
 
 
 UNDEFINED = object()
@@ -89,6 +95,11 @@ class Op:
         # The buffers that a `while` carries and nothing reads after it.
         self.unread: Collection[Value] = ()
 
+    @property
+    def target(self) -> Value:
+        """The buffer that one of `WRITES` changes."""
+        return self.args[self.code is Opcode.READ]
+
 
 @dataclass(eq=False)
 class Program:
@@ -97,9 +108,18 @@ class Program:
     body: Block
     arguments: int
     results: int
-    errors: list[Any]
+    errors: list[Callable[..., object]]
     mode: Mode = "across"
     in_place: bool = False  # arrays have become buffers
+
+    @property
+    def members(self) -> Op:
+        """The last operation, which runs each member. What precedes it is shared."""
+        return self.body.ops[-1]
+
+    @property
+    def member(self) -> Block:
+        return self.members.blocks[0]
 
 
 def walk(block: Block) -> Iterator[Op]:
@@ -110,9 +130,22 @@ def walk(block: Block) -> Iterator[Op]:
             yield from walk(inner)
 
 
-def carries(op: Op) -> list[tuple[Value, Value, Value, Value]]:
-    """A loop's carries, each as (initial value, parameter, next value, result)."""
-    (body,) = op.blocks
-    if op.code is Opcode.FOR:
-        return list(zip(op.args, body.params[1:], body.results, op.results))
-    return list(zip(op.args[1:], body.params, body.results[1:], op.results))
+def nested(ops: Iterable[Op]) -> list[Op]:
+    """Some operations, and all those inside them."""
+    return [o for op in ops for o in (op, *(i for b in op.blocks for i in walk(b)))]
+
+
+class Carry(NamedTuple):
+    """What a loop passes from trip to trip."""
+
+    first: Value
+    param: Value
+    following: Value
+    result: Value
+
+
+def carries(loop: Op) -> list[Carry]:
+    (body,) = loop.blocks
+    if loop.code is Opcode.FOR:
+        return list(map(Carry, loop.args, body.params[1:], body.results, loop.results))
+    return list(map(Carry, loop.args[1:], body.params, body.results[1:], loop.results))

@@ -99,3 +99,8 @@ class Opcode(Enum):
 
     def __str__(self) -> str:
         return self.name.lower()
+
+
+LOOPS = Opcode.FOR, Opcode.WHILE
+ACCESSES = Opcode.LOAD, Opcode.STORE  # Their operands start with an array and an index.
+WRITES = Opcode.STORE, Opcode.COPY, Opcode.READ  # These change `Op.target`.

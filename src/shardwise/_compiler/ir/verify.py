@@ -7,7 +7,7 @@ import numpy as np
 
 from .bounds import bounds_of
 from .nodes import BOOL, INDEX, Block, Op, Program, Value
-from .opcodes import Opcode
+from .opcodes import ACCESSES
 
 
 class InvalidProgram(Exception):
@@ -39,7 +39,8 @@ def _check_types(op: Op, in_place: bool) -> None:
     passed = []
     for words, values in zip(form, sides):
         if words[-1:] == ["..."]:
-            words, values, rest = words[:-1], *_cut(values, len(words) - 1)
+            words = words[:-1]
+            values, rest = values[: len(words)], values[len(words) :]
             passed.append([(value.dtype, value.size) for value in rest])
         _require(len(words) == len(values), code, "a wrong number of values")
         for word, value in zip(words, values):
@@ -49,13 +50,9 @@ def _check_types(op: Op, in_place: bool) -> None:
     kind = dtypes["T"].kind if "T" in dtypes else ""
     _require(kind in signature.kinds, code, "a dtype that it does not take")
     _require(all(p == passed[0] for p in passed), code, "a block passes other types")
-    if code in (Opcode.LOAD, Opcode.STORE):
+    if code in ACCESSES:
         low, high = bounds_of(op.args[1])
         _require(low >= 0 and high < (op.args[0].size or 0), code, "an unsafe index")
-
-
-def _cut(values: list[Value], at: int) -> tuple[list[Value], list[Value]]:
-    return values[:at], values[at:]
 
 
 def _check(block: Block, visible: set[Value], in_place: bool, parent: object) -> None:

@@ -15,11 +15,10 @@ from .text import Operand, Writer, constant
 _F64 = np.dtype(np.float64)
 
 
-def _by_kind(
-    x: Operand, floating: str, signed: str, unsigned: str | None = None
-) -> str:
-    kind = x.dtype.kind
-    return floating if kind == "f" else signed if kind == "i" else unsigned or signed
+def _by_kind(x: Operand, *names: str) -> str:
+    """One of the names for floats, signed and unsigned. The last serves the rest."""
+    position = {"f": 0, "i": 1}.get(x.dtype.kind, 2)
+    return names[min(position, len(names) - 1)]
 
 
 def _instruction(*names: str) -> Callable[..., Operand]:
@@ -27,7 +26,7 @@ def _instruction(*names: str) -> Callable[..., Operand]:
 
 
 def _intrinsic(*names: str) -> Callable[..., Operand]:
-    return lambda w, *xs: w.intrinsic(_by_kind(xs[0], names[0], *names[-2:]), *xs)
+    return lambda w, *xs: w.intrinsic(_by_kind(xs[0], *names), *xs)
 
 
 def _comparison(*names: str) -> Callable[..., Operand]:
@@ -62,6 +61,7 @@ def _divide(w: Writer, x: Operand, y: Operand, remainder: bool = False) -> Opera
     if x.dtype.kind == "f":
         return w.binary("frem" if remainder else "fdiv", x, y)
     zero = None
+    # The hardware traps on x / 0 and on the least integer / -1. XLA gives -1 and x.
     if y.text.startswith("%") or y in (y.like(0), y.like(-1)):
         zero = unsafe = w.compare("eq", y, 0)
         if x.dtype.kind == "i":
@@ -94,6 +94,7 @@ OPERATIONS: dict[Opcode, Callable[..., Operand]] = {
     Opcode.MULHI: _high_product,
     Opcode.NEG: _negate,
     Opcode.ABS: _absolute,
+    # `minimum` passes a NaN on and puts -0 below 0, which `minnum` does not.
     Opcode.MIN: _intrinsic("minimum", "smin", "umin"),
     Opcode.MAX: _intrinsic("maximum", "smax", "umax"),
     Opcode.EQ: _comparison("oeq", "eq"),
@@ -104,28 +105,18 @@ OPERATIONS: dict[Opcode, Callable[..., Operand]] = {
     Opcode.ROUND_EVEN: _intrinsic("roundeven"),
     Opcode.POPULATION_COUNT: _intrinsic("ctpop"),
     Opcode.CLZ: lambda w, x: w.intrinsic("ctlz", x, constant(False, BOOL)),
-    **{
-        n: _instruction(str(n), str(n))
-        for n in (
-            Opcode.AND,
-            Opcode.OR,
-            Opcode.XOR,
-            Opcode.SHL,
-            Opcode.LSHR,
-            Opcode.ASHR,
-        )
-    },
-    **{
-        n: _intrinsic(str(n))
-        for n in (
-            Opcode.FMA,
-            Opcode.SQRT,
-            Opcode.FLOOR,
-            Opcode.CEIL,
-            Opcode.ROUND,
-            Opcode.COPYSIGN,
-        )
-    },
+    Opcode.AND: _instruction("and"),
+    Opcode.OR: _instruction("or"),
+    Opcode.XOR: _instruction("xor"),
+    Opcode.SHL: _instruction("shl"),
+    Opcode.LSHR: _instruction("lshr"),
+    Opcode.ASHR: _instruction("ashr"),
+    Opcode.FMA: _intrinsic("fma"),
+    Opcode.SQRT: _intrinsic("sqrt"),
+    Opcode.FLOOR: _intrinsic("floor"),
+    Opcode.CEIL: _intrinsic("ceil"),
+    Opcode.ROUND: _intrinsic("round"),
+    Opcode.COPYSIGN: _intrinsic("copysign"),
 }
 
 
@@ -141,6 +132,7 @@ def _saturate(w: Writer, x: Operand, dtype: np.dtype) -> Operand:
     # LLVM's own saturating conversions handle a vector one lane at a time.
     low, high = limits(dtype)
     result = w.cast("fptosi" if dtype.kind == "i" else "fptoui", x, dtype)
+    # Out of range the cast is poison, which these selects never choose.
     result = w.select(w.compare("ole", x, low), result.like(low), result)
     result = w.select(w.compare("oge", x, high + 1), result.like(high), result)
     return w.select(w.compare("uno", x, x), result.like(0), result)

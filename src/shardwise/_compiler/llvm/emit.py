@@ -1,23 +1,23 @@
-"""Writes a program as the LLVM function `@kernel`, which one worker thread runs.
+"""Writes a program as the LLVM function that one thread runs.
 
 Where lanes may diverge, code runs under a mask of the active lanes. Idle lanes compute
 too, on stale values, but change nothing that is read later.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from ..analysis.access import may_overlap
-from ..analysis.arrangement import Plan
-from ..cpu.feeding import Blocks, Lanes
-from ..cpu.lockstep import meeting_points, tie
-from ..ir import BOOL, INDEX, Block, Op, Opcode, Value, carries, walk
+from ..analysis.arrangement import Arrangement
+from ..ir import BOOL, Block, Op, Opcode, Value, carries, walk
 from . import structure
 from .arithmetic import OPERATIONS, convert, operation
-from .memory import Memory
+from .faults import FaultRecord
+from .memory import SCRATCH, Memory
 from .text import I32, I64, Operand, Writer, constant, sequence
 from .values import Values
+from .worker import BlockWorker, RefillingWorker, Worker
 
 # A branch of so few operations costs less to run than to test for.
 _CHEAP = 8
@@ -26,49 +26,51 @@ _LONGEST_BLOCK = 500
 
 
 class _Emitter:
-    def __init__(self, plan: Plan) -> None:
-        self.plan, self.program = plan, plan.program
+    def __init__(
+        self, arrangement: Arrangement, worker: Callable[[Memory], Worker]
+    ) -> None:
+        self.arrangement, self.program = arrangement, arrangement.program
         self.w = Writer()
-        self.values = Values(self.w, plan)
-        self.memory = Memory(self.values, plan)
+        self.values = Values(self.w, arrangement)
+        self.memory = Memory(self.values, arrangement)
+        self.worker = worker(self.memory)
+        self.faults = arrangement.faults and FaultRecord(
+            self.memory, arrangement.faults
+        )
         self.mask: Operand | None = None  # None when every lane is active
-        in_blocks = self.program.body.ops[-1].blocks[0].params
-        self.feed = Blocks(self.memory) if in_blocks else Lanes(self.memory)
         self.used: set[Value] = set()
         for op in walk(self.program.body):
             self.used.update(op.args, *(block.results for block in op.blocks))
 
     def kernel(self) -> None:
-        if self.plan.checked:  # Reading what was never written must show.
-            fill = constant(-1, np.dtype(np.int8)), constant(self.plan.scratch, I64)
+        if self.arrangement.checked:  # Reading what was never written must show.
+            fill = (
+                constant(-1, np.dtype(np.int8)),
+                constant(self.arrangement.scratch, I64),
+            )
             false = constant(False, BOOL)
-            self.w.call("llvm.memset.p0.i64", "void", "ptr %scratch", *fill, false)
+            self.w.call("llvm.memset.p0.i64", "void", f"ptr {SCRATCH}", *fill, false)
         # A shared loop runs before any member, and it too asks whether one has failed.
         self._clear_faults()
         self.block(self.program.body, None)
 
     def block(self, block: Block, mask: Operand | None) -> None:
-        outer, self.mask, target = self.mask, mask, self.plan.target
-        tied = meeting_points(block) if target.registers <= 16 else set()
+        outer, self.mask, tied = self.mask, mask, self.worker.ties(block)
         for op in block.ops:
             if self.w.since_label > _LONGEST_BLOCK and op.code not in (
                 Opcode.OR,
                 Opcode.LSHR,
             ):
                 self._break_block()
-            if op.code in OPERATIONS:
-                self.arithmetic(op)
-            else:
-                getattr(self, f"_{op.code}")(op)
+            _RULES[op.code](self, op)
             for result in tied.intersection(op.results):
-                x = self.values.get(result)
-                self.bind([result], [tie(self.w, x, target.vector_bytes)])
+                self.bind([result], [self.worker.tie(self.values.get(result))])
         self.mask = outer
 
     def _break_block(self) -> None:
         """Starts a new basic block, by a test that LLVM cannot see is always true."""
         w = self.w
-        never = w.compare("eq", Operand("%members", I64), -len(w.lines))
+        never = w.compare("eq", self.worker.members, -len(w.lines))
         structure.trap_if(w, never)
 
     def bind(self, targets: Sequence[Value], operands: Sequence[Operand]) -> None:
@@ -81,7 +83,7 @@ class _Emitter:
 
     # Scalars
 
-    def arithmetic(self, op: Op) -> None:
+    def _arithmetic(self, op: Op) -> None:
         values, (result,) = self.values, op.results
         lanes = values.lanes(result)
         x = operation(self.w, op, [values.get(arg, lanes) for arg in op.args])
@@ -108,7 +110,7 @@ class _Emitter:
     # Memory
 
     def _write_mask(self, op: Op) -> Operand | None:
-        masked = op in self.plan.uniformity.masked and self.values.varying
+        masked = op in self.arrangement.uniformity.masked and self.values.varying
         return self.mask if masked else None
 
     def _load(self, op: Op) -> None:
@@ -120,64 +122,41 @@ class _Emitter:
     def _copy(self, op: Op) -> None:
         self.memory.copy(op, self._write_mask(op))
 
-    def _hold(self, op: Op) -> None:
-        pass
-
     def _shared(self, op: Op) -> None:
-        self.memory.pointers[op.results[0]] = self.feed.xla_buffer(op.attr)
+        self.memory.pointers[op.results[0]] = self.worker.buffer(op.attr)
 
     def _read(self, op: Op) -> None:
         member = self.values.get(op.args[0])
-        self.feed.move(op.args[1], op.attr, True, member, self.mask)
+        self.worker.move(op.args[1], op.attr, True, member, self.mask)
 
     def _write(self, op: Op) -> None:
         member, position = self.values.get(op.args[0]), self.program.arguments + op.attr
-        self.feed.move(op.args[1], position, False, member, self.mask)
+        self.worker.move(op.args[1], position, False, member, self.mask)
 
-    # Errors. Each lane keeps its first: a site counted from 1, and a detail.
+    # Errors
 
     def _clear_faults(self) -> None:
-        if faults := self.plan.faults:
-            zero = constant(0, INDEX, self.values.lanes(faults))
-            for k in range(2):
-                self.memory.write(faults, constant(k, I32), zero, self.mask)
+        if self.faults:
+            self.faults.clear(self.mask)
 
     def _report_faults(self, member: Operand) -> None:
-        if faults := self.plan.faults:
+        if self.faults:
             position = self.program.arguments + self.program.results
-            self.feed.move(faults, position, False, member, self.mask)
+            self.worker.move(self.faults.buffer, position, False, member, self.mask)
 
     def _healthy(self, op: Op) -> None:
         width, true = self.values.width, constant(True, BOOL, self.values.width)
-        alive = self._alive(width) if self.plan.faults else self.values.held(true)
+        alive = self.faults.healthy(width) if self.faults else self.values.held(true)
         self.bind(op.results, [alive])
 
-    def _alive(self, lanes: int) -> Operand:
-        assert self.plan.faults
-        site = self.memory.read(self.plan.faults, constant(0, I32))
-        return self.values.held(self.w.splat(self.w.compare("eq", site, 0), lanes))
-
     def _fail(self, op: Op) -> None:
-        values, faults = self.values, self.plan.faults
-        assert faults
-        lanes = values.lanes(faults)
-        failing = values.both(self.mask, values.get(op.args[0], lanes))
+        assert self.faults
+        self.faults.fail(op, self.mask)
 
-        def record() -> None:
-            first = values.both(failing, self._alive(lanes))
-            site, detail = (
-                constant(op.attr + 1, INDEX, lanes),
-                values.get(op.args[1], lanes),
-            )
-            for k, x in enumerate((site, detail)):
-                self.memory.write(faults, constant(k, I32), x, first)
-
-        structure.either(self.w, values.any(failing), record)
-
-    # Control flow
+    # Members
 
     def _members(self, op: Op) -> None:
-        (body,), feed = op.blocks, self.feed
+        (body,) = op.blocks
 
         def block(member: Operand) -> None:
             self.bind(body.params, [member])
@@ -185,35 +164,40 @@ class _Emitter:
             self.block(body, None)
             self._report_faults(member)
 
-        if isinstance(feed, Blocks):
-            feed.run(self.values.lanes(body.params[0]), block)
-        else:
-            feed.run(lambda: self.block(body, None))
+        assert isinstance(self.worker, BlockWorker)
+        self.worker.run(self.values.lanes(body.params[0]), block)
 
-    _lanes = _members
+    @property
+    def _refilling(self) -> RefillingWorker:
+        assert isinstance(self.worker, RefillingWorker)
+        return self.worker
+
+    def _lanes(self, op: Op) -> None:
+        self._refilling.run(lambda: self.block(op.blocks[0], None))
 
     def _next_member(self, op: Op) -> None:
-        assert isinstance(self.feed, Lanes)
         assert self.mask
         self._clear_faults()
-        self.bind(op.results, [self.feed.next_member(self.mask)])
+        self.bind(op.results, [self._refilling.next_member(self.mask)])
 
     def _retire(self, op: Op) -> None:
         self._report_faults(self.values.get(op.args[0]))
 
     def _busy(self, op: Op) -> None:
-        assert isinstance(self.feed, Lanes)
         running = self.values.any(self.values.get(op.args[0]))
-        self.bind(op.results, [self.w.binary("or", running, self.feed.pending())])
+        self.bind(op.results, [self.w.binary("or", running, self._refilling.pending())])
+
+    # Control flow
 
     def _for(self, op: Op) -> None:
         w, values, (body,) = self.w, self.values, op.blocks
         index, params = body.params[0], body.params[1:]
-        overlapping = op.attr % self.plan.spread.get(op, 1) and may_overlap(op)
+        overlapping = op.attr % self.arrangement.spread.get(op, 1) and may_overlap(op)
 
         def trip(i: Operand, carried: list[Operand]) -> list[Operand]:
             if lanes := values.lanes(index):
                 if overlapping:
+                    # The last vector steps back, and runs some trips again.
                     i = w.intrinsic("smin", i, i.like(op.attr - lanes))
                 values.first_trips[index] = i
                 i = w.binary("add", w.splat(i, lanes), sequence(range(lanes)))
@@ -222,16 +206,14 @@ class _Emitter:
             return self.all_like(body.results, params)
 
         def trips(start: int, stop: int, step: int) -> list[Operand]:
-            ends, initial = (
-                (constant(start, I32), constant(stop, I32)),
-                self.all_like(op.args, params),
-            )
+            ends = constant(start, I32), constant(stop, I32)
+            initial = self.all_like(op.args, params)
             return structure.count(w, *ends, trip, initial, step)
 
         if not values.lanes(index):
             self.bind(op.results, trips(0, op.attr, 1))
             return
-        values.width = self.plan.spread[op]
+        values.width = self.arrangement.spread[op]
         whole = op.attr if overlapping else op.attr - op.attr % values.width
         trips(0, whole, values.width)
         if whole < op.attr:  # The rest run as scalar code, with the same roundings.
@@ -240,7 +222,7 @@ class _Emitter:
             values.varying = varying
 
     def _diverges(self, op: Op) -> bool:
-        return op in self.plan.uniformity.divergent and bool(self.values.varying)
+        return op in self.arrangement.uniformity.divergent and bool(self.values.varying)
 
     def _while(self, op: Op) -> None:
         if self._diverges(op):
@@ -249,10 +231,12 @@ class _Emitter:
         w, values, (body,) = self.w, self.values, op.blocks
 
         def going(go: Value) -> Operand:
-            if not self.plan.faults or op.role == "feeds":
+            # A failed member's values may never meet the test. The loop that feeds
+            # lanes outlives any one member.
+            if not self.faults or op.role == "feeds":
                 return values.get(go)
-            lanes = self.mask.lanes if self.mask else values.lanes(self.plan.faults)
-            alive = values.any(values.both(self.mask, self._alive(lanes)))
+            lanes = self.mask.lanes if self.mask else self.faults.lanes
+            alive = values.any(values.both(self.mask, self.faults.healthy(lanes)))
             return w.binary("and", values.get(go), alive)
 
         def trip(carried: list[Operand]) -> tuple[Operand, list[Operand]]:
@@ -269,38 +253,39 @@ class _Emitter:
     def _masked_while(self, op: Op) -> None:
         w, values, (body,) = self.w, self.values, op.blocks
         width, count = values.width, len(body.params)
-        wanted = [(k, *row) for k, row in enumerate(carries(op)) if row[3] in self.used]
+        # Only a carry that is read after the loop must stand still in finished lanes.
+        wanted = {k: c for k, c in enumerate(carries(op)) if c.result in self.used}
         # A uniform carry, such as a step count, leaves the loop as a vector of its own.
-        extra = [row for row in wanted if not values.lanes(row[2])]
-        slots = {row[0]: row[0] for row in wanted}
-        slots.update({row[0]: count + n for n, row in enumerate(extra)})
+        extra = [k for k, carry in wanted.items() if not values.lanes(carry.param)]
+        slots = {k: k for k in wanted} | {k: count + n for n, k in enumerate(extra)}
 
         def active(mask: Operand | None, go: Value) -> Operand:
             mask = values.both(mask, values.get(go, width))
-            return values.both(mask, self._alive(width)) if self.plan.faults else mask
+            return (
+                values.both(mask, self.faults.healthy(width)) if self.faults else mask
+            )
 
         def trip(carried: list[Operand]) -> tuple[Operand, list[Operand]]:
             *state, mask = carried
             self.bind(body.params, state[:count])
             self.block(body, mask)
             following = self.all_like(body.results[1:], body.params) + state[count:]
-            for k, _, _, after, _ in wanted:
-                slot = slots[k]
-                following[slot] = values.blend(
-                    mask, values.get(after, width), state[slot]
-                )
+            for k, slot in slots.items():
+                after = values.get(wanted[k].following, width)
+                following[slot] = values.blend(mask, after, state[slot])
             mask = active(mask, body.results[0])
             if op.role == "pauses":
-                assert isinstance(self.feed, Lanes)
-                return self.feed.worth_going_on(mask), [*following, mask]
+                return self._refilling.worth_going_on(mask), [*following, mask]
             return values.any(mask), [*following, mask]
 
         initial = self.all_like(op.args[1:], body.params)
-        initial += [values.get(row[1], width) for row in extra]
+        initial += [values.get(wanted[k].first, width) for k in extra]
         initial.append(active(self.mask, op.args[0]))
         run = lambda: structure.do_while(w, initial, trip)
         final = structure.either(w, values.any(initial[-1]), run, lambda: initial)
-        self.bind([row[4] for row in wanted], [final[slots[row[0]]] for row in wanted])
+        self.bind(
+            [c.result for c in wanted.values()], [final[slots[k]] for k in wanted]
+        )
 
     def _if(self, op: Op) -> None:
         w, values = self.w, self.values
@@ -333,14 +318,35 @@ class _Emitter:
         self.bind(op.results, [values.blend(test, *pair) for pair in pairs])
 
 
-def emit_kernel(plan: Plan) -> tuple[str, list[str]]:
-    """The function `@kernel` with its globals, and the helpers that it calls."""
-    emitter = _Emitter(plan)
+_RULES: dict[Opcode, Callable[[_Emitter, Op], None]] = {
+    **dict.fromkeys(OPERATIONS, _Emitter._arithmetic),
+    Opcode.SELECT: _Emitter._select,
+    Opcode.CONVERT: _Emitter._convert,
+    Opcode.BITCAST: _Emitter._bitcast,
+    Opcode.LOAD: _Emitter._load,
+    Opcode.STORE: _Emitter._store,
+    Opcode.COPY: _Emitter._copy,
+    Opcode.SHARED: _Emitter._shared,
+    Opcode.READ: _Emitter._read,
+    Opcode.WRITE: _Emitter._write,
+    Opcode.HEALTHY: _Emitter._healthy,
+    Opcode.FAIL: _Emitter._fail,
+    Opcode.MEMBERS: _Emitter._members,
+    Opcode.LANES: _Emitter._lanes,
+    Opcode.NEXT_MEMBER: _Emitter._next_member,
+    Opcode.RETIRE: _Emitter._retire,
+    Opcode.BUSY: _Emitter._busy,
+    Opcode.FOR: _Emitter._for,
+    Opcode.WHILE: _Emitter._while,
+    Opcode.IF: _Emitter._if,
+    Opcode.HOLD: lambda emitter, op: None,
+}
+
+
+def emit_kernel(
+    arrangement: Arrangement, worker: Callable[[Memory], Worker]
+) -> list[str]:
+    """The kernel's function with its globals, and then each helper that it calls."""
+    emitter = _Emitter(arrangement, worker)
     emitter.kernel()
-    head = (
-        "define void @kernel(ptr %job, ptr %buffers, ptr noalias align 64"
-        " %scratch, i64 %members, i64 %grain, i64 %first) #0 {"
-    )
-    w = emitter.w
-    w.globals["claim"] = "declare i64 @claim(ptr, i64)"
-    return w.function(head), w.helpers
+    return [emitter.worker.function(), *emitter.w.helpers]

@@ -1,18 +1,20 @@
-"""Compiles LLVM text to object code for any target, unless a cache has it."""
+"""Compiles LLVM text for any target."""
 
-import hashlib
-import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import cache
 
-import llvmlite
 import llvmlite.binding as llvm
 
-from ..cpu import cache as disk
-from ..cpu.target import Target
 
-_RECENT = 512
-_lock = threading.Lock()
-_recent: dict[str, bytes] = {}  # The least recently used comes first.
+@dataclass(frozen=True)
+class Target:
+    """A kind of processor, in LLVM's terms."""
+
+    triple: str
+    cpu: str
+    features: str
 
 
 @cache
@@ -24,28 +26,21 @@ def _machine(target: Target) -> llvm.TargetMachine:
     )
 
 
+@contextmanager
+def _parsed(text: str, target: Target) -> Iterator[llvm.ModuleRef]:
+    # LLVM's global context never frees the types and constants of a module.
+    with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
+        module.data_layout = str(_machine(target).target_data)
+        module.verify()
+        yield module
+
+
 def object_code(text: str, target: Target) -> bytes:
     # The lane IR is optimised already, so only LLVM's back end runs.
-    machine = _machine(target)
-    with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
-        module.data_layout = str(machine.target_data)
-        module.verify()
-        return machine.emit_object(module)
+    with _parsed(text, target) as module:
+        return _machine(target).emit_object(module)
 
 
-def digest(target: Target, text: str) -> str:
-    versions = f"{target} {llvmlite.__version__} {llvm.llvm_version_info}"
-    return hashlib.sha256(f"{versions}\n{text}".encode()).hexdigest()[: disk.KEY_DIGITS]
-
-
-def cached_code(text: str, target: Target) -> bytes:
-    key = digest(target, text)
-    with _lock:
-        code = _recent.pop(key, None) or disk.load(key)
-        if code is None:
-            code = object_code(text, target)
-            disk.save(key, code)
-        _recent[key] = code
-        if len(_recent) > _RECENT:
-            del _recent[next(iter(_recent))]
-    return code
+def assembly(text: str, target: Target) -> str:
+    with _parsed(text, target) as module:
+        return _machine(target).emit_assembly(module)

@@ -7,32 +7,34 @@ access. It has one spare element at its end, where idle lanes scatter to.
 import numpy as np
 
 from ..analysis.access import FEW, Stride
-from ..analysis.arrangement import Plan
+from ..analysis.arrangement import Arrangement
 from ..ir import BOOL, Op, Opcode, Value
 from . import structure
 from .scattered import Scattered
 from .text import I32, I64, Operand, constant, sequence, type_name
 from .values import Values
 
+SCRATCH = "%scratch"  # the thread's own memory, aligned to `lifetimes.ALIGNMENT`
 _BYTE = np.dtype(np.uint8)
 
 
 class Memory:
-    def __init__(self, values: Values, plan: Plan) -> None:
-        self.values, self.w, self.plan = values, values.w, plan
+    def __init__(self, values: Values, arrangement: Arrangement) -> None:
+        self.values, self.w, self.arrangement = values, values.w, arrangement
         self.pointers: dict[Value, str] = {}  # of the buffers outside the scratch area
-        self.scattered = Scattered(self.w, plan.target)
+        self.scattered = Scattered(self.w, arrangement.vectors.has_masks)
 
     def dtype(self, buffer: Value) -> np.dtype:
+        """As it is stored: a bool is a byte, or a whole lane where masks are wide."""
         if buffer.dtype != BOOL:
             return buffer.dtype
         wide = self.values.lanes(buffer) and self.values.mask_dtype != BOOL
         return self.values.mask_dtype if wide else _BYTE
 
     def base(self, buffer: Value) -> str:
-        if buffer in self.plan.offsets:
-            offset = constant(self.plan.offsets[buffer], I64)
-            return self.w.address("%scratch", "i8", offset)
+        if buffer in self.arrangement.offsets:
+            offset = constant(self.arrangement.offsets[buffer], I64)
+            return self.w.address(SCRATCH, "i8", offset)
         if buffer not in self.pointers:
             name = self.pointers[buffer] = f"@table{len(self.pointers)}"
             data = buffer.const.tobytes()
@@ -72,7 +74,7 @@ class Memory:
         if mask:
             x = self.values.blend(mask, x, self.w.load(pointer, x.dtype, x.lanes))
         # LLVM would make a masked store of a blend, and AVX2's is very slow on AMD.
-        kept = (mask or blended) and x.lanes and not self.plan.target.has_masks
+        kept = (mask or blended) and x.lanes and not self.arrangement.vectors.has_masks
         self.w.store(x, pointer, volatile=bool(kept))
 
     def _places(self, buffer: Value, index: Operand) -> Operand:
@@ -83,7 +85,7 @@ class Memory:
         return w.binary("add", w.binary("mul", index, lanes), sequence(range(lanes)))
 
     def _check(self, buffer: Value, index: Operand) -> None:
-        if self.plan.checked:
+        if self.arrangement.checked:
             outside = self.w.any(self.w.compare("uge", index, buffer.size or 0))
             structure.trap_if(self.w, outside)
 
@@ -94,8 +96,8 @@ class Memory:
         assert buffer.size
         if not index.lanes:
             x = self.read(buffer, index)
-        elif op in self.plan.strides:
-            x = self._strided(op, self.plan.strides[op])
+        elif op in self.arrangement.strides:
+            x = self._strided(op, self.arrangement.strides[op])
         elif buffer.size <= FEW:
             x = w.splat(self.read(buffer, constant(0, I32)), index.lanes)
             for k in range(1, buffer.size):
@@ -131,6 +133,7 @@ class Memory:
         x = constant(0, self.dtype(op.args[0]), lanes)
         for how, shift in (("ult", 0), ("uge", -length)):
             element = type_name(x.dtype)
+            # Not `inbounds`: only the lanes that the mask keeps lie in the buffer.
             pointer = w.let(f"getelementptr {element}, ptr {start}, i64 {shift}")
             text = w.call(
                 f"llvm.masked.load.{x.suffix}.p0",
@@ -144,6 +147,7 @@ class Memory:
         return x
 
     def _put_strided(self, op: Op, stride: Stride, x: Operand) -> None:
+        """Rewrites whole rows, with the elements between the lanes unchanged."""
         w, pointer, count = self.w, self._rows(op, stride), x.lanes * stride.step
         wide = w.shuffle(x, None, [k // stride.step for k in range(count)])
         order = [k + count * (k % stride.step == stride.skew) for k in range(count)]
@@ -151,7 +155,7 @@ class Memory:
 
     def store(self, op: Op, mask: Operand | None) -> None:
         w, values, (buffer, position, value) = self.w, self.values, op.args
-        index, stride = values.get(position), self.plan.strides.get(op)
+        index, stride = values.get(position), self.arrangement.strides.get(op)
         x = self._encode(buffer, values.get(value, values.lanes(buffer) or index.lanes))
         self._check(buffer, index)
         assert buffer.size

@@ -4,16 +4,15 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ..cpu.target import Target
 from ..ir import BOOL
 from .text import I32, I64, Operand, Writer, constant, type_name
 
 
 class Scattered:
-    """Uses AVX-512's instructions. Other CPUs visit each lane."""
+    """Uses a processor's own instructions, as AVX-512 has, or else visits each lane."""
 
-    def __init__(self, w: Writer, target: Target) -> None:
-        self.w, self.by_hardware = w, target.has_masks
+    def __init__(self, w: Writer, by_hardware: bool) -> None:
+        self.w, self.by_hardware = w, by_hardware
         self.spare: dict[tuple[int, str], str] = {}
 
     def _all(self, base: str, places: Operand, dtype: np.dtype) -> str:

@@ -3,7 +3,7 @@
 import struct
 from collections.abc import Iterable, Sequence
 from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -37,7 +37,7 @@ class Operand(NamedTuple):
     def __format__(self, _: str) -> str:
         return str(self)
 
-    def like(self, number: Any) -> "Operand":
+    def like(self, number: float) -> "Operand":
         return constant(number, self.dtype, self.lanes)
 
     @property
@@ -48,8 +48,9 @@ class Operand(NamedTuple):
         return f"v{self.lanes}{scalar}" if self.lanes else scalar
 
 
-def _literal(number: Any, dtype: np.dtype) -> str:
+def _literal(number: float, dtype: np.dtype) -> str:
     if dtype.kind == "f":
+        # LLVM spells every float exactly, as the bits of a double.
         return "0x" + struct.pack(">d", float(dtype.type(number))).hex()
     if dtype == BOOL:
         return "true" if number else "false"
@@ -57,7 +58,7 @@ def _literal(number: Any, dtype: np.dtype) -> str:
     return str((int(number) + half) % (2 * half) - half)
 
 
-def constant(number: Any, dtype: np.dtype, lanes: int = 0) -> Operand:
+def constant(number: float, dtype: np.dtype, lanes: int = 0) -> Operand:
     text = _literal(number, dtype)
     return Operand(
         f"splat ({type_name(dtype)} {text})" if lanes else text, dtype, lanes
@@ -76,7 +77,7 @@ class Writer:
         self.lines: list[str] = []
         self.globals: dict[str, str] = {}
         self.helpers: list[str] = []  # functions for modules of their own
-        self.slots: list[str] = []  # of the stack
+        self.slots: list[str] = []  # of the stack; in a loop, `alloca` would grow it
         self.label = "entry"
         self._count = self._label_line = 0
         self._splats: dict[tuple[Operand, int], Operand] = {}
@@ -104,6 +105,7 @@ class Writer:
     def start(self, label: str) -> None:
         self.lines.append(f"{label}:")
         self.label, self._label_line = label, len(self.lines)
+        # A splat from another basic block may not dominate this one.
         self._splats.clear()
 
     def jump(self, label: str) -> None:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ..analysis.arrangement import Plan
+from ..analysis.arrangement import Arrangement
 from ..ir import BOOL, Opcode, Value
 from .arithmetic import convert, operation
 from .text import Operand, Writer, constant
@@ -11,14 +11,16 @@ from .text import Operand, Writer, constant
 class Values:
     """The LLVM operand of each scalar, in the function being written."""
 
-    def __init__(self, w: Writer, plan: Plan) -> None:
+    def __init__(self, w: Writer, arrangement: Arrangement) -> None:
         self.w = w
-        self.width = plan.block  # Within one member, each spread loop sets its own.
-        self.varying = plan.uniformity.varying
+        self.width = (
+            arrangement.block
+        )  # Within one member, each spread loop sets its own.
+        self.varying = arrangement.uniformity.varying
         # Without mask registers LLVM packs and unpacks vectors of i1 at every block's
         # edge, so there a varying bool is an integer with all its bits alike.
-        wide = np.dtype(f"i{plan.lane_bytes}")
-        self.mask_dtype = BOOL if plan.target.has_masks else wide
+        wide = np.dtype(f"i{arrangement.lane_bytes}")
+        self.mask_dtype = BOOL if arrangement.vectors.has_masks else wide
         self.operands: dict[Value, Operand] = {}
         self.first_trips: dict[Value, Operand] = {}  # of each spread loop's vector
 

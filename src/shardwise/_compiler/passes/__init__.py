@@ -1,8 +1,8 @@
-"""Passes over the lane IR, from a lowered program to one that is ready to emit."""
+"""Passes over the IR. Each changes a program in place, and none a result's bits."""
 
-import os
+from collections.abc import Callable
 
-from ..ir import Program, verify
+from ..ir import Program
 from .buffers import assign_buffers
 from .counters import align_counters
 from .dead_code import remove_dead_code
@@ -10,26 +10,12 @@ from .last_values import defer_last_values
 from .loop_fusion import fuse_loops
 from .refill import refill_lanes
 
-_PASSES = (
-    remove_dead_code,
+PASSES: tuple[Callable[[Program], None], ...] = (
+    remove_dead_code,  # The builder leaves much, which would count as readers.
     defer_last_values,
     fuse_loops,
-    remove_dead_code,
+    remove_dead_code,  # A merged loop often needs its array no more.
     align_counters,
     refill_lanes,
-    assign_buffers,
+    assign_buffers,  # Last, since the others rely on arrays that never change.
 )
-
-
-def checking() -> bool:
-    """Whether to verify each pass, and to check each memory access at run time."""
-    return os.environ.get("SHARDWISE_CHECKS") == "1"
-
-
-def optimise(program: Program) -> None:
-    if checking():
-        verify(program)
-    for run in _PASSES:
-        run(program)
-        if checking():
-            verify(program)

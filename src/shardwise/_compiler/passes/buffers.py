@@ -1,23 +1,26 @@
 """Gives each array a buffer, and updates it in place when its old value is dead.
 
-Afterwards blocks pass only scalars, and arrays are buffers that operations change:
-
-    store(buffer, index, scalar)    copy(target, source)    read(member, buffer)
-    hold(buffer)                    marks a buffer as living across the next loop
-
-A `while` lists as `unread` the carried buffers that nothing reads after it.
+Afterwards blocks pass only scalars, and arrays are buffers that `store`, `copy` and
+`read` change. No operation defines a buffer, so `hold` marks the start of one that a
+loop carries: it must live across the whole loop, not within one trip.
 """
 
 from collections import defaultdict
 from collections.abc import Iterable
 from itertools import compress
 
-from ..ir import UNDEFINED, Block, Op, Opcode, Program, Value, carries, walk
-
-
-def is_scratch(buffer: Value) -> bool:
-    """False for the read-only buffers: tables and shared arguments."""
-    return buffer.const is None and buffer.op is None
+from ..ir import (
+    LOOPS,
+    UNDEFINED,
+    Block,
+    Op,
+    Opcode,
+    Program,
+    Value,
+    carries,
+    nested,
+    walk,
+)
 
 
 def _arrays(values: Iterable[Value]) -> list[Value]:
@@ -26,7 +29,7 @@ def _arrays(values: Iterable[Value]) -> list[Value]:
 
 def _overwrites_in_step(op: Op, old: Value, new: Value, names: "_Assigner") -> bool:
     """Whether a loop fills `new`, and reads `old` only where it then writes."""
-    ops = [op, *(inner for block in op.blocks for inner in walk(block))]
+    ops = nested([op])
     if any(inner.code is Opcode.FOR and inner.period < inner.attr for inner in ops):
         return False
     written: set[Value] = set()
@@ -54,8 +57,8 @@ def _overwrites_in_step(op: Op, old: Value, new: Value, names: "_Assigner") -> b
 
 class _Assigner:
     def __init__(self) -> None:
-        self.home: dict[Value, Value] = {}
-        self.merged: dict[Value, Value] = {}
+        self.home: dict[Value, Value] = {}  # each array's buffer
+        self.merged: dict[Value, Value] = {}  # buffers that turned out to be one
         self.needed: dict[Op, set[Value]] = {}
 
     def final(self, buffer: Value) -> Value:
@@ -85,11 +88,13 @@ class _Assigner:
         for op in ops:
             dying = {a for a in self.uses(op) if a in owned and last.get(a) is op}
             made = _arrays(op.results)
-            if op.code in (Opcode.FOR, Opcode.WHILE):
+            if op.code in LOOPS:
+                # An array that the body also reads by its old name must survive.
                 self.loop(block, op, dying - self.inner_uses(op), last)
             elif op.code is Opcode.IF:
                 self.branch(block, op, dying)
             elif op.code in (Opcode.MEMBERS, Opcode.LANES):
+                # Every member needs the shared arrays, so none may overwrite them.
                 self.block(op.blocks[0], set())
             elif op.code is Opcode.STORE:
                 op.args[0] = self.home[op.results.pop()] = self.take(
@@ -121,19 +126,21 @@ class _Assigner:
     def loop(
         self, block: Block, op: Op, dying: set[Value], last: dict[Value, Op]
     ) -> None:
-        (body,), rows = op.blocks, [row for row in carries(op) if row[0].size]
+        (body,), rows = op.blocks, [row for row in carries(op) if row.first.size]
         for first, param, _, result in rows:
             self.home[param] = self.home[result] = self.take(block, first, dying)
-        block.ops += [Op(Opcode.HOLD, [self.home[row[1]]]) for row in rows]
+        block.ops += [Op(Opcode.HOLD, [self.home[row.param]]) for row in rows]
         if op.code is Opcode.WHILE:
+            # Finished lanes may spoil these, so writes to them need no mask.
             unread = [r for *_, r in rows if r not in last and r not in block.results]
             op.unread = [self.home[result] for result in unread]
-        self.block(body, {row[1] for row in rows})
+        self.block(body, {row.param for row in rows})
         self.deliver(body, [(self.home[param], after) for _, param, after, _ in rows])
         for values in (op.args, op.results, body.params, body.results):
             values[:] = [value for value in values if value.size is None]
 
     def branch(self, block: Block, op: Op, dying: set[Value]) -> None:
+        # A result takes over a dying buffer that either side returns.
         spare = {self.buffer(array) for array in dying}
         for inner in op.blocks:
             self.block(inner, dying)
@@ -159,6 +166,7 @@ class _Assigner:
         }
         if moves:
             self.build_in_place(block, moves)
+        # The moves happen at once, so a target is written only after it is read.
         while moves:
             sources = set(moves.values())
             target = next((t for t in moves if t not in sources), None)
@@ -174,13 +182,13 @@ class _Assigner:
         """Saves a move where the block can make its source in the target at once."""
         touches: dict[Value, list[int]] = defaultdict(list)
         for position, op in enumerate(block.ops):
-            for inner in (op, *(o for b in op.blocks for o in walk(b))):
+            for inner in nested([op]):
                 if inner.code is not Opcode.HOLD:
                     for buffer in _arrays(inner.args):
                         touches[self.final(buffer)].append(position)
         for target, source in list(moves.items()):
             source = moves[target]
-            local = is_scratch(source) and source.block is block and touches[source]
+            local = source.is_scratch and source.block is block and touches[source]
             if not local or target in moves.values():
                 continue
             born, freed = touches[source][0], max(touches[target], default=-1)

@@ -6,9 +6,9 @@ lowest start, and each sits out the trips before its own.
 """
 
 from ..ir import BOOL, Block, Op, Opcode, Program, Value, carries, walk
-from ..ir.editing import append, literal
+from ..ir.editing import append, branch, define, literal
 
-_MAX_WAIT = 2
+_MAX_WAIT = 2  # Each trip that a lane sits out is work lost.
 
 
 def _counts(param: Value, following: Value) -> bool:
@@ -22,21 +22,11 @@ def _align(outer: Block, loop: Op, position: int) -> None:
     (body,), (first, counter, _, result) = loop.blocks, carries(loop)[position]
     assert first.bounds
     dtype, (low, high) = counter.dtype, first.bounds
-    working, waiting = (
-        Block(Opcode.IF, body.depth + 1),
-        Block(Opcode.IF, body.depth + 1),
-    )
-    working.ops, working.results = body.ops, body.results
-    waiting.results = [literal(body, True, BOOL), *body.params]
-    body.ops = []
+    ops, body.ops = body.ops, []
     # The counter may wrap round, so lanes wait for a twin that stops at the last start.
-    twin = Value(dtype, body)
-    branch = Op(
-        Opcode.IF, [append(body, Opcode.LE, first, twin)], 0, [working, waiting]
-    )
-    branch.results = [Value(v.dtype, body, v.size) for v in working.results]
-    body.ops.append(branch)
-    body.results = list(branch.results)
+    twin, waiting = Value(dtype, body), [literal(body, True, BOOL), *body.params]
+    started = append(body, Opcode.LE, first, twin)
+    body.results = branch(body, started, ops, body.results, waiting)
     one = literal(body, 1, dtype)
     body.results[1 + position] = append(body, Opcode.ADD, counter, one)
     loop.args[1 + position] = literal(body, low, dtype)
@@ -47,9 +37,8 @@ def _align(outer: Block, loop: Op, position: int) -> None:
     loop.results.append(Value(dtype, outer))
     # A loop that never runs must still return the lane's own start.
     loop.results[position] = Value(dtype, outer)
-    result.op = Op(Opcode.SELECT, [loop.args[0], loop.results[position], first])
-    result.op.results.append(result)
-    outer.ops.insert(outer.ops.index(loop) + 1, result.op)
+    choice = define(result, Opcode.SELECT, loop.args[0], loop.results[position], first)
+    outer.ops.insert(outer.ops.index(loop) + 1, choice)
 
 
 def align_counters(program: Program) -> None:

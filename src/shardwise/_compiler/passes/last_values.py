@@ -5,10 +5,10 @@ next step reads only the gradient.
 """
 
 from ..analysis.cost import cost
-from ..ir import Op, Opcode, Program, Value, carries, walk
-from ..ir.editing import append, branch, literal, nested, operands
+from ..ir import Op, Opcode, Program, Value, nested, walk
+from ..ir.editing import append, branch, literal, operands
 
-_LEAST_SAVING = 50
+_LEAST_SAVING = 50  # in instructions; less is not worth a branch
 
 
 def _needed(ops: list[Op], results: list[Value]) -> set[Op]:
@@ -27,7 +27,7 @@ def _defer(loop: Op) -> None:
     read = {*operands(body.ops), *body.results}
     unread = {
         k: param
-        for k, (_, param, _, _) in enumerate(carries(loop))
+        for k, param in enumerate(body.params[1:])
         if param.size is None and param not in read
     }
     if not unread:

@@ -4,15 +4,15 @@ Lowering already fuses an array into its only reader. This catches arrays with s
 readers, such as the logits that both a likelihood and its gradient use.
 """
 
-from ..ir import Block, Op, Opcode, Program, Value, carries
-from ..ir.editing import affine, nested, operands, substitute
+from ..ir import Block, Op, Opcode, Program, Value, carries, nested
+from ..ir.editing import affine, operands, substitute
 
 # Beyond these a merged loop would spill more registers than it saves loads.
 _MAX_OPS = 400
 _MAX_SCALAR_CARRIES = 12
 _MAX_DISTANCE = 300  # keeps the search linear in the length of the program
 
-Written = dict[tuple[int, int], Value]
+Written = dict[tuple[int, int], Value]  # by the (a, b) of its index, a * trip + b
 
 
 def _written(loop: Op, param: Value, array: Value) -> Written | None:
@@ -24,6 +24,7 @@ def _written(loop: Op, param: Value, array: Value) -> Written | None:
         array, position, value = array.op.args
         if not (place := affine(position, index)):
             return None
+        # The walk goes backwards, so the first store found is the one that stays.
         found.setdefault(place, value)
     steps, offsets = {a for a, _ in found}, [b for _, b in found]
     return (
@@ -51,6 +52,7 @@ def _forwarded(first: Op, second: Op) -> dict[Value, Value] | None:
 
 def _worthwhile(first: Op, second: Op, keep_parallel: bool) -> bool:
     pair = (first, second)
+    # Merged with a sequential loop, the other's trips could not be lanes.
     if keep_parallel and (first.period > 1) != (second.period > 1):
         return False
     scalars = sum(result.size is None for op in pair for result in op.results)

@@ -13,7 +13,15 @@ That is still a program for one lane, so masks and buffers are found as for any 
 
 from ..analysis.cost import cost
 from ..ir import BOOL, INDEX, UNDEFINED, Block, Op, Opcode, Program, Value
-from ..ir.editing import append, branch, literal, operands, substitute, values_like
+from ..ir.editing import (
+    append,
+    branch,
+    define,
+    literal,
+    operands,
+    substitute,
+    values_like,
+)
 
 _LEAST_STEP = 100  # A shorter step is not worth the bookkeeping.
 _MOST_AROUND = 6  # The code around the loop may cost as much as this many steps.
@@ -21,7 +29,7 @@ _MOST_AROUND = 6  # The code around the loop may cost as much as this many steps
 
 def refillable(program: Program) -> Op | None:
     """The `while` that is nearly all of a member's work, if there is one."""
-    ops = program.body.ops[-1].blocks[0].ops
+    ops = program.member.ops
     loops = [op for op in ops if op.code is Opcode.WHILE]
     loop = max(loops, key=lambda op: cost([op]), default=None)
     if loop is None or any(op.code is Opcode.WRITE for op in ops[: ops.index(loop)]):
@@ -31,6 +39,7 @@ def refillable(program: Program) -> Op | None:
 
 
 def _blank(value: Value, block: Block) -> Value:
+    """What a lane holds before its first member. Bounds must hold even then."""
     if value.size is None:
         return literal(block, value.bounds[0] if value.bounds else 0, value.dtype)
     blank = Value(value.dtype, block, value.size)
@@ -42,7 +51,7 @@ def refill_lanes(program: Program) -> None:
     loop = refillable(program) if program.mode == "refill" else None
     if loop is None:
         return
-    members = program.body.ops[-1]
+    members = program.members
     (old,), (step,) = members.blocks, loop.blocks
     at, member = old.ops.index(loop), old.params[0]
     before, after = old.ops[:at], old.ops[at + 1 :]
@@ -54,9 +63,7 @@ def refill_lanes(program: Program) -> None:
     )  # -1 if there is none for now
     real = append(start, Opcode.LE, literal(start, 0, INDEX), given)
     # Such a lane starts a copy of member 0, as stale values could loop for ever.
-    member.op = Op(Opcode.MAX, [given, literal(start, 0, INDEX)])
-    member.op.results.append(member)
-    start.ops += [member.op, *before]
+    start.ops += [define(member, Opcode.MAX, given, literal(start, 0, INDEX)), *before]
     kept = list(dict.fromkeys([real, member, *(v for v in uses if v in made)]))
 
     # A lane's state is `go`, the loop's carries, and what else is needed from `before`.
@@ -73,6 +80,7 @@ def refill_lanes(program: Program) -> None:
 
     count = len(loop.args)
     substitute([loop, *after], dict(zip(kept, state[count:])))
+    # One more carry hands out each lane's `go`, to tell paused from finished.
     paused = Value(BOOL, body)
     loop.args, loop.role = [*state[:count], state[0]], "pauses"
     step.params.append(Value(BOOL, step))

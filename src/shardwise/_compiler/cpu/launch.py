@@ -1,0 +1,62 @@
+"""Compiles a program for the CPU, and calls it through XLA's FFI."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+import jax
+import numpy as np
+from jax.typing import ArrayLike
+
+from shardwise._machine import available_cores
+
+from ..analysis.arrangement import Arrangement
+from ..debugging import dump
+from ..ir import Mode, Program
+from ..llvm.jit import assembly
+from . import loader
+from .module import modules
+from .target import Cpu, host
+from .tuning import choose, share
+
+_codes: WeakKeyDictionary[Program, dict[tuple[Cpu, int, bool], str]]
+_codes = WeakKeyDictionary()
+
+
+class CpuKernel(NamedTuple):
+    program: Program
+    code: str
+    launch: np.ndarray  # an `abi.Launch`
+
+    def __call__(
+        self, operands: Sequence[ArrayLike], types: Sequence[jax.ShapeDtypeStruct]
+    ) -> list[jax.Array]:
+        call = jax.ffi.ffi_call(loader.TARGET, types)
+        # The member count is an operand, so that all counts can share the same code.
+        return list(call(*operands, self.launch, code=self.code))
+
+
+def prepare(
+    program_in: Callable[[Mode], Program],
+    members: int,
+    cpu: Cpu | None = None,
+    width: int | None = None,
+    threads: int | None = None,
+) -> CpuKernel:
+    """`program_in` lowers the member for a mode. What is None is chosen here."""
+    cpu, cores = cpu or host(), threads or available_cores()
+    chosen = choose(program_in, members, cpu, cores, width)
+    launch = share(chosen, members, cores, use_all=bool(threads))
+    code = _code_of(chosen, cpu)
+    return CpuKernel(chosen.program, code, np.frombuffer(bytes(launch), np.int32))
+
+
+def _code_of(chosen: Arrangement, cpu: Cpu) -> str:
+    known = _codes.setdefault(chosen.program, {})
+    key = (cpu, chosen.block, chosen.checked)
+    if key not in known:
+        texts, name = modules(chosen, cpu), f"{chosen.program.mode}-x{chosen.block}"
+        dump(f"{name}.ll", lambda: texts[0])
+        dump(f"{name}.s", lambda: assembly(texts[0], cpu))
+        known[key] = loader.packed(texts, cpu)
+    return known[key]

@@ -1,0 +1,71 @@
+"""What a back end adds to a kernel: the function around it, and the members to run."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+
+from ..ir import Block, Value
+from .memory import Memory
+from .text import Operand
+
+
+class Worker(ABC):
+    """Writes one thread's part of a kernel that is particular to a back end."""
+
+    members: Operand  # how many the whole call has, as an i64
+
+    def __init__(self, memory: Memory) -> None:
+        self.memory, self.values, self.w = memory, memory.values, memory.w
+
+    @abstractmethod
+    def function(self) -> str:
+        """The finished function. It defines `memory.SCRATCH`, for this thread alone."""
+
+    @abstractmethod
+    def buffer(self, position: int) -> str:
+        """A pointer to one of the call's arrays: arguments, results, then faults."""
+
+    @abstractmethod
+    def move(
+        self,
+        buffer: Value,
+        position: int,
+        reading: bool,
+        member: Operand,
+        mask: Operand | None,
+    ) -> None:
+        """Copies members' rows of the call's array into `buffer`, or out of it."""
+
+    def ties(self, block: Block) -> set[Value]:
+        """The values of a block that pass through `tie`, to steer LLVM's scheduler."""
+        return set()
+
+    def tie(self, x: Operand) -> Operand:
+        return x
+
+
+class BlockWorker(Worker):
+    """For a program with `members`. A back end needs no other."""
+
+    @abstractmethod
+    def run(self, lanes: int, body: Callable[[Operand], None]) -> None:
+        """Loops over this thread's members, `lanes` at once or, for 0, as scalars."""
+
+
+class RefillingWorker(Worker):
+    """For a program with `lanes`, which asks for members one by one."""
+
+    @abstractmethod
+    def run(self, body: Callable[[], None]) -> None:
+        """Runs `body` once, which goes on until no member is left."""
+
+    @abstractmethod
+    def next_member(self, idle: Operand) -> Operand:
+        """A member for each idle lane, or -1 if there is none for now."""
+
+    @abstractmethod
+    def pending(self) -> Operand:
+        """Whether members are left to hand out."""
+
+    @abstractmethod
+    def worth_going_on(self, active: Operand) -> Operand:
+        """False once enough lanes are idle to refill them, or all are."""
