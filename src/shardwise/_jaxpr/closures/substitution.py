@@ -6,7 +6,7 @@ value in the array's place. The original is never changed.
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, MappingView, Sequence
 from operator import is_
 from typing import TypeVar, cast
 
@@ -50,8 +50,9 @@ class _Copier:
         if isinstance(value, Array):
             is_wanted = constrains_layout(jax.typeof(value))
             return self._replace(value) if is_wanted else value
-        # JAX's own partial is a pytree, whose leaves leave out its function.
-        is_leaf = lambda x: isinstance(x, functools.partial)
+        # JAX's own partial is a pytree, whose leaves leave out its function. JAX
+        # warns of a generator or a view of a dict, unless told that it is a leaf.
+        is_leaf = lambda x: isinstance(x, functools.partial | Iterator | MappingView)
         try:
             leaves, tree = jax.tree.flatten(value, is_leaf)
         except (TypeError, ValueError):  # A dict whose keys cannot be sorted.
