@@ -1,5 +1,6 @@
 """Matrix products, whichever way their operands lie and whatever fills the lanes."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -46,3 +47,13 @@ def test_a_matrix_that_a_loop_rereads_is_not_gathered():
     ops = list(walk(plan.program.body.ops[-1].blocks[0]))
     assert plan.spread.keys() & ops
     assert not scattered(ops, plan.uniformity.varying, plan.strides)
+
+
+@pytest.mark.parametrize("size", [3, 15])
+def test_a_narrower_result_is_rounded_after_the_sum(size):
+    member = lambda a, b: lax.dot(a, b, preferred_element_type="float32")
+    a, b = np.zeros((2, size, size)), np.ones((2, size, size))
+    a[..., :3] = 1e8 + 0.75, 1.75, -1e8
+    with jax.enable_x64(True):
+        ((found,),) = on_lanes(Case(member, (a, b)))
+    np.testing.assert_array_equal(found[0], np.float32(2.5))

@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from math import prod
 
+import numpy as np
 from jax import lax
 
 from shardwise._jaxpr.types import Aval
 
-from ...graph.nodes import Node, part_dtypes
+from ...graph.nodes import Node, Var, part_dtypes
 from ...ir import Opcode, Value
 from ...registry import ANY_ORDER, Advice, harmless, in_own_precision
 from .. import indices
@@ -88,6 +89,13 @@ def _laid_out(
     ]
 
 
+def _sum_type(left: Var, right: Var, out: Var) -> np.dtype:
+    """As in XLA, operands are widened first, but a narrower result is rounded last."""
+    narrows = out.kind != "f" or out.dtype.itemsize < left.dtype.itemsize
+    wide = left if left.kind == "f" and left.dtype == right.dtype and narrows else out
+    return part_dtypes(wide.dtype)[0]
+
+
 def _too_large(
     *operands: Aval, dimension_numbers: lax.DotDimensionNumbers
 ) -> str | None:
@@ -125,7 +133,7 @@ def _dot(
     dimension_numbers: lax.DotDimensionNumbers,
 ) -> Array:
     b, (out,) = cx.b, node.outs
-    (dtype,) = part_dtypes(out.dtype)
+    dtype = _sum_type(*node.ins, out)
     along = None
     if cx.mode == "within":
         along, (left, right) = _laid_out(cx, node, [left, right])
@@ -155,8 +163,10 @@ def _dot(
             return add(totals, [binary(b, Opcode.MUL, *pair) for pair in pairs])
 
         zeros = [b.const(0, dtype)] * len(results)
+        # Partial sums would go through memory for each of many results.
         by_ways = out.size > SMALL and (cx.mode != "within" or along is not None)
-        return fold(b, inner, zeros, step, add, by_ways)
+        totals = fold(b, inner, zeros, step, add, by_ways)
+        return [b.convert(total, *part_dtypes(out.dtype)) for total in totals]
 
     if out.size <= SMALL:
         return Scalars(b, out.shape, out.dtype, sums(all_indices(out.shape)))
