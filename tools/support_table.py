@@ -15,6 +15,8 @@ from shardwise._compiler.registry import ENTRIES, Form, Numbers
 TARGET = Path(__file__).parents[1] / "docs/supported.md"
 # No user's program contains these.
 INTERNAL = {"member_index", "raw_bits"}
+# JAX lowers these by LAPACK, so they stay with XLA until they have an entry.
+BY_LAPACK = {"eig", "schur", "hessenberg", "tridiagonal"}
 # Titles for the modules or folders that define primitives. A new one needs none.
 FAMILIES = {
     "Arithmetic, logic and conversion": "arithmetic comparisons conversions bits",
@@ -78,7 +80,7 @@ complex operands wherever JAX allows them. So do these:
 | Host callbacks, `jax.debug.print` | They call Python. |
 | `float16`, `bfloat16` and smaller floats | Lanes have no arithmetic for them. |
 | `rbg` and `unsafe_rbg` keys | Under `vmap`, their draws depend on the whole batch. |
-| `eig`, `schur`, `hessenberg`, `tridiagonal` | They have no rule. |
+| {missing} | They have no rule. |
 | A `custom_vmap` function, unless `backend="lanes"` | It has its own rule for vmap. |
 | A dot algorithm in another type than the operands' | It changes the rounding. |
 | `accuracy=lax.Tolerance(...)` | Lanes cannot vouch for it. |
@@ -123,6 +125,7 @@ def page():
     return PAGE.format(
         families="\n".join(f"| {k} | {listed(v)} |" for k, v in families.items()),
         complex=textwrap.fill(listed(on_complex), 88),
+        missing=listed(BY_LAPACK - {name for name, _ in ENTRIES}),
         prime=LARGEST_PRIME,
         sizes="\n".join(f"| {listed(v)} | {k} |" for k, v in limits.items()),
     )

@@ -4,7 +4,7 @@
 fill. `flatten` turns the definitions into `nodes`, and `rewrites` improves those.
 """
 
-from .. import math, registry
+from .. import math  # noqa: F401  (importing it makes its entries)
+from ..registry import import_definitions
 
-registry.import_definitions(f"{__name__}.structures")
-del math  # It is imported for its entries.
+import_definitions(f"{__name__}.structures")

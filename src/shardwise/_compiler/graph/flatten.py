@@ -57,6 +57,7 @@ class _Flattener:
             var.const = np.zeros(var.shape, bool)
         else:
             var.const = np.asarray(value).astype(var.dtype)
+        # Equal constants must be one variable, for the nodes that read them to merge.
         key = (var.shape, var.dtype, var.const.tobytes())
         return self.constants.setdefault(key, var)
 
@@ -191,6 +192,7 @@ def flatten(jaxpr: core.Jaxpr, known: Sequence[tuple[int, bytes]] = ()) -> Graph
 
     outs = interpret(jaxpr, [ins[var] for var in jaxpr.invars], f.equation, constant)
     graph = Graph(list(ins.values()), f.nodes, outs)
+    # Before the rewrites, which count each variable's readers.
     remove_dead_code(graph)
     for position, data in known:
         var = graph.ins[position]

@@ -6,7 +6,7 @@ only the way to compute an element, so a chain of such arrays becomes one loop.
 
 from collections.abc import Callable, Sequence
 from math import prod
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
@@ -58,6 +58,7 @@ class Array:
         return self.view(shape, get)
 
     def transpose(self, order: Sequence[int]) -> "Array":
+        # Remembering the source lets a product find how its operand lies in memory.
         source, axes = self.transposes or (self, range(len(order)))
         axes = [axes[axis] for axis in order]
         back = [axes.index(axis) for axis in range(len(axes))]
@@ -180,7 +181,8 @@ def remember(b: Builder, compute: Callable[[Index], _T]) -> Callable[[Index], _T
     """Computes once for each index and block, however many paths lead to it."""
     done: dict[tuple[Block, Index], _T] = {}
 
-    def get(index: Index) -> Any:
+    def get(index: Index) -> _T:
+        # A value made in one block cannot be read after that block has ended.
         key = (b.stack[-1], index)
         if key not in done:
             done[key] = compute(index)

@@ -55,6 +55,7 @@ def hide_chance_constants(graph: Graph) -> None:
     roots = [
         v for node in nodes for v in node.ins if v.size > SMALL and v not in repeats
     ]
+    # An input is compiled in only if its caller happened to have its value.
     roots += [v for v in graph.ins if v.const is not None]
     unsure = dependents(graph, roots, stops=variables)
     for node in nodes:

@@ -71,6 +71,7 @@ class Context:
     def constant(self, value: object, shape: tuple[int, ...], dtype: np.dtype) -> Array:
         dtypes = part_dtypes(dtype)
         value = np.ascontiguousarray(value).reshape(-1)
+        # The parts of a complex number or a key lie side by side, and get a table each.
         rows = value.view(dtypes[0]).reshape(-1, len(dtypes))
         if len(rows) > SMALL:
             return Stored(self.b, shape, dtype, [self.b.table(c) for c in rows.T])

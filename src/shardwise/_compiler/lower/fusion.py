@@ -32,24 +32,21 @@ def _mark_rereads(graph: Graph, sites: dict[Var, set[Hashable]]) -> None:
             _mark_rereads(body, sites)
         rule, out = RULES[node.name], node.outs[0]
         stays_lazy = len(node.outs) == 1 and out.size > SMALL and not out.pinned
-        if rule.access is Access.STORE or (
-            out.reread and rule.access is not Access.VIEW
-        ):
+        maps, stores = rule.access is Access.MAP, rule.access is Access.STORE
+        # A view with many readers is not stored: it passes them on to its operand.
+        if stores or (out.reread and rule.access is not Access.VIEW):
             stays_lazy = False
         inherited = list(sites[out])[:2] if stays_lazy else [node]
         rereads = rule.rereads(node)
         for position, var in enumerate(node.ins):
-            if position in rereads or (
-                rule.access is Access.MAP and var.size < out.size
-            ):
+            if position in rereads or (maps and var.size < out.size):
                 read(var, _MANY)
-            elif rule.access is Access.MAP:
+            elif maps:
                 read(var, inherited)
             else:
                 read(var, [(site, node, position) for site in inherited])
-        if node.name == "guard" or (
-            len(node.outs) > 1 and rule.access is not Access.STORE
-        ):
+        # Each result has readers of its own, and they all reach these operands.
+        if node.name == "guard" or (len(node.outs) > 1 and not stores):
             for var in node.ins:
                 read(var, _MANY)
 
@@ -62,10 +59,8 @@ def _mark_pinned(graph: Graph) -> None:
     nodes = nodes_in(graph)
     original: dict[Var, Var] = {}
     for node in nodes:
-        if (
-            RULES[node.name].access is Access.VIEW
-            and node.ins[0].size == node.outs[0].size
-        ):
+        is_view = RULES[node.name].access is Access.VIEW
+        if is_view and node.ins[0].size == node.outs[0].size:
             original[node.outs[0]] = original.get(node.ins[0], node.ins[0])
     updated = {original.get(v, v) for n in nodes for v in RULES[n.name].updates(n)}
     for node in nodes:

@@ -11,7 +11,7 @@ Step = Callable[[Index, list[Value]], Sequence[Value]]
 Advance = Callable[[Position, list[Value]], Sequence[Value]]
 Combine = Callable[[list[Value], list[Value]], Sequence[Value]]
 
-LONG = 128
+LONG = 128  # From here on an axis is summed in interleaved parts. It decides bits.
 _CACHED = 1024  # So many terms stay in the cache, in whatever order they are read.
 
 
@@ -88,18 +88,14 @@ def fold(
     """
     totals = list(identity)
     if prod(shape) <= SMALL:
-        for index in all_indices(shape):
-            totals = list(step(prefix + index, totals))
-        return totals
+        return each(b, shape, totals, step, unrolled=SMALL, prefix=prefix)
 
     def advance(i: Position, totals: list[Value]) -> Sequence[Value]:
         here = (*prefix, known(i))
         if prod(shape[1:]) > SMALL:
             inner = fold(b, shape[1:], identity, step, combine, by_ways, long, here)
             return combine(totals, inner)
-        for index in all_indices(shape[1:]):
-            totals = list(step(here + index, totals))
-        return totals
+        return each(b, shape[1:], totals, step, unrolled=SMALL, prefix=here)
 
     if shape[0] < long:
         return b.loop(shape[0], totals, advance)

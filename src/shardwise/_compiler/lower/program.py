@@ -29,6 +29,7 @@ def _argument(cx: Context, var: Var, position: int, member: Value | None) -> Arr
     code, args = (Opcode.READ, [member]) if member else (Opcode.SHARED, [])
     held = _BYTE if var.dtype == BOOL else dtypes[0]
     memory = cx.b.pure(code, args, held, var.size * len(dtypes), position)
+    # Then XLA's own row serves as the array, with no copy.
     if dtypes == (held,):
         return Stored(cx.b, var.shape, var.dtype, [memory])
     words = Stored(cx.b, (*var.shape, len(dtypes)), held, [memory])

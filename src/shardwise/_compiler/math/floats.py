@@ -154,6 +154,7 @@ def nearest(x: Array) -> Array:
 
 def binary_scale(size: Array) -> tuple[Array, Array]:
     """A normal power of two near `size`, and its reciprocal, for exact rescaling."""
+    # Within these bounds the power and its reciprocal are both normal numbers.
     bounded = at_least(at_most(size, 1 / tiny(size)), tiny(size))
     bits = to_bits(bounded) & bits_of(size, INF)
     return from_bits(bits), from_bits(2 * bits_of(size, 1.0) - bits)

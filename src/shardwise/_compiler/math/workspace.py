@@ -52,6 +52,7 @@ class Buffer(Variable[PyTree]):
 
     def __getitem__(self, index: Place) -> Array:
         ones = (1,) * len(self.shape)
+        # Allowing negative indices would add a compare and a select to each access.
         element = lax.dynamic_slice(
             self.value, self._start(index), ones, allow_negative_indices=False
         )
@@ -85,6 +86,7 @@ class _Unrolled(Buffer):
         return self.value[self._position(index)]
 
     def __setitem__(self, index: Place, element: Operand) -> None:
+        # A copy, since a branch or a loop may hold the old list as its operands.
         self.value = list(self.value)
         self.value[self._position(index)] = typed(element, self.dtype)
 

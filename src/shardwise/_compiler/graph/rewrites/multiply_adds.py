@@ -20,11 +20,13 @@ def fuse_multiply_adds(graph: Graph) -> None:
             if out.kind != "f":
                 continue
             if node.name == "mul":
+                # A second reader would see the product rounded, and this sum would not.
                 if uses[out] == 1 and all(v.dtype == out.dtype for v in node.ins):
                     products[out] = node
                 continue
             for side in (0, 1):
                 product = products.get(node.ins[side])
+                # A broadcast product is computed once, and fusing would repeat it.
                 if product and product.outs[0].shape == out.shape:
                     negated = (0 if side else 2) if node.name == "sub" else None
                     node.name, node.params = "multiply_add", {"negated": negated}

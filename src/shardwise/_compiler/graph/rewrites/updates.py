@@ -32,6 +32,7 @@ def _rewrite(graph: Graph, uses: dict[Var, int]) -> None:
         if node.name not in SELECTS or len(node.ins) != 3:
             continue
         which, *cases = node.ins
+        # `jnp.where` broadcasts a scalar predicate before it selects.
         while which.shape and which in makers and makers[which].name in _SPREADS:
             which = makers[which].ins[0]
         if which.shape or which.kind != "b" or node.outs[0].size < _LARGE:

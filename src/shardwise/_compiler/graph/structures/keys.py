@@ -36,6 +36,7 @@ _WORD = ((), np.dtype(np.uint32), False)
 _SHARDED = harmless("out_sharding")
 Shape = tuple[int, ...]
 
+# JAX binds these itself wherever a generator is traced on whole arrays.
 for _name, _block in BLOCK_FUNCTIONS.items():
     elementwise(_name)(_block)
 

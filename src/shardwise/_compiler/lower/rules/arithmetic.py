@@ -8,6 +8,7 @@ from ...ir import BOOL, Builder, Opcode, Value
 from ...registry import among, harmless
 from .elementwise import on_elements
 
+# In XLA a sum of booleans saturates, where one-bit arithmetic would wrap.
 _ON_BOOLS = {
     Opcode.ADD: Opcode.OR,
     Opcode.MUL: Opcode.AND,
@@ -131,6 +132,7 @@ def _round(
 @on_elements("sign")
 def _sign(b: Builder, node: Node, x: Value) -> Value:
     if x.dtype.kind == "f":
+        # A zero keeps its sign, and a NaN stays a NaN.
         nonzero = b.convert(b.op(Opcode.NE, x, 0), x.dtype)
         return b.select(b.op(Opcode.NE, x, x), x, b.op(Opcode.COPYSIGN, nonzero, x))
     at_most_one = b.op(Opcode.MIN, x, 1)

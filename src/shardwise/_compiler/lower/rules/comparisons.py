@@ -74,6 +74,7 @@ def _unlike_a_maximum(b: Builder, which: Value, x: Element) -> Element:
 
 def _choose(b: Builder, node: Node, which: Value, *cases: Element) -> Element:
     if which.dtype == BOOL:
+        # A math function's selects are meant to become minima and maxima.
         if not node.exact:
             cases = tuple(_unlike_a_maximum(b, which, x) for x in cases)
         return b.select(which, cases[-1], cases[0])

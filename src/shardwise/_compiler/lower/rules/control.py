@@ -162,6 +162,7 @@ def _cond(cx: Context, node: Node, index: Array) -> list[Array]:
     def among(first: int, last: int) -> list[Value]:
         if first == last:
             return _values(cx.run(node.bodies[first], []))
+        # Halving takes few tests, and sends an index out of range to an end.
         middle = (first + last) // 2
         if len(node.bodies) == 2 and bounds_of(which) == (0, 1):
             upper = b.convert(which, BOOL)
@@ -185,6 +186,7 @@ def _guard(
 ) -> list[Array]:
     b = cx.b
     failed = b.known(b.convert(which.get(()), BOOL))
+    # A check that cannot fail must leave no effect, or its operands stay alive.
     if failed.const != 0:
         if callback not in cx.errors:
             cx.errors.append(callback)

@@ -51,6 +51,7 @@ def _dynamic_slice(cx: Context, node: Node, x: Array, *starts: Array) -> Array:
 
 def _overwrite(x: Scalars, at: Index, element: Element, allowed: Value) -> Scalars:
     """`x` with one element replaced, if `allowed`."""
+    # Registers cannot be indexed, so each that may be meant gets a select.
     b, items = x.b, list(x.items)
     for k, index in enumerate(all_indices(x.shape)):
         if any(isinstance(p, int) and p != i for p, i in zip(at, index)):
@@ -212,6 +213,7 @@ def _scatter(
     def step(index: Index, parts: list[Value]) -> list[Value]:
         target = Stored(b, x.shape, x.dtype, parts)
         at, new, inside = change(target, index)
+        # The position is clamped, so storing the old value back needs no branch.
         return target.set(at, b.select(inside, new, target.get(at))).parts
 
     # Without an index, windows differ only along the batching axes.

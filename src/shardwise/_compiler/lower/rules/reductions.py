@@ -72,7 +72,7 @@ def _reduce(cx: Context, node: Node, x: Array, *, axes: Sequence[int]) -> Array:
         def step(reduced: Index, totals: list[Value]) -> list[Value]:
             return combine(totals, [x.get(_merge(kept, reduced, axes))])
 
-        if prod(shape) == 1:
+        if prod(shape) == 1:  # XLA makes this a reshape, so a -0.0 stays.
             total = x.get(_merge(kept, (0,) * len(axes), axes))
         else:
             (total,) = fold(b, shape, [identity], step, combine, long=long)
@@ -96,22 +96,18 @@ def _argument(cx: Context, node: Node, x: Array, *, axes: Sequence[int]) -> Arra
     worst = _identity(b, Opcode.MAX if largest else Opcode.MIN, *part_dtypes(x.dtype))
 
     def compute(kept: Index) -> Value:
-        def step(i: Position, best: Sequence[Value]) -> list[Value]:
-            value = x.get(_merge(kept, (indices.known(i),), axes))
+        def step(index: Index, best: list[Value]) -> list[Value]:
+            value = x.get(_merge(kept, index, axes))
             # The first NaN wins: nothing beats one, and one is never "no better".
             no_better = compare(b, "le" if largest else "ge", value, best[0])
             wins = b.op(
                 Opcode.AND, b.invert(no_better), compare(b, "eq", best[0], best[0])
             )
-            position = indices.as_value(b, i)
+            position = indices.as_value(b, *index)
             return [b.select(wins, value, best[0]), b.select(wins, position, best[1])]
 
-        best = [worst, b.const(0, INDEX)]
-        if size > SMALL:
-            best = b.loop(size, best, step)
-        else:
-            for i in range(size):
-                best = step(i, best)
+        start = [worst, b.const(0, INDEX)]
+        best = each(b, (size,), start, step, independent=False, unrolled=SMALL)
         return b.convert(best[1], *part_dtypes(out.dtype))
 
     return cx.computed(out, compute, x)

@@ -43,6 +43,7 @@ def _iota(cx: Context, node: Node, *, dimension: int) -> Array:
     accepts=harmless("shape", "dtype", "out_sharding", "memory_space"),
 )
 def _empty(cx: Context, node: Node) -> Array:
+    # Any value would do for JAX, but the bits must not depend on the layout.
     return cx.zeros(node.outs[0])
 
 
@@ -188,6 +189,7 @@ def _join(cx: Context, out: Var, pieces: Sequence[Array], axis: int) -> Array:
         k = next(k for k in range(len(pieces)) if at < offsets[k + 1])
         return pieces[k].get(_replace(index, axis, at - offsets[k]))
 
+    # Read lazily, a large one would choose among its pieces at every element.
     if out.size <= SMALL:
         return cx.computed(out, get)
     result = Stored.empty(cx.b, out.shape, out.dtype)

@@ -77,6 +77,7 @@ def conv_general_dilated(
             w, int32(offset), 3, keepdims=False, allow_negative_indices=False
         )
         elements = windows.elements(padded, offset)
+        # One channel needs no sum of its own, and so fuses into the total.
         if inputs > 1:
             return total + lax.dot_general(
                 weights, elements, (((2,), (1,)), ((0,), (0,)))

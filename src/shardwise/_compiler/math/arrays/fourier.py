@@ -94,6 +94,7 @@ def _forward(z: Array) -> Array:
 
 
 def _backward(z: Array) -> Array:
+    # Conjugating is exact, so one set of butterflies serves both directions.
     return lax.conj(_forward(lax.conj(z)))
 
 
@@ -148,6 +149,7 @@ def fft(z: Array, *, fft_type: lax.FftType, fft_lengths: Sequence[int]) -> Array
         kinds.IRFFT: partial(_real_backward, n=fft_lengths[-1]),
     }.get(fft_type, usual)
     axes = range(z.ndim - len(fft_lengths), z.ndim)
+    # A real axis changes length: it goes first forwards, and last backwards.
     for axis in axes if inverse else reversed(axes):
         z = along_axis(last if axis == axes[-1] else usual, z, axis=axis)
     return times_real(z, 1 / math.prod(fft_lengths)) if inverse else z

@@ -87,6 +87,7 @@ def _stable_sort(vectors: Row, keys: int) -> list[Array]:
                 swap = _follows(part(x), part(y)) | swap & ~_follows(part(y), part(x))
         return _exchanged(swap, a, b)
 
+    # A network is not stable by itself, so each row's position breaks ties.
     positions = jnp.arange(len(vectors[0]), dtype=np.int32)
     return _network([*vectors, positions], comparator)[:-1]
 
@@ -139,8 +140,10 @@ def sort(*arrays: Array, dimension: int, num_keys: int) -> list[Array]:
 
     def sort_vectors(*vectors: Array) -> list[Array]:
         kind = vectors[0].dtype.kind if len(vectors) == 1 else None
+        # Equal integers cannot be told apart, so they need no positions.
         if kind in ("i", "u"):
             return _network(vectors, _min_and_max)
+        # Each position must fit in a float32's fraction, beside the sign.
         if kind == "f" and n <= 2**22:
             return [_sort_floats(vectors[0])]
         return _stable_sort(vectors, num_keys)

@@ -66,6 +66,7 @@ def exp2(z: Array) -> Array:
 def expm1(z: Array) -> Array:
     a, b = parts(z)
     sine, cosine = sin_and_cos(b)
+    # 1 - cos(b), without its cancellation at a small b.
     versine = where(cosine > 0, sine * sine / (1 + cosine), 1 - cosine)
     imag = where(b == 0, 0, lax.exp(a) * sine)
     return lax.complex(unsigned_zero(fma(lax.expm1(a), cosine, -versine)), imag)
@@ -150,6 +151,7 @@ def tanh(z: Array) -> Array:
     a, b = parts(z)
     sine, cosine = sin_and_cos(b)
     size = lax.abs(a)
+    # Past 22 the real part is 1 in both widths, and sinh's square could overflow.
     odd = lax.sinh(at_most(size, 22.0))
     divisor = fma(odd, odd, cosine * cosine)
     real = odd * lax.sqrt(fma(odd, odd, 1)) / divisor
@@ -186,6 +188,7 @@ def _arc(z: Array) -> tuple[Array, Array]:
     x, y = lax.abs(a), lax.abs(b)
     p, q = parts(lax.sqrt(lax.complex(1 - x, y)))
     r, s = parts(lax.sqrt(lax.complex(1 + x, y)))
+    # Here the 1 beside z no longer counts, and the products below may overflow.
     huge = (x > 1 / epsilon(x)) | (y > 1 / epsilon(x))
     far = lax.log(lax.abs(lax.complex(0.5 * x, 0.5 * y))) + 2 * LN2
     run = where(huge, y, fma(p, r, q * s))

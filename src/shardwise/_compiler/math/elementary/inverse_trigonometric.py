@@ -13,6 +13,7 @@ def _quarter_turns_minus(count: Array | float, angle: Array) -> Array:
     """count pi / 2 - angle."""
     high, low, _ = coefficients.HALF_PI[width(angle)]
     count = constant(angle, count) if isinstance(count, float) else count
+    # The low part of pi / 2 goes in first, before rounding would lose it.
     return fma(count, high, fma(count, low, -angle))
 
 

@@ -62,6 +62,7 @@ def log_in_range(x: Array) -> Array:
 
 def _with_edges(x: Array, y: Array) -> Array:
     """`y`, or the logarithm of `x` where that is not finite."""
+    # A subnormal of either sign counts as zero.
     below = where(x > -tiny(x), constant(x, -INF), NAN)
     return where(x < tiny(x), below, where(x < INF, y, x))
 

@@ -83,6 +83,7 @@ def cbrt(x: Array) -> Array:
     size = lax.abs(x)
     y = exp_in_range(log_in_range(size) * (1 / 3))
     y = fma(size / (y * y) - y, 1 / 3, y)
+    # Zeros, infinities and NaN are their own cube roots.
     return where((size >= tiny(x)) & (size < INF), flip_sign(y, x), x)
 
 

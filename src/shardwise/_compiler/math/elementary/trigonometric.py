@@ -91,6 +91,7 @@ def _sin_and_cos(r: Array) -> tuple[Array, Array]:
 def _sin_of_reduced(n: Array, r: Array) -> Array:
     sine, cosine = _sin_and_cos(r)
     y = where((n & 1) == 0, sine, cosine)
+    # Bit 1 of n says which half turn, and the shift moves it to the sign.
     return flip_sign(y, from_bits(n << (width(r) - 2)))
 
 
@@ -110,6 +111,7 @@ def sin(x: Array) -> Array:
 def cos(x: Array) -> Array:
     """cos(x) for every x, within 1.6 ULP."""
     n, r = _reduce(lax.abs(x))
+    # A quarter turn is added to the integer, where it is exact.
     return _sin_of_reduced(n + 1, r)
 
 

@@ -125,6 +125,7 @@ def _diagonalise(work: Workspace, diagonal: Array, off: Array) -> list[Array]:
     def _(top: Index) -> None:
         end, sweeps = Variable(_block_end(work, d, e, top)), Variable(int32(0))
         unfinished = lambda: (end.value > top + 1) & (sweeps.value < MOST_SWEEPS)
+        # The last two rows have a closed form, so an unrolled loop needs no sweep.
         if not (isinstance(top, int) and top == n - 2):
 
             @repeat(unfinished, d, e, z, end, sweeps)
@@ -158,6 +159,7 @@ def _decompose(matrix: Array, lower: bool) -> tuple[Array, Array]:
     whole = (
         below + conjugate(below).T + jnp.where(np.eye(n, dtype=bool), diagonal[None], 0)
     )
+    # The iteration squares entries, which must neither overflow nor vanish.
     whole, scale = normalised(whole)
     packed, taus = _tridiagonalise(work, whole)
     bands = (turn(real_part(jnp.diagonal(packed, -k))) for k in (0, 1))

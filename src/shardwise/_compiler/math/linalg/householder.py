@@ -33,6 +33,7 @@ def _norm(work: Workspace, x: Elements, start: Index, stop: int) -> tuple[Array,
     def _(i: Index) -> None:
         largest.value = lax.max(largest.value, taxicab(x[i]))
 
+    # Unscaled, the squares could overflow or vanish where the norm does not.
     scale, inverse = binary_scale(at_least(largest.value, taxicab(x[start])))
 
     def factors(i: Index) -> tuple[Array, Array]:
@@ -49,6 +50,7 @@ def make_reflection(work: Workspace, x: Elements, k: Index, stop: int) -> Array:
     norm, idle = _norm(work, x, k, stop)
     if is_complex(head):
         idle &= lax.imag(head) == 0
+    # The sign opposite to the head's, so that `head - image` does not cancel.
     image = flip_sign(-norm, real_part(head)).astype(x.dtype)
     scale = where(idle, 1, 1 / (head - image))
 

@@ -45,6 +45,7 @@ def erfc(x: Array) -> Array:
     """
     size = at_most(lax.abs(x), by_width(x, 10.0, 28.0))
     excess = polynomial((size - 3) / (size + 3), coefficients.ERFC)
+    # The exponential would magnify the square's rounding error x^2 times.
     square, error = two_product(size, size)
     decay = exp_of_sum(-square, -error)
     y = fma(decay, excess, decay) / fma(size, 2, 1)
@@ -66,6 +67,7 @@ def erf_inv(x: Array) -> Array:
     As in Giles (2011), the result over x is a polynomial in log(1 - x^2). The centre
     is wide enough that only one normal draw in 2,000 needs the tail.
     """
+    # Fused, so that next to 1 the difference is not lost to the square's rounding.
     rest = fma(-x, x, 1)
     e, f = split(rest)
     if width(x) == 32:

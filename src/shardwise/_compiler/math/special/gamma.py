@@ -85,6 +85,7 @@ def lgamma(x: Array) -> Array:
         reflected = -log_in_range(product * (1 / math.pi)) - y
         # The reflection's two terms cancel until gamma(x) is tiny even next to a pole.
         close = x > by_width(x, -24.0, -40.0)
+        # The recurrence takes |x| steps, so a lane far from zero must not enter it.
         recurred = _lgamma_left(where(close, x, 1))
         return where(product > 0, where(close, recurred, reflected), INF)
 

@@ -43,6 +43,7 @@ def _huge(a: Array) -> Array:
 
 def _deviance(a: Array, x: Array) -> Array:
     """x - a - a log(x / a), without cancellation when x is near a."""
+    # Halves, so that the sum cannot overflow.
     s = (0.5 * x - 0.5 * a) / (0.5 * x + 0.5 * a)
     z = s * s
     cubic = z * fma(z, polynomial(z, coefficients.POW_LOG), 2 / 3)
@@ -197,6 +198,7 @@ def regularized_incomplete_beta(a: Array, b: Array, x: Array) -> Array:
     # The fraction converges quickly below the mean; above it, take the other tail.
     lower = x < (a + 1) / (n + 2)
     p, q = where(lower, a, b), where(lower, b, a)
+    # With x = 0 an invalid lane leaves the loop at once, and holds up no other.
     fraction = _beta_fraction(p, q, where(valid, where(lower, x, 1 - x), 0))
     logarithm = _log_density(a, n * x) + _log_density(b, n * (1 - x))
     tail = lax.exp(logarithm - _log_density(n, n)) * (q / n) * fraction

@@ -155,3 +155,11 @@ def test_an_array_of_one_constant_keeps_the_side_of_a_cut_as_a_scalar_does():
     z = np.full((3, 2), complex(-2, -0.0), np.complex64)
     for found in on_lanes(member, z):
         np.testing.assert_allclose(found, np.log(z), rtol=1e-6)
+
+
+def test_functions_of_two_arguments_take_jaxs_side_of_their_cuts():
+    axes = grid([0.0, -0.0, 0.5, -0.5, 2, -2])
+    z, w = combinations(axes[(axes.real == 0) != (axes.imag == 0)], 2, np.complex64)
+    member = lambda z, w: (lax.atan2(z, w), z**w, jnp.log(z / w), jnp.log(z * w))
+    for ours, theirs in zip(on_lanes(member, z, w), by_vmap(member, z, w)):
+        np.testing.assert_allclose(parts(ours), parts(theirs), rtol=1e-4, atol=1e-5)
