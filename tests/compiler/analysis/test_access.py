@@ -72,6 +72,15 @@ def test_an_index_of_few_bits_may_wrap_round():
     assert_matches_vmap(Case(member, (lattices(200),), layouts=LAYOUTS))
 
 
+def test_indices_that_wrap_round_on_the_way_get_no_stride():
+    def member(u):
+        byte, word = lax.iota(np.uint8, 200), lax.iota(np.int32, 300)
+        indices = byte * 3, byte - 7, (word + 100).astype(np.uint8)
+        return [u[i] for i in (*indices, (word + (2**31 - 100)) % 300)]
+
+    assert_matches_vmap(Case(member, (lattices(300),), layouts=LAYOUTS[:1]))
+
+
 def test_windows_that_have_no_index_all_add_up():
     numbers = lax.ScatterDimensionNumbers((1,), (), ())
     member = lambda u: lax.scatter_add(u[0], jnp.zeros((64, 0), np.int32), u, numbers)

@@ -1,86 +1,57 @@
 """The verifier accepts a sound program, and finds each way to spoil it."""
 
-import numpy as np
 import pytest
+from support.ir import Parsed
 
-from shardwise._compiler.ir import (
-    INDEX,
-    Builder,
-    InvalidProgram,
-    Opcode,
-    Program,
-    verify,
-    walk,
-)
+from shardwise._compiler.ir import InvalidProgram, verify
 
-FLOAT = np.dtype(np.float32)
-
-
-@pytest.fixture
-def built():
-    b = Builder()
-
-    def body(member):
-        row = b.pure(Opcode.READ, [member], FLOAT, 20, 0)
-        step = lambda i, totals: [b.op(Opcode.ADD, totals[0], b.load(row, i))]
-        (total,) = b.loop(20, [b.const(0, FLOAT)], step)
-        sides = (lambda: [b.op(Opcode.NEG, total)], lambda: [total])
-        (size,) = b.branch(b.op(Opcode.LT, total, 0), *sides)
-        b.effect(Opcode.WRITE, [member, b.store(row, b.const(0), size)], 0)
-
-    b.members(body)
-    program = Program(b.root, 1, 1, [])
-    return b, program, {str(op.code): op for op in walk(program.body)}
-
-
-# For each complaint: an operation, and which operand to replace by what.
+SOUND = """
+    members with m: i32
+      row: f32[20] = read[0] m
+      total: f32 = for[20] 0.0 with i: i32, sum: f32
+        x: f32 = load row, i
+        more: f32 = add sum, x
+        yield more
+      negative: bool = lt total, 0.0
+      size: f32 = if negative
+        minus: f32 = neg total
+        yield minus
+      else
+        yield total
+      out: f32[20] = store row, 0, size
+      write[0] m, out
+"""
 SPOILED = [
-    ("an unsafe index", "load", 1, lambda b, ops: b.const(20)),
-    ("an unsafe index", "store", 1, lambda b, ops: b.const(-1)),
-    ("an unsafe index", "load", 1, lambda b, ops: ops["read"].args[0]),
+    ("load row, i", "load row, 20", "load: an unsafe index"),
+    ("load row, i", "load row, m", "load: an unsafe index"),
+    ("store row, 0", "store row, -1", "store: an unsafe index"),
+    ("load row, i", "load row, i64(0)", "load: a wrong type for `index`"),
+    ("load row, i", "load sum, i", "load: a wrong type for `T[]`"),
+    ("0, size", "0, 0", "store: a wrong type for `T`"),
+    ("add sum, x", "add sum, 1", "add: a wrong type for `T`"),
+    ("add sum, x", "add sum", "add: a wrong number of values"),
+    ("add sum, x", "xor sum, x", "xor: a dtype that it does not take"),
+    ("if negative", "if 1", "if: a wrong type for `bool`"),
+    ("for[20] 0.0", "for[20] 0", "for: a block passes other types"),
+    ("        yield more\n", "", "for: a block passes other types"),
+    ("yield total", "yield 0", "if: a block passes other types"),
+    ("0, size", "0, more", "store: a value out of scope"),
+    ("yield total", "yield minus", "if: a value out of scope"),
+    ("neg total", "neg size", "neg: a value out of scope"),
     (
-        "a wrong type for `index`",
-        "load",
-        1,
-        lambda b, ops: b.const(0, np.dtype(np.int64)),
+        "yield more",
+        "more = add sum, x\n        yield more",
+        "add: a value defined twice",
     ),
-    ("a wrong type for `T`", "store", 2, lambda b, ops: b.const(0, INDEX)),
-    ("a wrong type for `T`", "add", 1, lambda b, ops: b.const(1, INDEX)),
-    ("a block passes other types", "for", 0, lambda b, ops: b.const(0, INDEX)),
-    ("a wrong type for `bool`", "if", 0, lambda b, ops: b.const(1, INDEX)),
-    ("a value out of scope", "store", 2, lambda b, ops: ops["add"].results[0]),
-    ("a value out of scope", "lt", 0, lambda b, ops: ops["if"].results[0]),
 ]
 
 
-def test_a_sound_program_passes(built):
-    assert verify(built[1]) is None
+def test_a_sound_program_passes():
+    assert verify(Parsed(SOUND).program) is None
 
 
-@pytest.mark.parametrize(("complaint", "name", "position", "operand"), SPOILED)
-def test_a_wrong_operand_is_found(built, complaint, name, position, operand):
-    b, program, ops = built
-    ops[name].args[position] = operand(b, ops)
-    with pytest.raises(InvalidProgram, match=f"{name}: {complaint}"):
-        verify(program)
-
-
-def test_a_lost_carry_is_found(built):
-    _, program, ops = built
-    ops["for"].blocks[0].results.clear()
-    with pytest.raises(InvalidProgram, match="for: a block passes other types"):
-        verify(program)
-
-
-def test_branches_of_different_types_are_found(built):
-    b, program, ops = built
-    ops["if"].blocks[1].results[0] = b.const(0, INDEX)
-    with pytest.raises(InvalidProgram, match="if: a block passes other types"):
-        verify(program)
-
-
-def test_a_value_defined_twice_is_found(built):
-    _, program, ops = built
-    ops["for"].blocks[0].ops.append(ops["add"])
-    with pytest.raises(InvalidProgram, match="defined twice"):
-        verify(program)
+@pytest.mark.parametrize(("old", "new", "complaint"), SPOILED)
+def test_a_spoiled_program_is_refused(old, new, complaint):
+    with pytest.raises(InvalidProgram) as refusal:
+        verify(Parsed(SOUND.replace(old, new)).program)
+    assert str(refusal.value) == complaint

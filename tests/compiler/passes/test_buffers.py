@@ -4,13 +4,64 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from support.ir import assert_becomes
 from support.lanes import Case, assert_matches_vmap, plan_of, program_of
 
 from shardwise._compiler.ir import Opcode, walk
+from shardwise._compiler.passes import assign_buffers
 
 SIZE = 200
 ROWS = np.random.default_rng(0).integers(0, 99, (11, SIZE)).astype(np.int32)
 TRIPS = np.arange(11, dtype=np.int32)
+
+
+def test_a_store_changes_a_dead_array_and_copies_a_live_one():
+    assert_becomes(
+        [assign_buffers],
+        """
+        members with m: i32
+          x: i32[9] = read[0] m
+          y: i32[9] = store x, 0, 7
+          z: i32[9] = store y, 1, 8
+          write[0] m, y
+          write[1] m, z
+        """,
+        """
+        members with m: i32
+          read[0] m, %0: i32[9]
+          store %0, 0, 7
+          copy %1: i32[9], %0
+          store %1, 1, 8
+          write[0] m, %0
+          write[1] m, %1
+        """,
+    )
+
+
+def test_a_loop_that_swaps_two_arrays_gets_a_spare_buffer():
+    assert_becomes(
+        [assign_buffers],
+        """
+        members with m: i32
+          x: i32[9] = read[0] m
+          y: i32[9] = read[1] m
+          u: i32[9], v: i32[9] = for[3] x, y with i: i32, a: i32[9], b: i32[9]
+            yield b, a
+          write[0] m, u
+        """,
+        """
+        members with m: i32
+          read[0] m, %0: i32[9]
+          read[1] m, %1: i32[9]
+          hold %0
+          hold %1
+          for[3] with i: i32
+            copy %2: i32[9], %0
+            copy %0, %1
+            copy %1, %2
+          write[0] m, %0
+        """,
+    )
 
 
 def _loop(step):

@@ -6,9 +6,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from support.ir import assert_becomes, assert_unchanged
 from support.lanes import Case, assert_matches_vmap, avx2, plan_of
 
 from shardwise import _compiler
+from shardwise._compiler.passes import refill_lanes
 
 MEMBERS = 1003
 RNG = np.random.default_rng(0)
@@ -19,6 +21,60 @@ LAYOUTS = [
     {"width": 8, "threads": 3, "target": avx2()},
     {"width": 64, "threads": 2},
 ]
+
+
+MEMBER = """
+    members with m: i32
+      end: i32 = while true, m with n: i32
+        next: i32 = for[{trips}] n with i: i32, s: i32
+          t: i32 = xor s, i
+          yield t
+        go: bool = lt 0, next
+        yield go, next
+      y: i32[1] = store i32[1](undefined), 0, end
+      write[0] m, y
+"""
+
+
+def test_a_member_becomes_a_worker_that_stays_in_its_lane():
+    assert_becomes(
+        [refill_lanes],
+        MEMBER.format(trips=100),
+        """
+        lanes
+          %0: bool, %1: i32, %2: bool, %3: i32 = while[feeds] true, false, 0, false, 0 with %4: bool, %5: i32, %6: bool, %7: i32
+            %8: bool = xor %4, true
+            %9: bool, %10: i32, %11: bool, %12: i32 = if %8
+              %13: i32 = next_member
+              %14: bool = le 0, %13
+              m: i32 = max %13, 0
+              %15: bool = and %14, true
+              yield %15, m, %14, m
+            else
+              yield %4, %5, %6, %7
+            end: i32, %16: bool = while[pauses] %9, %10, %9 with n: i32, %17: bool
+              next: i32 = for[100] n with i: i32, s: i32
+                t: i32 = xor s, i
+                yield t
+              go: bool = lt 0, next
+              yield go, next, go
+            %18: bool = healthy
+            %19: bool = and %16, %18
+            %20: bool = xor %19, true
+            %21: bool = and %11, %20
+            if %21
+              y: i32[1] = store i32[1](undefined), 0, end
+              write[0] %12, y
+              retire %12
+            %22: bool = busy %19
+            yield %22, %19, end, %11, %12
+        """,  # noqa: E501
+        "refill",
+    )
+
+
+def test_a_short_step_is_not_worth_refilling():
+    assert_unchanged([refill_lanes], MEMBER.format(trips=9), "refill")
 
 
 def _stir(x):

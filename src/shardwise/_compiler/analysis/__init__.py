@@ -1,6 +1,6 @@
 """What can be worked out about a program, without changing it.
 
-`arrangement` gathers what the emitter needs from the others: which loops fill the lanes
-(`spreading`), what differs between lanes (`uniformity`), where buffers lie
+Given the loops that fill the lanes (`spreading` finds some), `arrangement` gathers what
+the emitter needs: what differs between lanes (`uniformity`), where buffers lie
 (`lifetimes`) and how lanes meet them (`access`). `cost` compares ways to run code.
 """

@@ -8,11 +8,7 @@ from ..debugging import checking
 from ..ir import BOOL, INDEX, WRITES, Op, Opcode, Program, Value, walk
 from .access import Stride, strides
 from .lifetimes import ALIGNMENT, Lifetime, lifetimes, pack
-from .spreading import spread_loops
 from .uniformity import Uniformity, analyse
-
-# Threefry and polynomials are bound by latency, which several vectors in flight hide.
-IN_FLIGHT = 4
 
 
 class Vectors(NamedTuple):
@@ -64,13 +60,10 @@ def _direct(
 
 
 def arrange(
-    program: Program, vectors: Vectors, lane_bytes: int, block: int
+    program: Program, vectors: Vectors, lane_bytes: int, spread: dict[Op, int]
 ) -> Arrangement:
-    native, lives = vectors.bytes // lane_bytes, lifetimes(program)
-    if block > 1:
-        spread = {program.members: block}
-    else:
-        spread = spread_loops(program.body, native, native * IN_FLIGHT)
+    """`spread` has the width of `program.members`, or of some loops, or is empty."""
+    block, lives = spread.get(program.members, 1), lifetimes(program)
     uniformity = analyse(program, lives, spread)
     faults = Value(INDEX, program.body, 2) if program.errors else None
     if faults and block > 1:

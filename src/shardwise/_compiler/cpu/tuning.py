@@ -8,14 +8,16 @@ from collections.abc import Callable
 from ctypes import Structure
 
 from ..analysis.access import scattered
-from ..analysis.arrangement import IN_FLIGHT, Arrangement, arrange
+from ..analysis.arrangement import Arrangement, arrange
 from ..analysis.cost import cost, cost_of_sums
-from ..analysis.spreading import NARROWEST
+from ..analysis.spreading import NARROWEST, spread_loops
 from ..ir import ACCESSES, BOOL, Mode, Op, Opcode, Program, nested, walk
 from ..passes.refill import refillable
 from . import abi
 from .target import Cpu
 
+# Threefry and polynomials are bound by latency, which several vectors in flight hide.
+_IN_FLIGHT = 4
 # A block shrinks until one thread's scratch memory is within this, or it is one member.
 _MAX_SCRATCH = 64 * 2**20
 _CACHE_BYTES = 2**18
@@ -99,17 +101,23 @@ def choose(
     program = program_in("across")
     ops = list(walk(program.member))
     lane_bytes = _lane_bytes(ops)
+    native = cpu.vectors.bytes // lane_bytes
 
     def arranged(mode: Mode, block: int) -> Arrangement:
-        return arrange(program_in(mode), cpu.vectors, lane_bytes, block)
+        lowered = program_in(mode)
+        if block > 1:
+            spread = {lowered.members: block}
+        else:
+            spread = spread_loops(lowered.body, native, native * _IN_FLIGHT)
+        return arrange(lowered, cpu.vectors, lane_bytes, spread)
 
     # Each vector in flight adds to the compile time, and competes for registers.
-    in_flight = IN_FLIGHT >> (len(ops) > 60 * cpu.registers) + (len(ops) > 12_000)
+    in_flight = _IN_FLIGHT >> (len(ops) > 60 * cpu.registers) + (len(ops) > 12_000)
     work = cost([program.members])
     # Running sums that outnumber the registers are spilled at every trip.
     if cost_of_sums([program.members], cpu.registers // in_flight) > work / 3:
         in_flight = max(in_flight // 2, 1)
-    block = width or cpu.vectors.bytes // lane_bytes * in_flight
+    block = width or native * in_flight
     heavy = work > _WAKE_COST or _may_run_long(program, members)
     sharing = cores if heavy else 1
     # With few members, narrower blocks waste fewer lanes and leave no core idle.

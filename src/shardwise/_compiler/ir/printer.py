@@ -61,7 +61,7 @@ def show(program: Program, names: Mapping[Value, str] | None = None) -> str:
             params = op.blocks[0].params if op.blocks else []
             yield indent + head + listed(params, " with {}")
             for position, inner in enumerate(op.blocks):
-                if position:
+                if position and (inner.ops or inner.results):
                     yield f"{indent}else"
                 yield from lines(inner, indent + "  ")
         if block.results:

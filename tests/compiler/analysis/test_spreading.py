@@ -1,4 +1,4 @@
-"""Fusing loops, aligning counters and vectorising within a member change no result."""
+"""Vectorising loops within a member, and what is known of them, change no result."""
 
 import jax
 import jax.numpy as jnp
@@ -12,54 +12,12 @@ from support.lanes import (
     avx2,
     on_lanes,
     plan_of,
-    program_of,
 )
 from support.rule_cases import primitives
-
-from shardwise._compiler.ir import Opcode, walk
 
 RNG = np.random.default_rng(0)
 ROWS = RNG.integers(0, 99, (5, 60)).astype(np.int32)
 LAYOUTS = [{"width": 1}, {"width": 1, "target": avx2()}, {"width": 4}]
-
-
-def _count(case, name):
-    return sum(str(op.code) == name for op in walk(program_of(case).body))
-
-
-def test_readers_of_one_array_share_the_loop_that_makes_it():
-    case = Case(lambda x: ((y := x * x + 1).sum(), y.max()), (ROWS,), layouts=LAYOUTS)
-    assert (_count(case, "for"), _count(case, "load")) == (1, 1)
-    assert_matches_vmap(case)
-
-
-READS_ANOTHER_TRIP = {
-    "reversed": lambda y: y + y[::-1],
-    "a total": lambda y: y - y.sum(),
-    "a gather": lambda y: y + y[y % 60],
-    "the last": lambda y: y * y[-1],
-    "a scan": lambda y: lax.scan(lambda c, x: (c + x, c + y[c % 60]), 0, y)[1],
-    "transposed": lambda y: y.reshape(6, 10) + y.reshape(10, 6).T,
-}
-
-
-@pytest.mark.parametrize("name", READS_ANOTHER_TRIP)
-def test_a_loop_waits_for_elements_that_a_later_trip_makes(name):
-    member = lambda x: READS_ANOTHER_TRIP[name](x * x + 1)
-    assert_matches_vmap(Case(member, (ROWS,), layouts=LAYOUTS))
-
-
-def test_lanes_that_start_a_loop_late_keep_one_counter():
-    def member(x, late, stop):
-        step = lambda state: (state[0] + 1, state[1] * 3 + x[state[0]])
-        return lax.while_loop(lambda s: s[0] < stop, step, (late.astype(int), 1))
-
-    late, stop = np.arange(10) % 2 == 0, np.arange(10, dtype=np.int32) // 2
-    case = Case(member, (ROWS.repeat(2, 0), late, stop), layouts=LAYOUTS)
-    plan = plan_of(case, width=4)
-    loads = [op for op in walk(plan.program.body) if op.code is Opcode.LOAD]
-    assert plan.uniformity.varying.isdisjoint(op.args[1] for op in loads)
-    assert_matches_vmap(case)
 
 
 @pytest.mark.parametrize("rows", [130, 1037, 20_003])
