@@ -61,7 +61,7 @@ class _Path(enum.Enum):
     CROSSED = enum.auto()
     # One that holds the derivative of something that is a shard's own.
     OWN = enum.auto()
-    # A SHARED one that a nonlinear rule was given, where JAX gives it another.
+    # One that a nonlinear rule was given, where JAX may scale or sum it first.
     BENT = enum.auto()
     # A gradient of the table's last row.
     UNSUMMED = enum.auto()
@@ -122,11 +122,16 @@ class _Finisher(Typing):
         if BACKWARD not in control:
             return tags | {COMBINED} if crosses and SEALED in control else tags
         if is_sum and (SHARED in tags or self.axis not in join(ins)):
-            return tags - {DIRECT} | {SHARED}
+            # Until here a cotangent was whole, as JAX's is, so no rule has bent it.
+            return tags - ({DIRECT} if SHARED in tags else {DIRECT, BENT}) | {SHARED}
         if crosses and (DIRECT in tags or SHARED not in tags):
             return tags | {CROSSED}
-        if bends(eqn, [SHARED in own for own in ins]):
-            return tags | {BENT}
+        # Every float literal is taken for a seed, but none of them is bent.
+        is_live = [bool(own & {SHARED, DIRECT}) for own in ins]
+        if bends(
+            eqn, [type(a) is Var and live for a, live in zip(eqn.invars, is_live)]
+        ):
+            tags |= {BENT}
         meets_own = any(self.axis in own and SHARED not in own for own in ins)
         is_cotangent = DIRECT in tags or (SHARED in tags and name in _MERGES)
         return tags | {OWN} if meets_own and is_cotangent else tags
@@ -197,7 +202,10 @@ class _Finisher(Typing):
             varies = {isinstance(a, Var) and self.axis in facts[a] for a in inputs}
             is_shared = varies == {False}
             if SHARED not in history:
-                facts[gradient] |= NONE if varies == {True} else {UNSUMMED, self.axis}
+                if varies != {True}:
+                    facts[gradient] |= {UNSUMMED, self.axis}
+                elif BENT in history:
+                    raise self.refusal()
             elif self.has_casts and is_shared:
                 raise self.refusal()
             elif len(varies) == 1 and self._is_of_one_loss(
