@@ -164,7 +164,9 @@ def test_backward_rule_that_would_sum_twice_is_refused():
 def test_jacrev_inside():
     w = ramp(2)
     each = jax.jacrev(lambda x: recurrence(w, x))
-    assert_close(mapped(each)(ramp(12)), jax.vmap(each)(ramp(4, 3)).reshape(8, 3))
+    assert_close(
+        mapped(each)(ramp(12)), jax.jit(jax.vmap(each))(ramp(4, 3)).reshape(8, 3)
+    )
 
 
 def rounded_up(x):

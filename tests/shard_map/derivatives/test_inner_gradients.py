@@ -322,6 +322,9 @@ ONLY_TYPES_CAN_TELL = {
         lax.pcast(w, "i", to="varying")
     ),
     "nonlinear_rule": jax.grad(lambda w, x: mean_loss(clip_gradient(w), x)),
+    "nonlinear_rule_on_a_mean": lambda w, x: jax.grad(
+        lambda row: clip_gradient(lax.pmean(row @ row, "i")) * row[0]
+    )(x[0]),
     "varying_term": plus_a_varying_constant,
 }
 
