@@ -90,9 +90,9 @@ def run(
         engine = Engine(member, recipe, mesh, backend)
         if not engine.team.alone:
             options = dict(n=n, chunk=chunk, store=path is None, on_error=on_error)
-            _require_same_call(engine, recipe, options, force)
-        chunker = Chunker(recipe, engine, chunk, record=on_error == "record")
-        driver = Driver(recipe, engine, chunker, n, progress)
+            _require_same_call(engine, options, force)
+        chunker = Chunker(engine, chunk, record=on_error == "record")
+        driver = Driver(engine, chunker, n, progress)
         _warn_unless_reproducible(engine)
         if path is None:
             with engine.team.together():
@@ -134,9 +134,10 @@ def open_run(store: str | os.PathLike[str]) -> Result:
 
 
 def _require_same_call(
-    engine: Engine, recipe: Recipe, options: Mapping[str, object], force: bool
+    engine: Engine, options: Mapping[str, object], force: bool
 ) -> None:
     """Otherwise the processes would hang, or each contribute to a different run."""
+    recipe = engine.recipe
     # A digest may gather an array, so all must take it, even if it is not compared.
     functions = {name: recipe.digest(name) for name in ("member", "valid")}
     call = {

@@ -1,5 +1,6 @@
 """`save` and `load`: one pytree in one file."""
 
+import contextlib
 import os
 import stat
 from collections.abc import Mapping
@@ -62,11 +63,10 @@ def save(path: str | os.PathLike[str], tree: PyTree) -> None:
             if (old := files.status(target)) and not stat.S_ISREG(old.st_mode):
                 raise OSError("it is not a regular file")
             target.parent.mkdir(parents=True, exist_ok=True)
-            with (
-                files.transaction(target.parent) as staged,
-                staged.open(target) as file,
-            ):
-                archive.write(file, header, arrays)
+            with contextlib.closing(files.Transaction(target.parent)) as staged:
+                with staged.open(target) as file:
+                    archive.write(file, header, arrays)
+                staged.commit()
 
 
 def load(

@@ -12,7 +12,6 @@ from shardwise._regions import MemberError
 
 from ..results.records import Chunk
 from ..serialise.leaves import as_bytes, blank
-from ..tracing.recipe import Recipe
 from .engine import Batch, CallbackError, Engine
 from .sizing import QUICK_SECONDS, Sizer
 
@@ -37,8 +36,8 @@ def _concatenate(trees: Sequence[PyTree]) -> PyTree:
 class Chunker:
     """Cuts ranges of members into chunks of `chunk`, or of sizes that it chooses."""
 
-    def __init__(self, recipe: Recipe, engine: Engine, chunk: int | None, record: bool):
-        self._recipe = recipe
+    def __init__(self, engine: Engine, chunk: int | None, record: bool):
+        self._recipe = engine.recipe
         self._engine = engine
         self._chunk = chunk
         self._record = record

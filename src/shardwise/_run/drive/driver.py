@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING
 
 from ..results.records import Chunk, Sink
 from ..team import Team
-from ..tracing.recipe import Recipe
 from .chunks import Chunker, join
 from .engine import Engine
 from .progress import deferred_interrupt, progress_bar
@@ -22,10 +21,8 @@ if TYPE_CHECKING:
 class Driver:
     """One call of `run`. Its methods return whether Ctrl-C was pressed."""
 
-    def __init__(
-        self, recipe: Recipe, engine: Engine, chunker: Chunker, n: int, progress: bool
-    ):
-        self._recipe = recipe
+    def __init__(self, engine: Engine, chunker: Chunker, n: int, progress: bool):
+        self._recipe = engine.recipe
         self._engine = engine
         self._team = engine.team
         self._chunker = chunker

@@ -71,7 +71,7 @@ class Engine:
         self.devices = len(devices) or 1
         # Members are split over all devices, whatever the mesh's axes and their types.
         self._mesh = None if mesh is None else Mesh(devices, ("member",))
-        self._recipe = recipe
+        self.recipe = recipe
         self._shared = jax.tree.map(lambda x: _copy(x, self._sharding()), recipe.shared)
         self.code = self._find_code(member, backend)
         self._on_one_device = functools.cache(
@@ -84,7 +84,7 @@ class Engine:
 
     def size_for(self, members: int, size: int) -> int:
         """The size to run some members at. Spare slots would repeat their effects."""
-        return members if self._recipe.has_effects else size
+        return members if self.recipe.has_effects else size
 
     def left_over(self, members: int) -> int:
         """How many of so many members must run apart, on one device.
@@ -93,7 +93,7 @@ class Engine:
         wait for it there until XLA aborts the process. Members with no effects are
         padded instead, and several processes would each repeat the effects.
         """
-        is_apart = self._recipe.has_effects and self.team.alone
+        is_apart = self.recipe.has_effects and self.team.alone
         return members % self.devices if is_apart else 0
 
     def working_memory(self, size: int) -> int:
@@ -124,9 +124,9 @@ class Engine:
 
     def replay(self, index: int) -> list[np.ndarray | jax.Array]:
         """One member's outputs, on this process alone. It raises if the member does."""
-        with self._recipe.settings():
-            self._recipe.journal.clear()
-            return self.alone(index, self._recipe.inputs.recall(index))
+        with self.recipe.settings():
+            self.recipe.journal.clear()
+            return self.alone(index, self.recipe.inputs.recall(index))
 
     def alone(self, index: int, row: list[np.ndarray]) -> list[np.ndarray | jax.Array]:
         """The same, given the member's inputs."""
@@ -140,11 +140,11 @@ class Engine:
             raise RuntimeError(
                 f"In this run, member {index} raised: {message}"
             ) from error.__cause__
-        leaves = self._recipe.leaves
+        leaves = self.recipe.leaves
         return [x.wrap(np.array(rows)[0]) for x, rows in zip(leaves, outputs)]
 
     def _finish(self, execute: MemberFunction, *arguments: PyTree) -> PyTree:
-        journal = self._recipe.journal
+        journal = self.recipe.journal
         journal.begin()
         try:
             return jax.block_until_ready(execute(*arguments))
@@ -159,13 +159,13 @@ class Engine:
             # JAX gives its error no type of its own, so only the status of XLA's, if
             # there is one, tells it from a lack of memory.
             code = getattr(error, "error_code_string", None)
-            is_members = self._recipe.may_raise and code != "RESOURCE_EXHAUSTED"
+            is_members = self.recipe.may_raise and code != "RESOURCE_EXHAUSTED"
             if not (journal.error or is_members):
                 raise
             raise CallbackError(f"{type(cause).__name__}: {cause}") from cause
 
     def _find_code(self, member: MemberFunction, backend: Backend) -> Code:
-        recipe = self._recipe
+        recipe = self.recipe
         # Compiled code would keep the callbacks and rules of the trace that made it.
         if recipe.calls_python:
             return self._compile(backend)
@@ -188,7 +188,7 @@ class Engine:
         return code
 
     def _compile(self, backend: Backend) -> Code:
-        f = self._recipe.function
+        f = self.recipe.function
         one = _ensemble.ensemble(f, _IN_AXES, backend=backend)
         many = _ensemble.recording_ensemble(
             f, _IN_AXES, mesh=self._mesh, backend=backend
@@ -220,7 +220,7 @@ class Engine:
             sharding = self._row_sharding(size)
             return jax.ShapeDtypeStruct((size, *shape), dtype, sharding=sharding)
 
-        rows = [mapped(x.data_shape, x.dtype) for x in self._recipe.inputs.leaves]
+        rows = [mapped(x.data_shape, x.dtype) for x in self.recipe.inputs.leaves]
         return mapped((), np.uint32), rows, self._shared
 
 

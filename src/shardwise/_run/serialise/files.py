@@ -87,7 +87,7 @@ class Transaction:
                 list(pool.map(_sync_folder, {target.parent for _, target in moves}))
         self._moves.clear()
 
-    def discard(self) -> None:
+    def close(self) -> None:
         """Remove whatever is still staged."""
         for staged, _ in self._moves:
             with contextlib.suppress(OSError):
@@ -107,17 +107,6 @@ def _sync(path: Path, flags: int = _TO_SYNC) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
-
-
-@contextlib.contextmanager
-def transaction(scratch: Path) -> Iterator[Transaction]:
-    """Commit the files staged in the block, or none of them if it raises."""
-    files = Transaction(scratch)
-    try:
-        yield files
-        files.commit()
-    finally:
-        files.discard()
 
 
 @contextlib.contextmanager

@@ -47,8 +47,7 @@ def writing(
                 path, manifest.create(recipe, keep, [PRIVATE, METADATA], fold)
             )
         manifest.check(path, store.manifest, store.version, recipe, keep, force)
-        staged = files.Transaction(private)
-        stack.callback(staged.discard)
+        staged = stack.enter_context(contextlib.closing(files.Transaction(private)))
         yield StoreWriter(store, staged, recipe, n, force)
 
 
