@@ -7,7 +7,7 @@ import numpy as np
 
 from .bounds import bounds_of
 from .nodes import BOOL, INDEX, Block, Op, Program, Value
-from .opcodes import ACCESSES
+from .opcodes import ACCESSES, Opcode
 
 
 class InvalidProgram(Exception):
@@ -31,8 +31,12 @@ def _sides(op: Op) -> Iterator[list[Value]]:
         yield from (block.params, block.results)
 
 
-def _check_types(op: Op, in_place: bool) -> None:
-    code, signature, sides = op.code, op.code.signature, list(_sides(op))
+# Few operations differ in their types, and checking each anew doubles a compilation.
+@cache
+def _check_signature(
+    code: Opcode, in_place: bool, *sides: tuple[tuple[np.dtype, int | None], ...]
+) -> None:
+    signature = code.signature
     form = _parsed(signature.on_buffers if in_place else signature.form)
     _require(len(form) == len(sides), code, "a wrong number of blocks")
     dtypes: dict[str, np.dtype] = {"bool": BOOL, "index": INDEX}
@@ -41,15 +45,21 @@ def _check_types(op: Op, in_place: bool) -> None:
         if words[-1:] == ["..."]:
             words = words[:-1]
             values, rest = values[: len(words)], values[len(words) :]
-            passed.append([(value.dtype, value.size) for value in rest])
+            passed.append(rest)
         _require(len(words) == len(values), code, "a wrong number of values")
-        for word, value in zip(words, values):
-            dtype = dtypes.setdefault(word.removesuffix("[]"), value.dtype)
-            if value.dtype != dtype or word.endswith("[]") == (value.size is None):
+        for word, (found, size) in zip(words, values):
+            dtype = dtypes.setdefault(word.removesuffix("[]"), found)
+            if found != dtype or word.endswith("[]") == (size is None):
                 raise InvalidProgram(f"{code}: a wrong type for `{word}`")
     kind = dtypes["T"].kind if "T" in dtypes else ""
     _require(kind in signature.kinds, code, "a dtype that it does not take")
     _require(all(p == passed[0] for p in passed), code, "a block passes other types")
+
+
+def _check_types(op: Op, in_place: bool) -> None:
+    code = op.code
+    sides = [tuple([(x.dtype, x.size) for x in side]) for side in _sides(op)]
+    _check_signature(code, in_place, *sides)
     if code in ACCESSES:
         low, high = bounds_of(op.args[1])
         _require(low >= 0 and high < (op.args[0].size or 0), code, "an unsafe index")
