@@ -6,8 +6,8 @@ import functools
 import importlib
 import inspect
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence, Set
+from typing import Any, TypeAlias, cast
 
 import jax
 import numpy as np
@@ -21,6 +21,7 @@ if not (0, 10, 2) <= jax.__version_info__ < (0, 13):
         raise ImportError(_problem)
     warnings.warn(_problem, stacklevel=2)  # A later release may still work.
 
+from jax import Array
 from jax._src import (
     checkify,
     config,
@@ -49,6 +50,7 @@ from jax.extend.core import (
     JaxprEqn,
 )
 from jax.ref import AbstractRef
+from jax.sharding import AbstractMesh, Mesh
 
 # Names that are passed on as they are
 
@@ -76,6 +78,7 @@ pvary_p = core.pvary_p
 trace_state_clean = core.trace_state_clean
 weakref_lru_cache = util.weakref_lru_cache
 
+Generator: TypeAlias = prng.PRNGImpl
 ARRAY_TYPES: frozenset[type] = frozenset({ArrayImpl, prng.PRNGKeyArray})
 HAS_STREAMS = "num_streams" in inspect.signature(jax.random.bits).parameters
 # JAX replaced NaN by the limit in igamma(inf, x), digamma(0) and zeta(s, inf), each in
@@ -103,7 +106,7 @@ def scan_counts(params: Mapping[str, Any]) -> tuple[int, int]:
     return len(consts), len(carry)
 
 
-def user_frames(eqn: JaxprEqn) -> list[Any]:
+def user_frames(eqn: JaxprEqn) -> list[source_info_util.Frame]:
     """The frames outside JAX that made an equation, innermost first."""
     return list(source_info_util.user_frames(eqn.source_info.traceback))
 
@@ -123,7 +126,7 @@ def lowering_function(primitive: core.Primitive) -> Callable[..., Any] | None:
     return cells["fun"].cell_contents
 
 
-def callback_function(eqn: JaxprEqn) -> Callable[..., Any] | None:
+def callback_function(eqn: JaxprEqn) -> Callable[..., object] | None:
     """The user's function behind a `pure_callback` equation."""
     return getattr(eqn.params["callback"], "callback_func", None)
 
@@ -142,31 +145,31 @@ def is_key_dtype(dtype: object) -> bool:
     return isinstance(dtype, prng.KeyTy)
 
 
-def key_generator(dtype: Any) -> Any:
+def key_generator(dtype: Any) -> Generator:
     """A key dtype's generator: `name`, `key_shape`, `split` and so on."""
     return dtype._impl
 
 
 def generator_bits(
-    generator: Any, words: Any, width: int, shape: tuple[int, ...], streams: int
-) -> Any:
+    generator: Generator, words: Array, width: int, shape: tuple[int, ...], streams: int
+) -> Array:
     """What `random_bits` returns for one key. Only JAX 0.12 has several streams."""
     if streams == 1:
         return generator.random_bits(words, width, shape)
-    bits: Any = prng.random_bits_impl_base
+    bits = cast(Callable[..., Array], prng.random_bits_impl_base)
     return bits(generator, words, 0, bit_width=width, shape=shape, num_streams=streams)
 
 
-def gamma_draws(key: Any, a: Any, *, log_space: bool, **_: Any) -> Any:
+def gamma_draws(key: Array, a: Array, *, log_space: bool, **_: object) -> Array:
     """What `random_gamma` returns, by a loop over the elements."""
-    module: Any = importlib.import_module("jax._src.random.core")
+    module = importlib.import_module("jax._src.random.core")
     draw = getattr(module, "_gamma_impl_local", None) or module._gamma_impl
     return draw(key, a, log_space=log_space, use_vmap=False)
 
 
-def poisson_draws(key: Any, rate: Any, *, dtype: Any, **_: Any) -> Any:
+def poisson_draws(key: Array, rate: Array, *, dtype: np.dtype, **_: object) -> Array:
     """What `random_poisson` returns. Only JAX 0.12 has it as a primitive."""
-    module: Any = importlib.import_module("jax._src.random.core")
+    module = importlib.import_module("jax._src.random.core")
     return module._poisson_impl_local(key, rate, dtype=dtype)
 
 
@@ -259,7 +262,9 @@ def casts_are_automatic() -> bool:
     return config.auto_pcast.value
 
 
-def resolve_mesh(mesh: Any, axis_names: Any, infer: bool) -> tuple[Any, frozenset]:
+def resolve_mesh(
+    mesh: Mesh | AbstractMesh | None, axis_names: Set[Hashable], infer: bool
+) -> tuple[Mesh | AbstractMesh, frozenset[Hashable]]:
     """The mesh and newly manual axes that `jax.shard_map` would use, or its error."""
     specs = Infer if infer else ()
     mesh, axes = shard_map_lib._shmap_checks(mesh, axis_names, specs, (), False)
@@ -277,11 +282,11 @@ def no_mesh() -> Iterator[None]:
         yield
 
 
-def partitioned_devices(ctx: Any) -> int:
+def partitioned_devices(ctx: mlir.LoweringRuleContext) -> int:
     """How many devices XLA partitions a lowering over: one, inside a `shard_map`."""
     context = ctx.module_context.axis_context
-    automatic = isinstance(context, sharding_impls.ShardingContext)
-    return context.num_devices if automatic else 1
+    is_automatic = isinstance(context, sharding_impls.ShardingContext)
+    return context.num_devices if is_automatic else 1
 
 
 # Tracing and transformations
@@ -294,7 +299,10 @@ def is_eager() -> bool:
 
 
 def stage(
-    fn: Callable, avals: Sequence, origin: Any, names: tuple | None = None
+    fn: Callable[..., Sequence[object]],
+    avals: Sequence[core.AbstractValue],
+    origin: core.DebugInfo,
+    names: tuple[str, ...] | None = None,
 ) -> ClosedJaxpr:
     """Trace a function of flat arguments. `origin` is JAX's debug information."""
     named = origin.with_unknown_names()._replace(arg_names=names)
@@ -319,7 +327,7 @@ def outside_every_trace() -> Iterator[None]:
 source_info_util.register_exclusion(__file__)
 
 
-def answer_reads(inputs: Sequence, read: Callable[[Jaxpr, dict], Any]) -> None:
+def answer_reads(inputs: Sequence, read: Callable[[Jaxpr, dict], Array | None]) -> None:
     """Let Python ask for the values of the staging trace that is in progress.
 
     `read` is given a jaxpr of the equations so far, from `inputs` to the value asked
@@ -328,7 +336,7 @@ def answer_reads(inputs: Sequence, read: Callable[[Jaxpr, dict], Any]) -> None:
     trace: Any = core.trace_ctx.trace
     frame, invars = trace.frame, [tracer.val for tracer in inputs]
 
-    def value(tracer):
+    def value(tracer) -> Any:  # JAX's stubs let `to_concrete_value` return only None.
         origin = frame.debug_info.with_unknown_names()
         so_far = Jaxpr((), invars, [tracer.val], frame.get_eqns(), set(), origin)
         return read(so_far, frame.constvar_to_val)
@@ -362,11 +370,10 @@ def answer_reads(inputs: Sequence, read: Callable[[Jaxpr, dict], Any]) -> None:
     readable(inputs)
 
 
-def was_partitionable(eqn: Any) -> bool:
+def was_partitionable(eqn: JaxprEqn) -> bool:
     """The setting of `jax_threefry_partitionable` that an equation was traced under."""
-    settings: Any = jax.config
     with eqn.ctx.manager:
-        return settings.jax_threefry_partitionable
+        return config.threefry_partitionable.value
 
 
 def lift_consts(closed: ClosedJaxpr) -> tuple[Jaxpr, list]:
@@ -466,7 +473,7 @@ def transforms_of(eqn: JaxprEqn) -> list[tuple[str, int]]:
     return [(s.name, id(s)) for s in stack if isinstance(s, source_info_util.Transform)]
 
 
-def without_mesh_axis(axis_data: Any) -> Any:
+def without_mesh_axis(axis_data: batching.AxisData) -> batching.AxisData:
     """The description of a vmapped axis, less the mesh axis that it is split over."""
     return dataclasses.replace(axis_data, spmd_name=None, _ema=None)
 
@@ -477,17 +484,19 @@ def hide_frames(folder: str) -> None:
     source_info_util.register_exclusion(folder)
 
 
-def track_keys_through(primitive: Any, body: Callable[[JaxprEqn], Any]) -> None:
+def track_keys_through(
+    primitive: core.Primitive, body: Callable[[JaxprEqn], ClosedJaxpr | None]
+) -> None:
     """Have `jax_debug_key_reuse` take an equation for `body(eqn)`, a jaxpr or None.
 
     The equation's operands and results may have a leading axis more than the jaxpr's.
     """
-    reuse: Any = importlib.import_module("jax.experimental.key_reuse._core")
+    reuse = importlib.import_module("jax.experimental.key_reuse._core")
 
-    def signature(eqn: JaxprEqn) -> Any:
+    def signature(eqn: JaxprEqn) -> object:
         if (jaxpr := body(eqn)) is None:
             return reuse.KeyReuseSignature()
-        inner = reuse.jaxpr_type_signature(open_jaxpr(jaxpr)[0])
+        inner = reuse.jaxpr_type_signature(jaxpr.jaxpr)
 
         def spread(uses: Any, atoms: Any) -> list:
             return [
@@ -505,14 +514,16 @@ def track_keys_through(primitive: Any, body: Callable[[JaxprEqn], Any]) -> None:
     reuse.key_reuse_signatures[primitive] = reuse.DynamicKeyReuseSignature(signature)
 
 
-def checkify_through(primitive: Any, expansion: Callable[..., Any]) -> None:
+def checkify_through(
+    primitive: core.Primitive, expansion: Callable[..., ClosedJaxpr]
+) -> None:
     """Have `checkify` check `expansion(*operands, **params)`, a closed jaxpr."""
     contexts = int(hasattr(checkify, "CheckifyContext"))
 
-    def rule(*args: Any, **params: Any) -> Any:
+    def rule(*args: object, **params: object) -> object:
         context, (error, enabled, *operands) = args[:contexts], args[contexts:]
         jaxpr = expansion(*operands, **params)
-        check: Any = checkify.checkify_jaxpr
+        check = cast(Callable[..., object], checkify.checkify_jaxpr)
         return check(*context, jaxpr, enabled, error, *operands)
 
     checkify.error_checks[primitive] = rule

@@ -4,14 +4,14 @@
 arrays in it, and `states` and `watch` notice that an object has changed.
 """
 
-from .parts import Part, Place, parts_of
+from .parts import Holding, Place, parts_of
 from .states import ATOMS, State
 from .substitution import captured_arrays, substitute
 from .watch import Watch
 
 __all__ = [
     "ATOMS",
-    "Part",
+    "Holding",
     "Place",
     "State",
     "Watch",

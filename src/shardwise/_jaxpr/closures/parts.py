@@ -41,7 +41,7 @@ class Place(enum.Enum):
     INSIDE = enum.auto()
 
 
-class Part(NamedTuple):
+class Holding(NamedTuple):
     """Something that an object holds. Its name is a position where it has no other."""
 
     place: Place
@@ -49,7 +49,7 @@ class Part(NamedTuple):
     value: object
 
 
-def parts_of(value: object) -> list[Part]:
+def parts_of(value: object) -> list[Holding]:
     """What `value` holds itself, one step deep, and in the same order in any process.
 
     A function holds its assigned cells and its defaults, in that order. One that the
@@ -63,7 +63,7 @@ def parts_of(value: object) -> list[Part]:
         return []
     for kind, names in _CALLEES.items():
         if isinstance(value, kind):
-            return [Part(Place.ATTRIBUTE, x, getattr(value, x)) for x in names]
+            return [Holding(Place.ATTRIBUTE, x, getattr(value, x)) for x in names]
     own = getattr(value, "__dict__", {})
     attributes = {**_slots(value), **own}
     named = {id(own), id(type(value)), *map(id, attributes.values())}
@@ -85,7 +85,7 @@ def referents(value: object) -> list[object]:
     return [*own, *keys, *gc.get_referents(value)]
 
 
-def with_parts(value: object, changes: Sequence[Part]) -> object:
+def with_parts(value: object, changes: Sequence[Holding]) -> object:
     """A copy of `value` with other parts in some places, none of them `INSIDE`."""
     new: dict[Place, dict[str | int, object]] = {place: {} for place in Place}
     for place, name, part in changes:
@@ -117,19 +117,19 @@ def names_in(code: types.CodeType) -> tuple[frozenset[str], frozenset[str]]:
     )
 
 
-def _at(place: Place, named: Iterable[tuple[str | int, object]]) -> Iterator[Part]:
-    return (Part(place, name, value) for name, value in named)
+def _at(place: Place, named: Iterable[tuple[str | int, object]]) -> Iterator[Holding]:
+    return (Holding(place, name, value) for name, value in named)
 
 
-def _of_function(f: types.FunctionType) -> Iterator[Part]:
+def _of_function(f: types.FunctionType) -> Iterator[Holding]:
     for name, cell in zip(f.__code__.co_freevars, f.__closure__ or ()):
         # There is none while the variable is not assigned.
-        yield from (Part(Place.CELL, name, x) for x in gc.get_referents(cell))
+        yield from (Holding(Place.CELL, name, x) for x in gc.get_referents(cell))
     yield from _at(Place.DEFAULT, enumerate(f.__defaults__ or ()))
     yield from _at(Place.DEFAULT, (f.__kwdefaults__ or {}).items())
     if not is_library(f.__code__.co_filename):
         read = sorted(names_in(f.__code__)[0] & f.__globals__.keys())
-        yield from (Part(Place.GLOBAL, name, f.__globals__[name]) for name in read)
+        yield from (Holding(Place.GLOBAL, name, f.__globals__[name]) for name in read)
         yield from _at(Place.ATTRIBUTE, vars(f).items())
 
 

@@ -1,10 +1,10 @@
 """Trace a function with the mesh hidden, and lift out what it closes over."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, cast
+from typing import cast
 
 import jax
-from jax.extend.core import Jaxpr
+from jax.extend.core import DebugInfo, Jaxpr
 
 from shardwise import _compat
 
@@ -13,12 +13,12 @@ from .cleaning import clean, needs_cleaning
 
 
 def trace(
-    fn: Callable,
-    avals: Sequence,
-    axis_sizes: Mapping,
-    origin: Any,
+    fn: Callable[..., Sequence[object]],
+    avals: Sequence[Aval],
+    axis_sizes: Mapping[AxisName, int],
+    origin: DebugInfo,
     names: tuple[str, ...] | None = None,
-) -> tuple[Jaxpr, list]:
+) -> tuple[Jaxpr, list[jax.Array]]:
     """Trace `fn` as if on one device, with `axis_sizes` bound for collectives.
 
     Returns a jaxpr and the arrays that `fn` closed over, which the jaxpr takes
