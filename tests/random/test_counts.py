@@ -17,12 +17,12 @@ NAN, INF = np.nan, np.inf
 
 def assert_fits(draws, law):
     """A chi-squared test of the whole, and a test of each tail's weight alone."""
-    draws = np.asarray(draws, np.float64).ravel()
+    draws = np.sort(np.asarray(draws), None).astype(np.float64)
     tails = np.geomspace(20 / draws.size, 0.01, 6)
     levels = np.concatenate([tails, np.linspace(0.02, 0.98, 49), 1 - tails])
     edges = np.unique(law.ppf(levels))
     edges = edges[law.sf(edges) * draws.size > 5]
-    observed = np.bincount(np.searchsorted(edges, draws), minlength=edges.size + 1)
+    observed = np.diff([0, *np.searchsorted(draws, edges, "right"), draws.size])
     chances = np.diff(law.cdf(edges), prepend=0, append=1)
     assert stats.chisquare(observed, chances * draws.size).pvalue > SIGNIFICANCE
     for end in (0, -1):

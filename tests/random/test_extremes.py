@@ -164,9 +164,11 @@ def test_draws_follow_their_distribution(name, dtype):
     kept = np.isclose(held, exact, rtol=0.01, atol=0).all(1)
     if name in ("uniform", "truncated_normal"):
         kept &= held[:, 0] < held[:, 1]
-    arguments = dict(zip(names.split(), table[kept].T[:, None]))
+    # With as many columns as in float32, a narrow draw shares that one's kernel.
+    columns = np.resize(np.flatnonzero(kept), len(table))
+    arguments = dict(zip(names.split(), table[columns].T[:, None]))
     with jax.enable_x64(dtype == "float64"):
-        shape = N, int(kept.sum())
+        shape = N, len(table)
         draws = getattr(jr, name)(jr.key(0), shape=shape, dtype=dtype, **arguments)
     assert draws.dtype == dtype
     for column, case in zip(np.asarray(draws).T, held[kept]):
@@ -359,7 +361,7 @@ SLOPES = {
 def test_mean_gradient_is_the_derivative_of_the_mean(name):
     draw, derivative, cases = SLOPES[name]
     total = lambda a: draw(jr.key(7), a, (5 * N, len(cases))).sum()
-    gradient = jax.grad(total)(np.float32(cases)) / (5 * N)
+    gradient = jax.jit(jax.grad(total))(np.float32(cases)) / (5 * N)
     assert_allclose(gradient, derivative(np.float64(cases)), rtol=0.05)
 
 
