@@ -93,11 +93,6 @@ ZETA_TAKES_LIMITS = jax.__version_info__ >= (0, 12, 1)
 # Jaxprs
 
 
-def open_jaxpr(jaxpr: Any) -> tuple[Jaxpr, list[Any]]:
-    """A jaxpr, closed or not, as an open jaxpr and its constants."""
-    return getattr(jaxpr, "jaxpr", jaxpr), list(getattr(jaxpr, "consts", ()))
-
-
 def scan_counts(params: Mapping[str, Any]) -> tuple[int, int]:
     """How many of a scan's operands are constants, and how many are carries."""
     if "ft_in" not in params:
