@@ -1,8 +1,9 @@
 """`ensemble`: vmap's meaning, run on lanes, cores, devices and hosts.
 
-A call goes through `arguments` (what is mapped), `staging` (trace one member) and
-`primitive` (one equation that JAX can transform). When that equation is lowered,
-`_regions` cuts the member into steps, and runs them on each device.
+`call/` sorts the arguments, traces one member, and binds one equation of `primitive`,
+whose `Layout` says how the member is mapped. `transforms/` rewrites that equation for
+vmap and autodiff. `devices/` chooses the devices, and lowers the equation to the
+program that `_regions` makes for each.
 """
 
 import os
@@ -10,9 +11,9 @@ import os
 from shardwise._compat import hide_frames
 from shardwise._regions import Report
 
+from . import transforms  # noqa: F401  (it registers its rules)
 from .call.api import ensemble, recording_ensemble
 from .call.dispatch import Ensemble
-from .transforms import autodiff, batching, checks  # noqa: F401  (they register rules)
 
 hide_frames(os.path.dirname(__file__))
 

@@ -2,18 +2,19 @@
 
 import dataclasses
 import math
-from collections.abc import Hashable
-from typing import Any
 
 import jax
 from jax.extend.core import ClosedJaxpr
-from jax.sharding import AxisType, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
+from shardwise._compiler import Settings
 from shardwise._jaxpr.masks import Mask
+from shardwise._jaxpr.types import AxisName, Spec
 from shardwise._regions import MapJob, Sites
 
 # Members without an `axis_name` still have an axis: gradients are summed over it.
 UNNAMED_AXIS = "shardwise.members"
+AnyMesh = Mesh | AbstractMesh
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,13 +22,12 @@ class Placement:
     """The devices that share an ensemble's members.
 
     Attributes:
-        mesh: A concrete or an abstract mesh.
         axes: The mesh axes that members are split over, major to minor.
         may_shard: False if the results must be replicated for any member count.
     """
 
-    mesh: Any
-    axes: tuple[Hashable, ...]
+    mesh: AnyMesh
+    axes: tuple[AxisName, ...]
     may_shard: bool = True
 
     @property
@@ -47,7 +47,7 @@ class Placement:
         """Whether arrays of `size` members are sharded, rather than replicated."""
         return self.may_shard and size > 0 and size % self.devices == 0
 
-    def spec(self, size: int, mapped: bool) -> PartitionSpec:
+    def spec(self, size: int, mapped: bool) -> Spec:
         sharded = mapped and self.shards(size)
         return PartitionSpec(self.axes) if sharded else PartitionSpec()
 
@@ -75,26 +75,32 @@ class Layout:
         backward: Whether the member carries cotangents back through another.
         record: Instead of raising, set the last output for members that fail.
         sites: If given, instead of raising, make the last output a `Verdict`'s row.
+        tangents: If one equation gives values and tangents, which inputs are tangents.
     """
 
     size: int
     mapped: Mask
     out_mapped: Mask
-    axis: Hashable
+    axis: AxisName
     backend: str
     placement: Placement | None
-    settings: Any
+    settings: Settings
     backward: bool = False
     record: bool = False
     sites: Sites | None = None
+    tangents: Mask = ()
+
+    @property
+    def devices(self) -> int:
+        return self.placement.devices if self.placement else 1
 
     @property
     def platform(self) -> str:
         """The kind of device, as far as can be told before lowering."""
         mesh = self.placement and self.placement.mesh
-        if isinstance(mesh, jax.sharding.Mesh):
+        if isinstance(mesh, Mesh):
             return mesh.devices.flat[0].platform
-        default: Any = jax.default_device.value
+        default = jax.default_device.value
         return getattr(default, "platform", default) or jax.default_backend()
 
     def job(self, jaxpr: ClosedJaxpr) -> MapJob:
@@ -117,5 +123,5 @@ class Layout:
             f"results are {results}"
         )
 
-    def replace(self, **changes: Any) -> "Layout":
+    def replace(self, **changes: object) -> "Layout":
         return dataclasses.replace(self, **changes)

@@ -6,6 +6,7 @@ import jax.random as jr
 import numpy as np
 import pytest
 from jax import lax
+from support.compiling import unoptimised  # noqa: F401
 from support.ensembles import assert_close, keys_of, mesh_of
 
 import shardwise as sw

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from support.compiling import unoptimised  # noqa: F401
 from support.ensembles import assert_close, assert_same_bits, mesh_of
 
 import shardwise as sw
@@ -161,6 +162,23 @@ def test_values_that_are_equal_but_differ_have_their_own_traces(wrap, read):
     mapped = ensemble(lambda x, held: read(held), (0, None))
     for value in (1, 1.0, True, 0.0, -0.0):
         assert_same_bits(mapped(X, wrap(value)), jnp.full(3, value))
+
+
+def test_an_empty_object_that_gains_an_attribute_gives_the_new_result():
+    value = type("Empty", (), {})()
+    mapped = ensemble(lambda x, held: x * getattr(held.value, "rate", 1), (0, None))
+    for _ in range(2):
+        assert_close(mapped(X, Module(value)), X)
+    value.rate = 2.0
+    assert_close(mapped(X, Module(value)), 2 * X)
+
+
+def test_a_change_is_still_seen_after_many_calls_without_one():
+    config = Config()
+    mapped = ensemble(config)
+    for config.rate in (2.0, 3.0, 5.0):
+        results = [mapped(X) for _ in range(300)]
+        assert_close((results[0], results[-1]), (X * config.rate,) * 2)
 
 
 def test_equal_arguments_and_a_members_own_log_do_not_trace_again():

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from jax.experimental import sparse
 from jax.interpreters import batching
+from support.compiling import unoptimised  # noqa: F401
 from support.ensembles import assert_close, mesh_of
 
 import shardwise as sw

@@ -3,6 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from support.compiling import unoptimised  # noqa: F401
 from support.ensembles import assert_close, mesh_of
 
 import shardwise as sw
@@ -33,7 +34,12 @@ def scaled(x, w):
     return clipped(w) * x
 
 
+def chosen(x, w):
+    return lax.cond(w > 0, scaled, jnp.add, x, w)
+
+
 LOSSES = {
+    "cond in vmap": lambda m: lambda w: jax.vmap(m(chosen, (0, None)), (None, 0))(X, w),
     "one level": lambda m: lambda w: m(everywhere, (0, None))(X, w[0]),
     "nested": lambda m: (
         lambda w: m(m(scaled, (0, None)), (0, None))(X * w[:, None], w[0])
@@ -88,7 +94,20 @@ def stepped(x, w):
     )[0][1]
 
 
+def solved(x, w):
+    product = lambda v: clipped(w) * v
+    return lax.custom_linear_solve(product, x, lambda _, b: b / w, symmetric=True)
+
+
+def in_a_custom_jvp(f):
+    g = jax.custom_jvp(f)
+    g.defjvp(lambda primals, tangents: jax.jvp(f, primals, tangents))
+    return g
+
+
 MIXED = {
+    "in a linear solve": solved,
+    "in a custom_jvp": in_a_custom_jvp(scaled),
     "a shared and an own result": product,
     "jit": jax.jit(product),
     "checkpoint": jax.checkpoint(product),

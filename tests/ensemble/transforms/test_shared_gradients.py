@@ -79,6 +79,28 @@ def test_a_half_precision_weight_gets_its_total_before_it_is_rounded():
     assert jax.grad(lambda w: mapped(w, 8 * X).sum())(np.float16(1)) == 8
 
 
+def scaled_steps(start, term):
+    step = lambda c, _: ((c + term) / 8, None)
+    return lax.scan(step, start, length=1)[0]
+
+
+OWN_VALUES = {
+    "sum": lambda w, x: (x + w) / 8,
+    "stack": lambda w, x: jnp.stack([w, x]) / 8,
+    "cond": lambda w, x: lax.cond(w > 0, lambda: w, lambda: x) / 8,
+    "added in a loop": lambda w, x: scaled_steps(x, w),
+    "start of a loop": scaled_steps,
+}
+
+
+@pytest.mark.parametrize("name", OWN_VALUES)
+def test_a_members_own_value_is_scaled_before_the_sum(name):
+    mapped = sw.ensemble(OWN_VALUES[name], (None, 0), backend="lanes")
+    out, pull = jax.vjp(lambda w: mapped(w, jnp.ones(8)), np.float32(1))
+    # Eight of these cotangents add up to more than float32 holds.
+    assert pull(jnp.full_like(out, 2.0**126)) == (2.0**126,)
+
+
 def test_second_derivatives_are_finite_too():
     mapped = sw.ensemble(plain, (None, 0))
     second = jax.jit(jax.grad(jax.grad(lambda w: mapped(w, X).sum())))
@@ -115,7 +137,9 @@ def test_vmap_of_an_ensemble_sums_before_shared_work():
 
 
 def test_groups_of_members_sum_before_shared_work(monkeypatch):
-    monkeypatch.setattr("shardwise._ensemble.transforms.weights._GROUP_NUMBERS", 1)
+    monkeypatch.setattr(
+        "shardwise._ensemble.transforms.autodiff.weights._GROUP_NUMBERS", 1
+    )
     x = np.append(np.tile(X[:2], 63), np.float32([1, 0]))
     member = lambda w, x: (jnp.exp(w) * x).sum()
     actual = gradient(sw.ensemble, member, np.full(1025, 80), x, backend="xla")

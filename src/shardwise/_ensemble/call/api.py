@@ -1,63 +1,26 @@
-"""`ensemble`, and the checks of its arguments."""
+"""`ensemble`, as users call it."""
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, Literal, ParamSpec, TypeVar, overload
+from typing import Literal, ParamSpec, TypeVar, overload
 
 import jax
 from jax.sharding import AbstractMesh, Mesh
 
-from shardwise._regions import BACKENDS
+from shardwise._jaxpr.types import PyTree
 
-from . import arguments
 from .dispatch import Ensemble
-from .staging import Options
-from .vmappables import is_spec
+from .options import Options
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 Backend = Literal["auto", "lanes", "xla"]
 
 
-def _checked(options: Options) -> Options:
-    member, mesh, in_axes = options.member, options.mesh, options.in_axes
-    if not callable(member):
-        raise TypeError(
-            f"`member` must be a function, but it is {member!r}.\nPass the function "
-            "that computes one member, and call the result with the arrays."
-        )
-    if options.backend not in BACKENDS:
-        raise ValueError(
-            f"`backend` must be one of {BACKENDS}, but it is {options.backend!r}.\n"
-            'Use "auto" to choose region by region.'
-        )
-    if not (mesh is None or isinstance(mesh, Mesh | AbstractMesh)) or (
-        mesh and mesh.empty
-    ):
-        raise ValueError(
-            f"`mesh` must be a jax.sharding.Mesh with devices, or None, but it is "
-            f"{mesh!r}.\nMake one with `jax.make_mesh((jax.device_count(),), ('x',))`."
-        )
-    if not isinstance(options.axis_name, Hashable):
-        raise ValueError(
-            f"`axis_name` must be hashable, but it is {options.axis_name!r}.\n"
-            "Use a string."
-        )
-    if not (isinstance(in_axes, int | tuple | list | None) or is_spec(in_axes)):
-        raise ValueError(
-            "`in_axes` must be an int, or a tuple with an entry for each positional "
-            f"argument, but it is {in_axes!r}.\nUse 0 for an argument that has a row "
-            "for each member, and None for one that they share."
-        )
-    arguments.check_axes("in_axes", in_axes)
-    arguments.check_axes("out_axes", options.out_axes)
-    return options
-
-
 @overload
 def ensemble(
     member: Callable[_P, _R],
-    in_axes: int | Sequence[Any] | None = 0,
-    out_axes: Any = 0,
+    in_axes: int | Sequence[PyTree] | None = 0,
+    out_axes: PyTree = 0,
     *,
     axis_name: Hashable | None = None,
     mesh: Mesh | AbstractMesh | None = None,
@@ -68,8 +31,8 @@ def ensemble(
 @overload
 def ensemble(
     *,
-    in_axes: int | Sequence[Any] | None = 0,
-    out_axes: Any = 0,
+    in_axes: int | Sequence[PyTree] | None = 0,
+    out_axes: PyTree = 0,
     axis_name: Hashable | None = None,
     mesh: Mesh | AbstractMesh | None = None,
     backend: Backend = "auto",
@@ -77,14 +40,14 @@ def ensemble(
 
 
 def ensemble(
-    member: Callable[..., Any] | None = None,
-    in_axes: int | Sequence[Any] | None = 0,
-    out_axes: Any = 0,
+    member: Callable[_P, _R] | None = None,
+    in_axes: int | Sequence[PyTree] | None = 0,
+    out_axes: PyTree = 0,
     *,
     axis_name: Hashable | None = None,
     mesh: Mesh | AbstractMesh | None = None,
     backend: Backend = "auto",
-) -> Any:
+) -> Ensemble[_P, _R] | Callable[[Callable[_P, _R]], Ensemble[_P, _R]]:
     """Map `member` over many members, on every SIMD lane, core and device.
 
     The result computes what `jax.jit(jax.vmap(member, ...))` does, and can be used
@@ -115,25 +78,21 @@ def ensemble(
         A function of the members' inputs. Its `explain` method takes the same
         arguments, and reports what runs where.
     """
-    if member is None:
-        options = {"axis_name": axis_name, "mesh": mesh, "backend": backend}
-        return lambda member: ensemble(member, in_axes, out_axes, **options)
-    in_axes = tuple(in_axes) if isinstance(in_axes, list) else in_axes
-    return Ensemble(
-        _checked(Options(member, in_axes, out_axes, axis_name, mesh, backend))
-    )
+    axes = tuple(in_axes) if isinstance(in_axes, list) else in_axes
+    of = lambda f: Ensemble(Options(f, axes, out_axes, axis_name, mesh, backend))
+    return of if member is None else of(member)
 
 
 def recording_ensemble(
-    member: Callable[..., Any],
-    in_axes: Any = 0,
+    member: Callable[..., _R],
+    in_axes: PyTree = 0,
     *,
     mesh: Mesh | AbstractMesh | None = None,
     backend: Backend = "auto",
-) -> Ensemble[..., tuple[Any, jax.Array]]:
+) -> Ensemble[..., tuple[_R, jax.Array]]:
     """As `ensemble`, but a member that reaches an `equinox.error_if` does not raise.
 
     A call returns `(outputs, raised)`, where `raised` is `bool[members]`. The outputs
     of a member that raised mean nothing.
     """
-    return Ensemble(_checked(Options(member, in_axes, 0, None, mesh, backend, True)))
+    return Ensemble(Options(member, in_axes, 0, None, mesh, backend, record=True))

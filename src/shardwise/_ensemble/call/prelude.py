@@ -6,12 +6,12 @@ for each member.
 
 import math
 from itertools import compress
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from jax.extend.core import ClosedJaxpr, JaxprEqn, jaxprs_in_params
+from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from shardwise._jaxpr.editing import build
-from shardwise._jaxpr.nesting import constants_of, has_effects, variables
+from shardwise._jaxpr.nesting import children, constants_of, has_effects, variables
 from shardwise._regions import collectives_in, holds_guard
 
 from ..keys import is_tracked
@@ -27,27 +27,28 @@ _VIEWS = frozenset(
 _CUBIC = frozenset({"cholesky", "lu", "triangular_solve", "dot_general", "eigh", "qr"})
 
 
-class Part(NamedTuple):
+class Mapped(NamedTuple):
     """The parameters of one `ensemble` equation."""
 
     jaxpr: ClosedJaxpr
     layout: Layout
 
 
-def _work(eqn: JaxprEqn) -> float:
+def _cost(eqn: JaxprEqn) -> float:
     """A rough count of the operations in `eqn`."""
     name = eqn.primitive.name
-    inner = [sum(map(_work, jaxpr.eqns)) for jaxpr in jaxprs_in_params(eqn.params)]
-    if inner:
+    inner = [sum(map(_cost, jaxpr.eqns)) for jaxpr in children(eqn)]
+    if inner:  # A `while` has no length, so it is taken for a short loop.
         return sum(inner) * eqn.params.get("length", 16 if name == "while" else 1)
-    avals: list[Any] = [atom.aval for atom in (*eqn.invars, *eqn.outvars)]
+    avals = [atom.aval for atom in (*eqn.invars, *eqn.outvars)]
     sizes = [math.prod(getattr(aval, "shape", ())) for aval in avals]
+    # For a product of an m by k and a k by n matrix, this is m * k * n.
     if name in _CUBIC and len(sizes) > 1:
         return math.sqrt(sizes[0] * sizes[1] * sizes[-1])
     return 0 if name in _VIEWS else max(sizes, default=0)
 
 
-def split_prelude(closed: ClosedJaxpr, layout: Layout) -> tuple[Part | None, Part]:
+def split_prelude(closed: ClosedJaxpr, layout: Layout) -> tuple[Mapped | None, Mapped]:
     """An ensemble of one for the heavy shared work, and the ensemble of the rest.
 
     The first takes the shared operands; the second, its results and all operands.
@@ -63,11 +64,12 @@ def split_prelude(closed: ClosedJaxpr, layout: Layout) -> tuple[Part | None, Par
             own.update(eqn.outvars)
         else:
             shared.append(eqn)
-    heavy = [eqn for eqn in shared if _work(eqn) >= _HEAVY]
+    # Light work stays in the member too, where it is cheaper to redo than to load.
+    heavy = [eqn for eqn in shared if _cost(eqn) >= _HEAVY]
     rest = [eqn for eqn in jaxpr.eqns if not any(eqn is other for other in heavy)]
     # Both parts may split one key, which JAX's check would take for reuse.
     if not heavy or any(is_tracked(var.aval) for var in jaxpr.invars if var not in own):
-        return None, Part(closed, layout)
+        return None, Mapped(closed, layout)
 
     consts, results = constants_of(closed), [v for eqn in heavy for v in eqn.outvars]
     inputs = [var for var in jaxpr.invars if var not in own]
@@ -80,6 +82,6 @@ def split_prelude(closed: ClosedJaxpr, layout: Layout) -> tuple[Part | None, Par
     )
     member = build(jaxpr, consts, [*results, *jaxpr.invars], rest, jaxpr.outvars)
     return (
-        Part(build(jaxpr, consts, inputs, shared, results), once),
-        Part(member, layout.replace(mapped=once.out_mapped + layout.mapped)),
+        Mapped(build(jaxpr, consts, inputs, shared, results), once),
+        Mapped(member, layout.replace(mapped=once.out_mapped + layout.mapped)),
     )

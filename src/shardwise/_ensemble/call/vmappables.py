@@ -4,25 +4,26 @@ One member's has the same leaves less an axis, and other static data: a shape, s
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.core import ShapedArray
 
 from shardwise._compat import batching
+from shardwise._jaxpr.types import Aval, PyTree
+
+from .arguments import TreeDef
 
 is_vmappable = batching.is_vmappable
-# An int, None, or an object of a type that was registered with such a pytree's.
-Spec = Any
 
 
 def is_spec(x: object) -> bool:
+    """Whether `x` is an int, None, or an axis of a type that such a pytree declared."""
     return type(x) in batching.spec_types
 
 
-def holds_vmappable(treedef: Any) -> bool:
+def holds_vmappable(treedef: TreeDef) -> bool:
     numbered = treedef.unflatten(range(treedef.num_leaves))
     return any(map(is_vmappable, jax.tree.leaves(numbered, is_leaf=is_vmappable)))
 
@@ -36,11 +37,11 @@ def _refuse(x: object) -> ValueError:
 
 
 def rebatched(
-    rebuild: Callable[[Sequence[Array]], Any],
-    avals: Sequence[ShapedArray],
-    specs: Sequence[Spec],
+    rebuild: Callable[[Sequence[Array]], PyTree],
+    avals: Sequence[Aval],
+    specs: Sequence[object],
     size: int | None = None,
-) -> tuple[Any, list[Spec]]:
+) -> tuple[TreeDef, list[object]]:
     """The structure of one member's tree, and the members' axis in each of its arrays.
 
     `rebuild` makes all members' tree of arrays of these `avals`, each under its entry
@@ -48,12 +49,13 @@ def rebatched(
     """
     axes, found = list(specs), []
 
+    # The rule is run on abstract arrays, and each is followed through it by identity.
     def convert(*arrays: Array) -> None:
         places = {id(x): i for i, x in enumerate(arrays)}
         made: list[Array] = []
         where = lambda tree: [places.get(id(x), -1) for x in jax.tree.leaves(tree)]
 
-        def part(x: Any, spec: Spec, whole: object) -> Any:
+        def part(x: PyTree, spec: PyTree, whole: object) -> PyTree:
             if is_vmappable(x):
                 return by_rule(x, spec)
             if id(x) not in places:
@@ -69,7 +71,7 @@ def rebatched(
             places[id(made[-1])] = places[id(x)]
             return made[-1]
 
-        def by_rule(x: Any, spec: Spec) -> Any:
+        def by_rule(x: PyTree, spec: PyTree) -> PyTree:
             def index() -> NoReturn:
                 raise _refuse(x)
 
@@ -79,7 +81,7 @@ def rebatched(
             rule = batching.from_elt_handlers[type(x)]
             return rule(lambda _, y, spec: part(y, spec, x), size, x, spec)
 
-        def node(x: Any) -> Any:
+        def node(x: PyTree) -> PyTree:
             if not is_vmappable(x):
                 return x
             own = [i for i in where(x) if i >= 0]

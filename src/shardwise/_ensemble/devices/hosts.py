@@ -1,7 +1,7 @@
 """Check that the processes of a mesh are about to run the same ensemble."""
 
 import functools
-from typing import Any
+from collections.abc import Callable
 
 import jax
 import jax.core
@@ -12,7 +12,7 @@ from ..layout import Layout
 
 
 @functools.lru_cache(maxsize=16)
-def _gatherer(mesh: Mesh) -> tuple[NamedSharding, Any]:
+def _gatherer(mesh: Mesh) -> tuple[NamedSharding, Callable[[jax.Array], jax.Array]]:
     flat = Mesh(mesh.devices.ravel(), ("devices",))
     everywhere = NamedSharding(flat, PartitionSpec())
     gather = jax.jit(lambda counts: counts, out_shardings=everywhere)
@@ -28,6 +28,7 @@ def check_agreement(layout: Layout) -> None:
     if not isinstance(mesh, Mesh) or not mesh.is_multi_process:
         return
     sharding, gather = _gatherer(mesh)
+    # Under jit too this runs at once, while the call is traced.
     with jax.core.eval_context(), jax.set_mesh(sharding.mesh):  # pyright: ignore
         mine = np.array([layout.size], np.int32)
         counts = jax.make_array_from_callback((mesh.size,), sharding, lambda _: mine)

@@ -1,22 +1,24 @@
 """Choose the devices for an ensemble, and put arrays on them."""
 
 import functools
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import cast
 
 import jax
 import jax.core
+from jax import Array
 from jax.core import Tracer
-from jax.sharding import AxisType, NamedSharding
+from jax.sharding import AxisType, Mesh, NamedSharding
 
 from shardwise._compat import mesh_is_hidden, trace_state_clean
+from shardwise._jaxpr.types import AxisName
 from shardwise._regions import on_words
 
-from ..layout import Layout, Placement
+from ..layout import AnyMesh, Layout, Placement
 
 
-def sharding_of(x: Any) -> NamedSharding | None:
+def sharding_of(x: object) -> NamedSharding | None:
     """How `x` lies on a mesh, as far as can be seen from here."""
     sharding = (
         jax.typeof(x).sharding
@@ -27,25 +29,25 @@ def sharding_of(x: Any) -> NamedSharding | None:
     return sharding if on_mesh else None
 
 
-def _member_axes(sharding: NamedSharding, axis: int | None) -> tuple[Hashable, ...]:
+def _member_axes(sharding: NamedSharding, axis: int | None) -> tuple[AxisName, ...]:
     spec = tuple(sharding.spec)
     entry = spec[axis] if axis is not None and axis < len(spec) else None
     return entry if isinstance(entry, tuple) else () if entry is None else (entry,)
 
 
-def _describe(mesh: Any) -> str:
+def _describe(mesh: AnyMesh) -> str:
     text = f"{dict(mesh.shape)} ({', '.join(t.name for t in mesh.axis_types)})"
-    if isinstance(mesh, jax.sharding.Mesh):
+    if isinstance(mesh, Mesh):
         text += f" on devices {mesh.device_ids.ravel().tolist()}"
     return text
 
 
-def _same(a: Any, b: Any) -> bool:
-    concrete = all(isinstance(mesh, jax.sharding.Mesh) for mesh in (a, b))
+def _same(a: AnyMesh, b: AnyMesh) -> bool:
+    concrete = all(isinstance(mesh, Mesh) for mesh in (a, b))
     return a == b if concrete else a.abstract_mesh == b.abstract_mesh
 
 
-def _check_context(mesh: Any) -> None:
+def _check_context(mesh: AnyMesh) -> None:
     current = jax.sharding.get_abstract_mesh()
     if not current.empty and current.size != mesh.size:
         raise ValueError(
@@ -56,7 +58,7 @@ def _check_context(mesh: Any) -> None:
 
 
 def choose(
-    mesh: Any, inputs: Iterable[tuple[str, NamedSharding | None, int | None]]
+    mesh: AnyMesh | None, inputs: Iterable[tuple[str, NamedSharding | None, int | None]]
 ) -> Placement | None:
     """The placement for inputs given by name, sharding and member axis."""
     if mesh_is_hidden() or jax.sharding.get_abstract_mesh().manual_axes:
@@ -90,17 +92,16 @@ def choose(
 
 
 def context(
-    placement: Placement | None, operands: Sequence[Any]
-) -> AbstractContextManager[Any]:
+    placement: Placement | None, operands: Sequence[Array]
+) -> AbstractContextManager[object]:
     """What an eager call needs around it, so that JAX knows the devices."""
     if placement is None or not trace_state_clean():
         return nullcontext()
     if not jax.sharding.get_abstract_mesh().empty:
         return nullcontext()
-    if isinstance(placement.mesh, jax.sharding.Mesh):
+    if isinstance(placement.mesh, Mesh):
         # On finding a NaN, JAX runs each equation alone, and a type holds no devices.
-        config: Any = jax.config
-        debugging = config.jax_debug_nans or config.jax_debug_infs
+        debugging = jax.debug_nans.value or jax.debug_infs.value
         return jax.set_mesh(placement.mesh) if debugging else nullcontext()
     if not any(map(sharding_of, operands)):
         raise ValueError(
@@ -110,10 +111,10 @@ def context(
     return nullcontext()
 
 
-def constrain(x: Any, placement: Placement, size: int, mapped: bool) -> Any:
+def constrain(x: Array, placement: Placement, size: int, mapped: bool) -> Array:
     """Lay `x` out as the ensemble's operands and results are."""
     mesh = placement.mesh
-    if x.dtype == jax.dtypes.float0:
+    if x.dtype == jax.dtypes.float0:  # An integer's tangent is no device array.
         return x
     sharding = NamedSharding(mesh, placement.spec(size, mapped))
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
@@ -121,41 +122,54 @@ def constrain(x: Any, placement: Placement, size: int, mapped: bool) -> Any:
             return jax.lax.with_sharding_constraint(x, sharding)
         x = jax.sharding.reshard(x, placement.typed(size, mapped))
         # A type holds no devices, so an enclosing jit has to learn them from here.
-        return _pin(sharding)(x) if isinstance(mesh, jax.sharding.Mesh) else x
+        return _pin(sharding)(x) if isinstance(mesh, Mesh) else x
 
 
 @functools.lru_cache(maxsize=64)
-def _pin(sharding: NamedSharding) -> Any:
+def _pin(sharding: NamedSharding) -> Callable[[Array], Array]:
     return jax.jit(lambda x: x, out_shardings=sharding)
 
 
-def without_sharded_types(f: Callable[..., Any], layout: Layout) -> Callable[..., Any]:
+def without_sharded_types(
+    f: Callable[..., list[Array]], layout: Layout
+) -> Callable[..., list[Array]]:
     """Run `f`, the vmap of a member that was traced with no mesh, on Auto axes."""
     placement = layout.placement
     if placement is None or not placement.is_typed:
         return f
     mesh = placement.mesh.abstract_mesh
     types = [placement.typed(layout.size, mapped) for mapped in layout.out_mapped]
-    auto: Any = jax.sharding.auto_axes(f, axes=mesh.explicit_axes, out_sharding=types)
+    auto = jax.sharding.auto_axes(f, axes=mesh.explicit_axes, out_sharding=types)
 
-    def placed(*args: Any) -> Any:
+    def placed(*args: Array) -> list[Array]:
         with jax.sharding.use_abstract_mesh(mesh):
-            return auto(*args)
+            return cast(list[Array], auto(*args))
 
     return placed
 
 
-def release(arrays: Sequence[Any], placement: Placement) -> list[Any]:
+def put(x: Array, placement: Placement | None) -> Array:
+    """Copy a closed-over NumPy array explicitly, as no transfer guard forbids."""
+    if isinstance(x, Array | jax.Ref):
+        return x
+    if placement is None:
+        return jax.device_put(x)
+    mesh = placement.mesh
+    is_here = isinstance(mesh, Mesh) and not mesh.is_multi_process
+    return jax.device_put(x, NamedSharding(mesh, jax.P())) if is_here else x
+
+
+def release(arrays: Sequence[Array], placement: Placement) -> list[Array]:
     """Copy to the mesh the arrays that are pinned to one device: jit refuses those."""
-    if not isinstance(placement.mesh, jax.sharding.Mesh):
+    if not isinstance(placement.mesh, Mesh):
         return list(arrays)
     everywhere = NamedSharding(placement.mesh, jax.sharding.PartitionSpec())
 
-    def pinned(x: Any) -> bool:
+    def pinned(x: Array) -> bool:
         concrete = isinstance(x, jax.Array) and not isinstance(x, Tracer)
         return concrete and x.committed and sharding_of(x) is None
 
-    def moved(x: jax.Array) -> jax.Array:
+    def moved(x: Array) -> Array:
         if everywhere.is_fully_addressable or not x.is_fully_addressable:
             return jax.device_put(x, everywhere)
         # No copy can go to another host, which has its own. jit takes NumPy's arrays.

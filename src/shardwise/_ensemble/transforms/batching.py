@@ -1,12 +1,12 @@
 """vmap of an ensemble, which is also how one ensemble runs inside another."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from itertools import compress
-from typing import Any
+from typing import Protocol
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import ClosedJaxpr
 from jax.interpreters import batching
@@ -15,14 +15,13 @@ from shardwise._compat import NamedAxisEffect
 from shardwise._jaxpr.interpreter import run_jaxpr
 from shardwise._jaxpr.masks import Mask, invert, merge
 from shardwise._jaxpr.tracing import retrace, struct
-from shardwise._jaxpr.types import is_inexact
+from shardwise._jaxpr.types import AxisName, avals_of, is_inexact
 from shardwise._regions import collectives_of
 
 from ..keys import unused
 from ..layout import Layout
 from ..primitive import bind, ensemble_p
-from .custom_gradients import has_shared_rules
-from .hoisting import has_shared_work
+from .autodiff import Roles, needs_totals
 
 # An ensemble this large fills the lanes of a few cores by itself.
 _FULL = 256
@@ -30,17 +29,27 @@ _FULL = 256
 _MOST_COPIED = 1 << 26
 
 
-def _for_each_member(x: Any, layout: Layout) -> Any:
+class _VmapAxis(Protocol):
+    """What JAX tells a batching rule about the axis that vmap adds."""
+
+    name: AxisName
+    size: int
+    explicit_mesh_axis: AxisName
+
+
+def _for_each_member(x: Array, layout: Layout) -> Array:
     """Copies of a shared value, whose cotangents have the same sum on any layout."""
     copy = lambda x: lax.broadcast(x, (layout.size,))
-    if not jnp.issubdtype(x.dtype, jnp.inexact):
+    if not is_inexact(x):
         return copy(x)
 
-    def rule(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
+    def rule(
+        primals: Sequence[Array], tangents: Sequence[Array]
+    ) -> tuple[Array, Array]:
         avals = list(map(jax.typeof, tangents))
         identity = retrace(lambda x: [x], avals, layout.axis, layout.size)
         spread = layout.replace(
-            mapped=(False,), out_mapped=(True,), record=False, sites=None
+            mapped=(False,), out_mapped=(True,), record=False, sites=None, tangents=()
         )
         return copies(*primals), bind(identity, spread, tangents)[0]
 
@@ -50,11 +59,11 @@ def _for_each_member(x: Any, layout: Layout) -> Any:
 
 
 def _flattened(
-    jaxpr: ClosedJaxpr, layout: Layout, args: Sequence[Any], batched: Mask, count: int
-) -> list[Any]:
+    jaxpr: ClosedJaxpr, layout: Layout, args: Sequence[Array], batched: Mask, count: int
+) -> list[Array]:
     """One ensemble with a member for each pair of indices."""
 
-    def flatten(x: Any, outer: bool, inner: bool) -> Any:
+    def flatten(x: Array, outer: bool, inner: bool) -> Array:
         if not (outer or inner):
             return x
         if not outer:
@@ -70,8 +79,8 @@ def _flattened(
 
 
 def _in_turn(
-    jaxpr: ClosedJaxpr, layout: Layout, args: Sequence[Any], batched: Mask
-) -> list[Any]:
+    jaxpr: ClosedJaxpr, layout: Layout, args: Sequence[Array], batched: Mask
+) -> list[Array]:
     """One ensemble after another."""
     shared = list(compress(args, invert(batched)))
     each = lambda own: bind(jaxpr, layout, merge(batched, map(unused, shared), own))
@@ -79,16 +88,20 @@ def _in_turn(
 
 
 def _inside(
-    jaxpr: ClosedJaxpr, layout: Layout, args: Sequence[Any], batched: Mask, axis: Any
-) -> list[Any]:
-    """One ensemble whose member is vmapped, for what ranges over vmap's own axis."""
+    jaxpr: ClosedJaxpr,
+    layout: Layout,
+    args: Sequence[Array],
+    batched: Mask,
+    axis: _VmapAxis,
+) -> list[Array]:
+    """One ensemble whose member is vmapped."""
     member = jax.vmap(
         lambda *args: run_jaxpr(jaxpr, *args),
         in_axes=tuple(0 if bit else None for bit in batched),
         axis_name=axis.name,
         axis_size=axis.size,
     )
-    in_avals: Any = jaxpr.in_avals
+    in_avals = avals_of(jaxpr.jaxpr.invars)
     avals = [
         struct(a, (axis.size, *a.shape)) if b else a for a, b in zip(in_avals, batched)
     ]
@@ -104,21 +117,20 @@ def _inside(
 
 
 def _differentiated_inside(
-    quick: Callable[..., list[Any]],
+    quick: Callable[..., list[Array]],
     jaxpr: ClosedJaxpr,
     layout: Layout,
-    args: Sequence[Any],
+    args: Sequence[Array],
     batched: Mask,
-    axis: Any,
-) -> list[Any]:
+    axis: _VmapAxis,
+) -> list[Array]:
     """`quick(*args)`, unless that would transpose shared work for each copy or turn."""
 
-    def is_needed(moving: Iterable[bool]) -> bool:
-        moving = tuple(moving)
-        has_work = has_shared_work(jaxpr, layout.mapped, moving, layout.axis)
-        return has_work or has_shared_rules(jaxpr, layout, moving)
+    is_needed = lambda moving: needs_totals(jaxpr, Roles.of(layout, moving))
 
-    def rule(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
+    def rule(
+        primals: Sequence[Array], tangents: Sequence[Array]
+    ) -> tuple[list[Array], list[Array]]:
         moving = [type(t) is not SymbolicZero for t in tangents]
         inside = lambda *args: _inside(jaxpr, layout, args, batched, axis)
         f = inside if is_needed(moving) else quick
@@ -132,35 +144,36 @@ def _differentiated_inside(
     return f(*args)
 
 
-def _led_by(x: Any, mesh_axes: Any) -> Any:
+def _led_by(x: Array, mesh_axes: AxisName) -> Array:
     """Reshard `x` so that its leading axis, and no other, lies along `mesh_axes`."""
     sharding = jax.typeof(x).sharding.update(spec=jax.sharding.PartitionSpec(mesh_axes))
     return jax.sharding.reshard(x, sharding)
 
 
 def _batch(
-    axis: Any,
-    args: Sequence[Any],
-    dims: Sequence[Any],
+    axis: _VmapAxis,
+    args: Sequence[Array],
+    dims: Sequence[int | None],
     *,
     jaxpr: ClosedJaxpr,
     layout: Layout,
-) -> tuple[list[Any], list[int | None]]:
+) -> tuple[list[Array], list[int | None]]:
     batched = tuple(dim is not None for dim in dims)
     args = [unused(jnp.moveaxis(x, dim, 0)) if dim else x for x, dim in zip(args, dims)]
-    if (
-        axis.explicit_mesh_axis
-    ):  # The loop of `_in_turn` cannot run along a sharded axis.
+    # The loop of `_in_turn` cannot run along a sharded axis.
+    if axis.explicit_mesh_axis:
         args = [_led_by(x, None) if bit else x for x, bit in zip(args, batched)]
     independent = all(layout.out_mapped) and not collectives_of(
         jaxpr.jaxpr, layout.axis
     )
-    in_avals: Any = jaxpr.in_avals
+    in_avals = avals_of(jaxpr.jaxpr.invars)
     copied = sum(a.size for a, b, m in zip(in_avals, batched, layout.mapped) if b != m)
     typed = layout.placement and layout.placement.is_typed  # Reshapes need a spec.
     cheap = copied * axis.size * layout.size <= _MOST_COPIED and not typed
     talking = axis.name != layout.axis and NamedAxisEffect(axis.name) in jaxpr.effects
-    if talking:
+    # As under `jacfwd`: the values, and so the member's callbacks, are wanted once.
+    directions = set(compress(layout.tangents, batched)) == {True}
+    if talking or directions:
         outs = _inside(jaxpr, layout, args, batched, axis)
     elif not any(batched):
         outs = ensemble_p.bind(*args, jaxpr=jaxpr, layout=layout)

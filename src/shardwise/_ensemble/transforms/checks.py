@@ -1,7 +1,5 @@
 """JAX's checks of an ensemble: `checkify`, through plain vmap, and key reuse."""
 
-from typing import Any
-
 import jax
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
@@ -10,12 +8,13 @@ from shardwise._compat import checkify_through, track_keys_through
 from ..devices.placement import without_sharded_types
 from ..layout import Layout
 from ..primitive import ensemble_p
+from ..strays import refuse_stray_callbacks
 
 
-def _plain(*args: Any, jaxpr: ClosedJaxpr, layout: Layout) -> ClosedJaxpr:
-    return jax.make_jaxpr(without_sharded_types(layout.job(jaxpr).as_vmap(), layout))(
-        *args
-    )
+def _plain(*args: jax.Array, jaxpr: ClosedJaxpr, layout: Layout) -> ClosedJaxpr:
+    refuse_stray_callbacks(jaxpr, layout.mapped, layout.axis, "`checkify` checks it")
+    plain = without_sharded_types(layout.job(jaxpr).as_vmap(), layout)
+    return jax.make_jaxpr(plain)(*args)
 
 
 def _user_of_keys(eqn: JaxprEqn) -> ClosedJaxpr | None:

@@ -1,0 +1,51 @@
+"""Run a member's Python under `jax.vmap`, when it cannot or should not be staged."""
+
+import itertools
+from collections.abc import Sequence
+
+import jax
+from jax import Array
+
+from shardwise._jaxpr.interpreter import run_jaxpr
+from shardwise._jaxpr.masks import invert, merge
+from shardwise._jaxpr.types import PyTree
+
+from ..strays import refuse_stray_callbacks
+from .arguments import Mixed, Skeleton
+from .axes import find_members
+from .options import Options
+
+
+def plain_vmap(
+    options: Options, call: Skeleton, traced: Sequence[Array], reason: str | None = None
+) -> Mixed:
+    """Without a `reason`, the user is debugging, and the Python meets real values."""
+    avals = list(map(jax.typeof, traced))
+    call, leaves, _ = find_members(call, avals, options.in_axes, options.member)
+    in_axes = tuple(leaf.axis for leaf in leaves)
+    found: list[Skeleton] = []
+
+    def flat(*traced: Array) -> list[Array]:
+        rest, arrays = options.apply(call, traced)
+        found.append(rest)
+        return arrays
+
+    def member(*traced: Array) -> PyTree:
+        if reason is None:
+            arrays = flat(*traced)
+        else:
+            closed, mapped = (
+                jax.make_jaxpr(flat)(*traced),
+                (a is not None for a in in_axes),
+            )
+            refuse_stray_callbacks(closed, tuple(mapped), options.axis, reason)
+            arrays = run_jaxpr(closed, *traced)
+        # vmap returns arrays only. A number takes the place of each other leaf.
+        (rest,) = found
+        return rest.treedef.unflatten(merge(rest.static, arrays, itertools.repeat(0)))
+
+    mapping = jax.vmap(member, in_axes, options.out_axes, options.axis_name)
+    results, treedef = jax.tree.flatten(mapping(*traced))
+    (rest,) = found
+    arrays = itertools.compress(results, invert(rest.static))
+    return Mixed(list(arrays), rest._replace(treedef=treedef))

@@ -1,0 +1,65 @@
+"""Lower an `ensemble` equation: each device runs its own rows of the members."""
+
+import functools
+from collections.abc import Sequence
+
+import jax
+from jax import Array
+from jax.core import ShapedArray
+from jax.extend.core import ClosedJaxpr, Primitive
+from jax.interpreters import mlir
+
+from shardwise import _compiler
+from shardwise._compat import no_mesh
+from shardwise._regions import Shard, execute, plan_for
+
+from ..layout import Layout
+
+# The identity, with a result whose type has no mesh, like those of a member's jaxpr.
+_bare_p = Primitive("without_mesh")
+_bare_p.def_abstract_eval(lambda a: ShapedArray(a.shape, a.dtype, a.weak_type))
+mlir.register_lowering(_bare_p, lambda _, x: [x])
+
+
+def _run(
+    jaxpr: ClosedJaxpr, layout: Layout, platform: str, *args: Array
+) -> list[Array]:
+    job = layout.job(jaxpr)
+    plan = plan_for(job, platform)
+    placement, size = layout.placement, layout.size
+
+    def on_device(shard: Shard, whole: bool, *args: Array) -> list[Array]:
+        """`whole` says that operands and results hold all members, on each device."""
+        with no_mesh(), _compiler.settings(layout.settings):
+            bare = map(_bare_p.bind, args)
+            own = [
+                shard.own_rows(x) if m and whole else x
+                for x, m in zip(bare, layout.mapped)
+            ]
+            outs = zip(execute(job, plan, shard, own), layout.out_mapped)
+            return [shard.all_members(x) if m and whole else x for x, m in outs]
+
+    if placement is None:
+        return on_device(Shard(size), False, *args)
+    shard = Shard(size, placement.devices if size else 1, placement.axes)
+    mesh = placement.mesh.abstract_mesh
+    with jax.sharding.use_abstract_mesh(mesh):
+        return jax.shard_map(
+            functools.partial(on_device, shard, not placement.shards(size)),
+            mesh=mesh,
+            in_specs=tuple(placement.spec(size, m) for m in layout.mapped),
+            out_specs=[placement.spec(size, m) for m in layout.out_mapped],
+            check_vma=False,  # Our sums are replicated in ways that types cannot show.
+        )(*args)
+
+
+def lower(
+    ctx: mlir.LoweringRuleContext,
+    *args: mlir.ir.Value,
+    jaxpr: ClosedJaxpr,
+    layout: Layout,
+) -> Sequence[mlir.ir.Value]:
+    platforms = ctx.platforms or ctx.module_context.platforms
+    run = functools.partial(_run, jaxpr, layout, "/".join(platforms))
+    with jax.debug_key_reuse(False):  # The member was checked before it was cut up.
+        return mlir.lower_fun(run)(ctx, *args)
