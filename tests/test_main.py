@@ -1,4 +1,5 @@
 import jax
+from support.compiling import unoptimised  # noqa: F401
 
 import shardwise as sw
 from shardwise import __main__ as command

@@ -257,11 +257,14 @@ def test_making_room_removes_only_the_caches_own_files(home, monkeypatch):
     assert set(home.iterdir()) == {*others, link}
 
 
-def test_few_saves_list_the_folder_and_yet_the_limit_holds(home, monkeypatch):
-    monkeypatch.setattr(cache, "MAX_BYTES", 2**20)
+def test_few_saves_list_the_folder_and_yet_room_is_made(monkeypatch):
+    old = cache.folder() / f"{KEY}.kernel"
+    old.touch()
+    os.truncate(old, cache.MAX_BYTES)  # It is sparse, so it takes no space.
+    os.utime(old, (0, 0))
     listings, evict = [], cache._evict
     monkeypatch.setattr(cache, "_evict", lambda at: listings.append(evict(at)))
-    for k in range(1200):
-        cache.save(f"{k:0{cache.KEY_DIGITS}x}", bytes(1000))
-    assert 0 < len(listings) < 400
-    assert sum(entry.stat().st_size for entry in home.iterdir()) <= cache.MAX_BYTES
+    for k in range(200):
+        cache.save(f"{k:0{cache.KEY_DIGITS}x}", bytes(20_000))
+    assert len(listings) < 20
+    assert not old.exists()

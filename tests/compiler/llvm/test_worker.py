@@ -9,8 +9,8 @@ from shardwise._compiler.analysis.arrangement import Vectors, arrange
 from shardwise._compiler.llvm import jit, structure
 from shardwise._compiler.llvm.emit import emit_kernel
 from shardwise._compiler.llvm.memory import SCRATCH
-from shardwise._compiler.llvm.text import I32, I64, Operand, constant, type_name
-from shardwise._compiler.llvm.worker import BlockWorker
+from shardwise._compiler.llvm.text import I32, I64, Operand, constant
+from shardwise._compiler.llvm.worker import BlockWorker, row_type
 
 
 class OneMemberEach(BlockWorker):
@@ -28,8 +28,7 @@ class OneMemberEach(BlockWorker):
         return self.w.let(f"load ptr, ptr {slot}")
 
     def _row(self, buffer, position, member):
-        row = f"[{buffer.size} x {type_name(buffer.dtype)}]"
-        return self.w.address(self.buffer(position), row, member)
+        return self.w.address(self.buffer(position), row_type(buffer), member)
 
     def run(self, lanes, body):
         w = self.w
@@ -39,7 +38,8 @@ class OneMemberEach(BlockWorker):
         real = w.compare("slt", w.cast("zext", member, I64), self.members)
         structure.either(w, real, lambda: body(member))
 
-    def move(self, buffer, position, reading, member, mask):
+    def move(self, transfer):
+        buffer, position, reading, member, _ = transfer
         if self.memory.arrangement.direct.get(buffer) != position:
             ends = self.memory.base(buffer), self._row(buffer, position, member)
             self.memory.copy_bytes(*(ends if reading else ends[::-1]), buffer)

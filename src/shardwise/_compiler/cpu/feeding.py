@@ -11,15 +11,11 @@ from ..llvm import structure
 from ..llvm.memory import SCRATCH, Memory
 from ..llvm.rows import move_rows
 from ..llvm.text import I32, I64, Operand, constant, sequence, type_name
-from ..llvm.worker import BlockWorker, RefillingWorker, Worker
+from ..llvm.worker import BlockWorker, RefillingWorker, Transfer, Worker, row_type
 from . import lockstep
 from .target import Cpu
 
 _TOTAL, _GRAIN, _FIRST = (Operand(n, I64) for n in ("%members", "%grain", "%first"))
-
-
-def _row_type(buffer: Value) -> str:
-    return f"[{buffer.size} x {type_name(buffer.dtype)}]"
 
 
 class _Thread(Worker):
@@ -84,20 +80,14 @@ class Blocks(_Thread, BlockWorker):
         structure.do_while(w, [_FIRST], share)
 
     def _rows(self, buffer: Value, position: int) -> str:
-        return self.w.address(self.buffer(position), _row_type(buffer), self.start)
+        return self.w.address(self.buffer(position), row_type(buffer), self.start)
 
-    def move(
-        self,
-        buffer: Value,
-        position: int,
-        reading: bool,
-        member: Operand,
-        mask: Operand | None,
-    ) -> None:
+    def move(self, transfer: Transfer) -> None:
+        buffer, position, reading, _, _ = transfer
         w, memory, size = self.w, self.memory, buffer.size or 0
         if memory.arrangement.direct.get(buffer) == position:
             return
-        row, rows = _row_type(buffer), self._rows(buffer, position)
+        row, rows = row_type(buffer), self._rows(buffer, position)
         inside, lanes = memory.base(buffer), self.values.lanes(buffer)
         if lanes:
             move_rows(w, inside, rows, self.valid, buffer.dtype, (lanes, size), reading)
@@ -173,14 +163,8 @@ class Lanes(_Thread, RefillingWorker):
         structure.either(w, used_up, lambda: self._begin(self.claim(stop.like(0))))
         return w.select(real, member, member.like(-1))
 
-    def move(
-        self,
-        buffer: Value,
-        position: int,
-        reading: bool,
-        member: Operand,
-        mask: Operand | None,
-    ) -> None:
+    def move(self, transfer: Transfer) -> None:
+        buffer, position, reading, member, mask = transfer
         assert mask
         w, size, lanes = self.w, buffer.size or 0, member.lanes
         element, step = type_name(buffer.dtype), self.values.lanes(buffer)
@@ -193,7 +177,7 @@ class Lanes(_Thread, RefillingWorker):
             (remaining,) = carried
             lane = w.intrinsic("cttz", remaining, constant(True, BOOL))
             index = w.load(w.address(self.spilled, "i32", lane), I32)
-            row = w.address(outside, _row_type(buffer), index)
+            row = w.address(outside, row_type(buffer), index)
             column = w.address(inside, element, lane) if step else inside
 
             def copy(k: Operand, _: list[Operand]) -> None:
@@ -206,9 +190,8 @@ class Lanes(_Thread, RefillingWorker):
             remaining = w.binary("and", remaining, w.binary("sub", remaining, 1))
             return w.compare("ne", remaining, 0), [remaining]
 
+        def visit_all() -> None:
+            structure.do_while(w, [bits], visit)
+
         bits = self._widened(word, lanes)
-        structure.either(
-            w,
-            w.compare("ne", bits, 0),
-            lambda: structure.do_while(w, [bits], visit) and (),
-        )
+        structure.either(w, w.compare("ne", bits, 0), visit_all)

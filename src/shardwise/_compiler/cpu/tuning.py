@@ -61,9 +61,9 @@ def _block_cost(tried: Arrangement) -> float:
     slow = scattered(nested(ops), tried.uniformity.varying, tried.strides)
     if tried.block == 1:
         return 1 + cost(ops, tried.spread, tried.native, slow)
-    work = cost(ops, None, tried.native, slow) * max(
-        0.75 * tried.block / tried.native, 1
-    )
+    # Vectors in flight overlap, so each costs less than one alone.
+    vectors = max(0.75 * tried.block / tried.native, 1)
+    work = cost(ops, None, tried.native, slow) * vectors
     work *= max(slower for size, slower in _SLOWDOWNS.items() if tried.scratch >= size)
     return 1 + work + _transposed(tried) * tried.block / 2
 

@@ -17,7 +17,7 @@ from .faults import FaultRecord
 from .memory import SCRATCH, Memory
 from .text import I32, I64, Operand, Writer, constant, sequence
 from .values import Values
-from .worker import BlockWorker, RefillingWorker, Worker
+from .worker import BlockWorker, RefillingWorker, Transfer, Worker
 
 # A branch of so few operations costs less to run than to test for.
 _CHEAP = 8
@@ -125,13 +125,17 @@ class _Emitter:
     def _shared(self, op: Op) -> None:
         self.memory.pointers[op.results[0]] = self.worker.buffer(op.attr)
 
+    def _move(
+        self, buffer: Value, position: int, reading: bool, member: Operand
+    ) -> None:
+        self.worker.move(Transfer(buffer, position, reading, member, self.mask))
+
     def _read(self, op: Op) -> None:
-        member = self.values.get(op.args[0])
-        self.worker.move(op.args[1], op.attr, True, member, self.mask)
+        self._move(op.args[1], op.attr, True, self.values.get(op.args[0]))
 
     def _write(self, op: Op) -> None:
-        member, position = self.values.get(op.args[0]), self.program.arguments + op.attr
-        self.worker.move(op.args[1], position, False, member, self.mask)
+        position = self.program.arguments + op.attr
+        self._move(op.args[1], position, False, self.values.get(op.args[0]))
 
     # Errors
 
@@ -142,7 +146,7 @@ class _Emitter:
     def _report_faults(self, member: Operand) -> None:
         if self.faults:
             position = self.program.arguments + self.program.results
-            self.worker.move(self.faults.buffer, position, False, member, self.mask)
+            self._move(self.faults.buffer, position, False, member)
 
     def _healthy(self, op: Op) -> None:
         width, true = self.values.width, constant(True, BOOL, self.values.width)

@@ -2,10 +2,25 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from typing import NamedTuple
 
 from ..ir import Block, Value
 from .memory import Memory
-from .text import Operand
+from .text import Operand, type_name
+
+
+class Transfer(NamedTuple):
+    """Members' rows of the call's array at `position`, to or from a buffer."""
+
+    buffer: Value
+    position: int
+    reading: bool
+    member: Operand
+    mask: Operand | None
+
+
+def row_type(buffer: Value) -> str:
+    return f"[{buffer.size} x {type_name(buffer.dtype)}]"
 
 
 class Worker(ABC):
@@ -25,15 +40,8 @@ class Worker(ABC):
         """A pointer to one of the call's arrays: arguments, results, then faults."""
 
     @abstractmethod
-    def move(
-        self,
-        buffer: Value,
-        position: int,
-        reading: bool,
-        member: Operand,
-        mask: Operand | None,
-    ) -> None:
-        """Copies members' rows of the call's array into `buffer`, or out of it."""
+    def move(self, transfer: Transfer) -> None:
+        """Copies the rows, for a `read`, a `write`, or the errors of members."""
 
     def ties(self, block: Block) -> set[Value]:
         """The values of a block that pass through `tie`, to steer LLVM's scheduler."""
