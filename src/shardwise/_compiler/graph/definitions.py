@@ -1,6 +1,8 @@
 """Decides how each equation is compiled: by a rule, or by a function written in JAX."""
 
 import enum
+from functools import lru_cache
+from math import prod
 from types import MappingProxyType
 from typing import NamedTuple, cast
 
@@ -12,7 +14,7 @@ from jax.extend.core import JaxprEqn
 from shardwise import _compat
 from shardwise._jaxpr.control import CALLBACKS
 from shardwise._jaxpr.sources import is_known
-from shardwise._jaxpr.types import AnyJaxpr, Params, avals_of, is_key
+from shardwise._jaxpr.types import AnyJaxpr, Params, avals_of
 
 from ..registry import EXPANSIONS, Form, Unsupported, check, is_complex, lookup, read_by
 from ..registry.parameters import Function
@@ -52,16 +54,15 @@ class Definition(NamedTuple):
     skipped: int = 0
 
 
-def _check_type(aval: object) -> None:
-    if not isinstance(aval, ShapedArray):
-        raise Unsupported(f"it uses a value of type {aval}, which is no array")
-    if aval.dtype not in _DTYPES and not is_key(aval):
-        raise Unsupported(f"lanes have no {aval.dtype} arithmetic")
-    if not all(isinstance(n, int | np.integer) for n in aval.shape):
-        raise Unsupported(f"the shape {aval.shape} is symbolic")
+@lru_cache(maxsize=1024)  # It is asked several times of every operand.
+def _check_type(shape: tuple[int, ...], dtype: np.dtype) -> None:
+    if dtype not in _DTYPES and not _compat.is_key_dtype(dtype):
+        raise Unsupported(f"lanes have no {dtype} arithmetic")
+    if not all(isinstance(n, int | np.integer) for n in shape):
+        raise Unsupported(f"the shape {shape} is symbolic")
     # An int32 counts the words of keys, and the parts of complex numbers.
-    if aval.size * len(part_dtypes(aval.dtype)) > _MAX_ELEMENTS:
-        raise Unsupported(f"the shape {aval.shape} has over 2**30 elements or parts")
+    if prod(shape) * len(part_dtypes(dtype)) > _MAX_ELEMENTS:
+        raise Unsupported(f"the shape {shape} has over 2**30 elements or parts")
 
 
 def _traced(
@@ -104,8 +105,10 @@ def _unlisted(eqn: JaxprEqn) -> Definition:
 
 
 def _define(eqn: JaxprEqn) -> Definition:
-    for atom in (*eqn.invars, *eqn.outvars):
-        _check_type(atom.aval)
+    for aval in (atom.aval for atom in (*eqn.invars, *eqn.outvars)):
+        if not isinstance(aval, ShapedArray):
+            raise Unsupported(f"it uses a value of type {aval}, which is no array")
+        _check_type(aval.shape, aval.dtype)
     if function := EXPANSIONS.get(eqn.primitive):
         return _traced(Kind.CALL, function, eqn, eqn.params)
     if (entry := lookup(eqn)) is None:

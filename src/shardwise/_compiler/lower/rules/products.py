@@ -8,7 +8,7 @@ from jax import lax
 
 from shardwise._jaxpr.types import Aval
 
-from ...graph.nodes import Node, Var, part_dtypes
+from ...graph.nodes import Node, part_dtypes
 from ...ir import Opcode, Value
 from ...registry import ANY_ORDER, Advice, harmless, in_own_precision
 from .. import indices
@@ -89,8 +89,9 @@ def _laid_out(
     ]
 
 
-def _sum_type(left: Var, right: Var, out: Var) -> np.dtype:
+def _sum_type(node: Node) -> np.dtype:
     """As in XLA, operands are widened first, but a narrower result is rounded last."""
+    (left, right), (out,) = node.ins, node.outs
     narrows = out.kind != "f" or out.dtype.itemsize < left.dtype.itemsize
     wide = left if left.kind == "f" and left.dtype == right.dtype and narrows else out
     return part_dtypes(wide.dtype)[0]
@@ -133,7 +134,7 @@ def _dot(
     dimension_numbers: lax.DotDimensionNumbers,
 ) -> Array:
     b, (out,) = cx.b, node.outs
-    dtype = _sum_type(*node.ins, out)
+    dtype = _sum_type(node)
     along = None
     if cx.mode == "within":
         along, (left, right) = _laid_out(cx, node, [left, right])
