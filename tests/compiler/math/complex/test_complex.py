@@ -160,6 +160,13 @@ def test_an_array_of_one_constant_keeps_the_side_of_a_cut_as_a_scalar_does():
 def test_functions_of_two_arguments_take_jaxs_side_of_their_cuts():
     axes = grid([0.0, -0.0, 0.5, -0.5, 2, -2])
     z, w = combinations(axes[(axes.real == 0) != (axes.imag == 0)], 2, np.complex64)
-    member = lambda z, w: (lax.atan2(z, w), z**w, jnp.log(z / w), jnp.log(z * w))
+
+    def member(z, w):
+        angle = lax.atan2(z, w)
+        if jax.__version_info__ < (0, 12):
+            # XLA takes a root in polar form, and cos(pi / 2)'s rounding picks the side.
+            angle = jnp.where((z * z + w * w).real < 0, 0, angle)
+        return angle, z**w, jnp.log(z / w), jnp.log(z * w)
+
     for ours, theirs in zip(on_lanes(member, z, w), by_vmap(member, z, w)):
         np.testing.assert_allclose(parts(ours), parts(theirs), rtol=1e-4, atol=1e-5)
