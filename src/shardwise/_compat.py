@@ -81,6 +81,8 @@ weakref_lru_cache = util.weakref_lru_cache
 Generator: TypeAlias = prng.PRNGImpl
 ARRAY_TYPES: frozenset[type] = frozenset({ArrayImpl, prng.PRNGKeyArray})
 HAS_STREAMS = "num_streams" in inspect.signature(jax.random.bits).parameters
+# Without `jax_threefry_partitionable`, each stream at first came from a key of its own.
+STREAMS_SPLIT_THE_KEY = jax.__version_info__ < (0, 12, 2)
 # JAX replaced NaN by the limit in igamma(inf, x), digamma(0) and zeta(s, inf), each in
 # another release. At first, digamma(-0.0) took the limit from the right.
 IGAMMA_TAKES_LIMITS = jax.__version_info__ >= (0, 11)

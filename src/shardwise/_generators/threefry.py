@@ -8,6 +8,8 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.random import threefry2x32_p
 
+from shardwise._compat import STREAMS_SPLIT_THE_KEY
+
 from .counter import ZERO, CounterBased, Word, Words, halves, join, narrow
 
 _ROUNDS = 20
@@ -85,6 +87,8 @@ class Threefry2x32(CounterBased):
     def raw_at(self, key: Words, index: Word, size: int) -> Words:
         if _partitionable():
             return super().raw_at(key, index, size)
+        if not STREAMS_SPLIT_THE_KEY:
+            return self.block(key, (index, lax.add(index, np.uint32(size))))
         keys = [self.split_at(key, np.uint32(i), 2) for i in range(2)]
         return tuple(self._word_at(k, index, size) for k in keys)
 
