@@ -16,7 +16,7 @@ from shardwise._jaxpr.interpreter import run_jaxpr
 from shardwise._jaxpr.masks import Mask, invert, merge
 from shardwise._jaxpr.tracing import retrace, struct
 from shardwise._jaxpr.types import AxisName, avals_of, is_inexact
-from shardwise._regions import collectives_of
+from shardwise._regions import DEPENDENCE, collectives_of
 
 from ..keys import unused
 from ..layout import Layout
@@ -172,7 +172,7 @@ def _batch(
     cheap = copied * axis.size * layout.size <= _MOST_COPIED and not typed
     talking = axis.name != layout.axis and NamedAxisEffect(axis.name) in jaxpr.effects
     # As under `jacfwd`: the values, and so the member's callbacks, are wanted once.
-    directions = set(compress(layout.tangents, batched)) == {True}
+    directions = axis.size and set(compress(layout.tangents, batched)) == {True}
     if talking or directions:
         outs = _inside(jaxpr, layout, args, batched, axis)
     elif not any(batched):
@@ -186,6 +186,10 @@ def _batch(
         outs = _differentiated_inside(quick, jaxpr, layout, args, batched, axis)
     if axis.explicit_mesh_axis:
         outs = [_led_by(x, axis.explicit_mesh_axis) for x in outs]
+    if directions and not talking:  # JAX 0.10's `jacfwd` refuses batched values.
+        moved = DEPENDENCE(jaxpr, batched)
+        outs = [x if bit else x[0] for x, bit in zip(outs, moved)]
+        return outs, [0 if bit else None for bit in moved]
     return outs, [0] * len(outs)
 
 
