@@ -6,6 +6,7 @@ chunk at a time, and hands each chunk to a record: one in memory (`results`), or
 `checkpoint` too.
 """
 
+from . import pickles as pickles
 from .api import open_run, run
 from .checkpoint import load, save
 from .results.result import Result
