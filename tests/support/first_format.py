@@ -68,6 +68,19 @@ def _reduced(x):
     return jax.lax.reduce(jnp.stack([x, x]), 0.0, lambda a, b: jnp.maximum(a, b), (0,))
 
 
+def _nested(x):
+    mesh = jax.sharding.Mesh(jax.devices()[:1], ("device",))
+    rows = x * np.arange(3, dtype=np.float32)
+    scaled = sw.ensemble(lambda y, c: c * jnp.sin(y), (0, None))
+    summed = sw.ensemble(lambda y: jax.lax.psum(y, "i"), axis_name="i", mesh=mesh)
+    return summed(scaled(rows, x))
+
+
+def _nested_gradient(x):
+    scaled = sw.ensemble(lambda y, c: c * jnp.sin(y), (0, None))
+    return jax.grad(lambda c: scaled(jnp.arange(3.0), c).sum())(x)
+
+
 def _on_host(x):
     return jax.pure_callback(np.negative, x, x, vmap_method="expand_dims")
 
@@ -80,6 +93,8 @@ CALLS = {
     "explicit solve": {"member": _solve(diffrax.Heun())},
     "implicit solve": {"member": _solve(diffrax.ImplicitEuler())},
     "reduction": {"member": _reduced},
+    "inner ensemble": {"member": _nested},
+    "inner gradient": {"member": _nested_gradient},
     "callback": {"member": _on_host},
 }
 

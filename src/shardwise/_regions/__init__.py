@@ -23,11 +23,11 @@ from .analysis.variation import (
     collectives_of,
 )
 from .exchange.shard import Shard, on_words
-from .job import BACKENDS, MapJob, MapPrimitive
+from .job import BACKENDS, MapJob, MapPrimitive, job_of
 from .plan.backends import plan_for
 from .plan.barriers import cuts
 from .plan.steps import Plan
-from .report import RegionReport, Report, describe, describe_plain_vmap
+from .report import Report, describe, describe_plain_vmap
 from .run.execution import execute
 from .verdicts import MemberError, Sites, Verdict
 
@@ -41,7 +41,6 @@ __all__ = [
     "MapPrimitive",
     "MemberError",
     "Plan",
-    "RegionReport",
     "Report",
     "Shard",
     "Sites",
@@ -56,6 +55,7 @@ __all__ = [
     "execute",
     "holds_guard",
     "is_callback",
+    "job_of",
     "may_hang",
     "on_words",
     "plan_for",

@@ -18,6 +18,7 @@ from jax.extend.core import Jaxpr, JaxprEqn
 from shardwise._compat import ClosedJaxpr
 from shardwise._jaxpr.closures import Place, parts_of
 from shardwise._jaxpr.sources import is_library
+from shardwise._regions import MapJob, job_of
 
 from ..serialise.statics import text
 from ..tracing.digest import IGNORED_PARAMS, LIBRARIES, Hasher, Tagged, home
@@ -31,6 +32,8 @@ def first_digest(jaxpr: ClosedJaxpr) -> str:
 
 class _FirstHasher(Hasher):
     def _params(self, eqn: JaxprEqn, within: Jaxpr) -> object:
+        if job := job_of(eqn):
+            return {"jaxpr": job.jaxpr, "layout": _layout(job, eqn)}
         return {k: v for k, v in eqn.params.items() if k not in IGNORED_PARAMS}
 
     def _other(self, value: object) -> Tagged:
@@ -47,6 +50,23 @@ class _FirstHasher(Hasher):
             case types.FunctionType():
                 return "_function", _function(value)
         return "_object", _object(value)
+
+
+def _layout(job: MapJob, eqn: JaxprEqn) -> object:
+    """An inner ensemble's parameter, in the classes that it had then."""
+    at = eqn.params["layout"].placement
+    placement = at and _instance("Placement", at.mesh, at.axes, at.may_shard)
+    mapping = job.size, job.mapped, job.out_mapped, job.axis, job.backend
+    settings = _instance("Settings", None, None, None)
+    return _instance(
+        "Layout", *mapping, placement, settings, job.recompute, False, None
+    )
+
+
+def _instance(name: str, *values: object) -> object:
+    """Of a dataclass, only the name and the values of the fields are digested."""
+    fields = [f"field_{i}" for i in range(len(values))]
+    return dataclasses.make_dataclass(name, fields)(*values)
 
 
 def _constants(values: Iterable[object]) -> list[object]:

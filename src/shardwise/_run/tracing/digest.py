@@ -20,12 +20,13 @@ import numpy as np
 from jax.core import ShapedArray, Tracer
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Primitive, Var
 
-from shardwise import _compat, _compiler, _generators
+from shardwise import _compat, _generators
 from shardwise._compat import ClosedJaxpr
 from shardwise._jaxpr.control import CALLBACKS
 from shardwise._jaxpr.hashing import DERIVATIVE_RULES, outline
 from shardwise._jaxpr.nesting import opened
 from shardwise._jaxpr.sources import is_known
+from shardwise._regions import job_of
 
 from ..serialise.leaves import as_bytes, to_host
 from ..serialise.statics import PLACEMENT, text
@@ -149,8 +150,7 @@ class Hasher:
 
     def _other(self, value: object) -> Tagged:
         """No class's name or module counts here, so that sources can be rearranged."""
-        # The compiler's settings change no bit, and a bare object is a sentinel.
-        if isinstance(value, _compiler.Settings) or type(value) is object:
+        if type(value) is object:  # A sentinel.
             return "_nothing", ()
         if isinstance(value, Primitive) and is_known(value):
             return "primitive", [value.name]
@@ -173,6 +173,9 @@ class Hasher:
 
     def _params(self, eqn: JaxprEqn, within: Jaxpr) -> object:
         name = eqn.primitive.name
+        if job := job_of(eqn):  # What an inner ensemble means, however it is held.
+            mapping = job.size, job.mapped, job.out_mapped, job.axis
+            return job.jaxpr, mapping, job.backend
         if _is_its_lowering(eqn) and (f := _compat.lowering_function(eqn.primitive)):
             avals = [x.aval for x in eqn.invars]
             with eqn.ctx.manager:
