@@ -18,6 +18,9 @@ from support.ensembles import assert_close, mesh_of
 
 import shardwise as sw
 from shardwise._ensemble import recording_ensemble
+from shardwise._jaxpr.nesting import find
+from shardwise._regions.analysis.pools import is_pooled_loop
+from shardwise._regions.plan.separation import separated
 
 X = np.float32([3, 0, 1, 4, 2])
 # On four devices, five members leave one device part full and one empty.
@@ -245,6 +248,34 @@ def test_a_branch_that_unvmap_steers_sees_its_own_member():
         return some, every, most
 
     assert_close(sw.ensemble(member, backend="xla")(X), alone(member))
+
+
+def test_a_declared_pool_of_the_users_sees_its_own_member():
+    def member(x):
+        large = eqxi.nonbatchable(eqxi.unvmap_any(x > 3))
+        step = lambda y: lax.cond(large, lambda: y + 3, lambda: y + 2)
+        looped = eqxi.while_loop(lambda y: y < 9, step, x, kind="lax")
+        start = eqxi.unvmap_max(x.astype(int))
+        count = lambda s: (eqxi.nonbatchable(s[0]) + 1, s[1] + 1)
+        _, trips = eqxi.while_loop(lambda s: s[0] < 6, count, (start, x), kind="lax")
+        return lax.cond(large, jnp.sin, jnp.cos, x), looped, trips
+
+    assert_close(sw.ensemble(member, backend="xla")(X), alone(member))
+
+
+def test_the_pools_of_diffrax_still_keep_its_loops_in_step():
+    def member(rate):
+        term = diffrax.ODETerm(lambda t, y, _: -rate * y)
+        control = diffrax.PIDController(1e-3, 1e-3)
+        arguments = (term, diffrax.Bosh3(), 0, 1, 0.1, 1.0)
+        options = {"stepsize_controller": control, "throw": False}
+        return diffrax.diffeqsolve(*arguments, **options).ys
+
+    jaxpr = separated(jax.make_jaxpr(member)(1.0), None, "cpu", results=True).jaxpr
+    loops = list(find(jaxpr, {"while"}))
+    assert len(loops) > 1 and all(map(is_pooled_loop, loops))
+    # One pool in the test of each loop, and one that chooses the first stage.
+    assert len(list(find(jaxpr, {"unvmap_any"}))) > len(loops)
 
 
 def test_a_chunk_of_a_run_does_not_show_in_a_result_of_unvmap():

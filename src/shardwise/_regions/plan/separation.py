@@ -6,8 +6,9 @@ pool still covers all members where:
 
 - its value goes to the member's results, or to callbacks and nowhere else;
 - it steers a collective, which needs every member;
-- it keeps one of Equinox's loops in step. That spares a select on the loop's buffers
-  at each trip, but finished members make false steps, so nothing may notice those.
+- it is a library's, and keeps one of Equinox's loops in step. That spares a select on
+  the loop's buffers at each trip, but finished members make false steps, so nothing
+  may notice those.
 """
 
 from collections.abc import Callable
@@ -34,7 +35,7 @@ from shardwise._jaxpr.types import AxisName, PyTree, avals_of
 
 from ..analysis.callbacks import callbacks_for_all, seen_by_host_alone
 from ..analysis.hazards import may_hang, may_keep_step, skips_a_loop
-from ..analysis.pools import DECLARATION, POOLS, is_counter
+from ..analysis.pools import DECLARATION, POOLS, is_counter, only_saves_work
 from ..analysis.variation import meetings_in
 from .calls import by_platform, flattened, taking_branch
 
@@ -88,6 +89,13 @@ def _pooled(jaxpr: Jaxpr, axis: AxisName, in_step: bool, results: bool) -> set[V
             name not in CONTROL_FLOW and counters.intersection(eqn.outvars)
         ):
             counters.update(filter(is_counter, inputs))
+    # A user's pool can have the very form of a library's, and yet change a value.
+    counters -= {
+        var
+        for eqn in jaxpr.eqns
+        if eqn.primitive.name in POOLS and not only_saves_work(eqn)
+        for var in eqn.outvars
+    }
     return values | counters | seen_by_host_alone(jaxpr)
 
 
