@@ -1,3 +1,4 @@
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import diffrax
@@ -135,3 +136,42 @@ def test_a_shared_loop_does_not_see_the_failure_of_an_earlier_call():
     for _ in range(20):
         fails(lambda x: mapped(x, 5.0), -GOOD, "member 0 raised")
         assert_close(mapped(GOOD, 5.0), np.sqrt(GOOD * 8))
+
+
+def refuse_5(x):
+    if np.any(x == 5):
+        raise LookupError("not five")
+    return x
+
+
+def ask(x, method="sequential", host=refuse_5):
+    return jax.pure_callback(
+        host, jax.ShapeDtypeStruct((), x.dtype), x, vmap_method=method
+    )
+
+
+RAISING = {
+    "io_callback": lambda x: io_callback(refuse_5, x, x),
+    "pure_callback": ask,
+    "a batch": lambda x: ask(x, "expand_dims"),
+    "debug.callback": lambda x: (jax.debug.callback(refuse_5, x), x)[1],
+    "in a branch": lambda x: lax.cond(x > 2, ask, lambda x: x, x),
+    "before a sum": lambda x: x + 0 * lax.psum(ask(x), "i"),
+}
+
+
+@pytest.mark.parametrize("member", RAISING.values(), ids=RAISING)
+def test_a_callback_that_raises_leaves_no_device_waiting(member):
+    mapped = sw.ensemble(member, axis_name="i", mesh=mesh_of(4))
+    assert_close(mapped(GOOD + 5), GOOD + 5)
+    # JAX keeps a failed callback's error for its thread's next `effects_barrier`.
+    with ThreadPoolExecutor(1) as thread:
+        error = thread.submit(lambda: np.asarray(mapped(GOOD))).exception()
+    assert re.search("member 4 raised: .*LookupError: not five", str(error))
+
+
+def test_a_callback_that_gives_the_wrong_shape_leaves_no_device_waiting():
+    host = lambda x: np.stack([x, x]) if x == 5 else x
+    mapped = sw.ensemble(lambda x: ask(x, host=host), mesh=mesh_of(4))
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(fails, mapped, GOOD, r"member 4 raised: .*float32\[2\]").result()

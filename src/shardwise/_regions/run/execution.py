@@ -27,6 +27,7 @@ from ..plan.steps import Check, Control, Exchange, Gathered, Plan, Region, Step
 from ..verdicts import Sites
 from . import control
 from .attendance import Attendance, State
+from .catching import catching
 from .effects import call_for_rows, call_once
 from .faults import FaultLog, Table, no_faults
 from .masking import only_if, with_stand_ins
@@ -38,6 +39,9 @@ def execute(
 ) -> list[Array]:
     """Run `plan` on `args`, whose mapped arrays hold this device's rows."""
     shard = dataclasses.replace(shard, lanes=plan.lanes)
+    # A run finds the member itself: a callback's error may be that of a whole batch.
+    if shard.devices > 1 and not job.record:
+        plan = catching(plan)
     log = FaultLog(shard, job.sites or Sites())
     executor = _Executor(log, job.axis, _failure_spreads(plan))
     outs, faults = executor.run(plan, args, Attendance(shard), job.out_mapped)
