@@ -156,6 +156,14 @@ RAISING = {
     "a batch": lambda x: ask(x, "expand_dims"),
     "debug.callback": lambda x: (jax.debug.callback(refuse_5, x), x)[1],
     "in a branch": lambda x: lax.cond(x > 2, ask, lambda x: x, x),
+    "an inner ensemble": lambda x: sw.ensemble(ask)(jnp.stack([x + 9, x]))[1],
+    "an inner check": lambda x: sw.ensemble(
+        lambda y: eqx.error_if(y, y == 5, "LookupError: not five")
+    )(jnp.stack([x + 9, x]))[1],
+    "a key": lambda x: (
+        jax.debug.callback(lambda _, y: refuse_5(y), jax.random.key(0), x),
+        x,
+    )[1],
     "before a sum": lambda x: x + 0 * lax.psum(ask(x), "i"),
 }
 

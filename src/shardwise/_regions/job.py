@@ -28,6 +28,7 @@ class MapJob(NamedTuple):
         recompute: Compute large values again, rather than pass them between kernels.
         record: Instead of raising, set the last result for members that fail.
         sites: If given, instead of raising, make the last result a `Verdict`'s row.
+            With `record` too, it is each member's row of faults.
     """
 
     jaxpr: ClosedJaxpr

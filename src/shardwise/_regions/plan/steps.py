@@ -33,7 +33,7 @@ class Step:
     @property
     def may_fault(self) -> bool:
         """Whether a member can reach an `equinox.error_if` here that we record."""
-        return isinstance(self, Check)
+        return isinstance(self, Check | Relay)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,6 +79,10 @@ class Check(Step):
     """An `equinox.error_if` outside any kernel, as `checks` leaves it."""
 
     callback: Callable[[np.ndarray], object]
+
+
+class Relay(Step):
+    """Fails a member with the first fault in the table of its inner job."""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Turn what a callback raises into its member's fault.
+"""Turn what a callback or an inner job raises into its member's fault.
 
 An error ends only its own device's program. The other devices would wait for that one
 in their next collective, until XLA aborted the process.
@@ -6,50 +6,74 @@ in their next collective, until XLA aborted the process.
 
 import traceback
 import zlib
-from collections.abc import Iterator
 from dataclasses import replace
 
 import jax
 import numpy as np
 from jax.core import ShapedArray
 from jax.experimental import io_callback
-from jax.extend.core import JaxprEqn, Literal, Var
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
 
-from shardwise._jaxpr.nesting import variables
-from shardwise._jaxpr.tracing import retrace
-from shardwise._jaxpr.types import avals_of
+from shardwise._jaxpr.editing import build
+from shardwise._jaxpr.nesting import constants_of, variables
+from shardwise._jaxpr.tracing import retrace, struct
+from shardwise._jaxpr.types import Aval, avals_of, is_key
 
-from ..plan.steps import Check, Control, Plan, Region, Step
+from ..analysis.callbacks import calls_host
+from ..analysis.guards import holds_guard
+from ..job import MapJob, job_of
+from ..plan.steps import Check, Control, Plan, Region, Relay, Step
+from ..verdicts import Sites
 
 _MAY_RAISE = ("pure_callback", "io_callback", "debug_callback")
 
 
-def catching(plan: Plan) -> Plan:
-    """`plan`, with each callback giving a code for its error to a check."""
-    return replace(plan, steps=[new for step in plan.steps for new in _caught(step)])
+def catching(plan: Plan, sites: Sites) -> Plan:
+    """`plan`, in which such work gives its error as one more result."""
+    steps = [new for step in plan.steps for new in _caught(step, sites)]
+    return replace(plan, steps=steps)
 
 
-def _is_callback(region: Region) -> bool:
-    """A callback is a barrier, so it has its region to itself."""
-    return any(eqn.primitive.name in _MAY_RAISE for eqn in region.jaxpr.eqns)
-
-
-def _caught(step: Step) -> Iterator[Step]:
+def _caught(step: Step, sites: Sites) -> list[Step]:
     if isinstance(step, Control):
-        step = replace(step, plans=list(map(catching, step.plans)))
-    if not (isinstance(step, Region) and _is_callback(step)):
-        yield step
-        return
-    catcher, each = _Catcher(*step.jaxpr.eqns), step.for_each
-    code = Var(ShapedArray((), np.dtype(np.int32)))
-    yield replace(
-        step,
-        jaxpr=retrace(catcher.stage, avals_of(step.invars), None, 1),
-        outvars=[*step.outvars, code],
-        out_mapped=(*step.out_mapped, each),
-        summed=(*step.summed, False),
+        return [replace(step, plans=[catching(plan, sites) for plan in step.plans])]
+    # Such work is a barrier, so it has a region to itself.
+    if not (isinstance(step, Region) and step.reason and len(step.jaxpr.eqns) == 1):
+        return [step]
+    (eqn,), own = step.jaxpr.eqns, step.for_each or any(step.mapped)
+    job = job_of(eqn)
+    if job and job.size and (holds_guard(eqn) or calls_host(eqn)):
+        error = _integers(job.size, 3)
+        jaxpr = _tabling(step.jaxpr, job, error, sites)
+        after = Relay([error], (), (own,), ())
+    elif eqn.primitive.name in _MAY_RAISE:
+        error, catcher = _integers(), _Catcher(eqn)
+        jaxpr = retrace(catcher.stage, avals_of(step.invars), None, 1)
+        after = Check([error, error], (), (own, own), (), catcher.raise_again)
+    else:
+        return [step]
+    outvars, out_mapped = [*step.outvars, error], (*step.out_mapped, own)
+    step = replace(step, jaxpr=jaxpr, outvars=outvars, out_mapped=out_mapped)
+    return [replace(step, summed=(*step.summed, False)), after]
+
+
+def _integers(*shape: int) -> Var:
+    return Var(ShapedArray(shape, np.dtype(np.int32)))
+
+
+def _tabling(call: ClosedJaxpr, job: MapJob, table: Var, sites: Sites) -> ClosedJaxpr:
+    """`call`, whose one equation runs `job`, with its members' faults as a result."""
+    (eqn,), member, row = call.eqns, job.jaxpr.jaxpr, _integers(3)
+    consts = constants_of(job.jaxpr) | {row: np.zeros(3, np.int32)}
+    jaxpr = build(member, consts, member.invars, member.eqns, [*member.outvars, row])
+    layout = eqn.params["layout"].replace(
+        out_mapped=(*job.out_mapped, True), record=True, sites=sites
     )
-    yield Check([code, code], (), (each, each), (), catcher.raise_again)
+    eqn = eqn.replace(
+        params={"jaxpr": jaxpr, "layout": layout}, outvars=[*eqn.outvars, table]
+    )
+    invars, outvars = call.jaxpr.invars, [*call.jaxpr.outvars, table]
+    return build(call.jaxpr, constants_of(call), invars, [eqn], outvars)
 
 
 class _Catcher:
@@ -59,6 +83,7 @@ class _Catcher:
         self._eqn = eqn
         types = [(aval.shape, aval.dtype) for aval in avals_of(eqn.outvars)]
         self._types = [jax.ShapeDtypeStruct(*x) for x in [*types, ((), np.int32)]]
+        self._ranks = list(map(_rank_on_host, avals_of(eqn.invars)))
         self._errors: dict[int, str] = {}
 
     def stage(self, *args: jax.Array) -> list[jax.Array]:
@@ -74,8 +99,8 @@ class _Catcher:
 
     def __call__(self, *args: np.ndarray) -> list[np.ndarray]:
         # Some `vmap_method`s put a batch's axes before those of every operand.
-        pairs = zip(args, avals_of(self._eqn.invars))
-        batch = np.broadcast_shapes(*(x.shape[: x.ndim - a.ndim] for x, a in pairs))
+        pairs = zip(args, self._ranks)
+        batch = np.broadcast_shapes(*(x.shape[: x.ndim - rank] for x, rank in pairs))
         *blanks, code = (np.zeros(batch + x.shape, x.dtype) for x in self._types)
         try:
             results = list(map(np.asarray, self._eqn.params["callback"](*args)))
@@ -93,9 +118,15 @@ class _Catcher:
             return [*blanks, np.full_like(code, number)]
 
     def raise_again(self, code: np.ndarray) -> None:
-        raise RuntimeError(
-            self._errors.get(int(code), "a callback, on another process")
-        )
+        elsewhere = "an error in a callback, on another process"
+        raise RuntimeError(self._errors.get(int(code), elsewhere))
+
+
+def _rank_on_host(aval: Aval) -> int:
+    """A callback gets the words of a key."""
+    if is_key(aval):
+        return jax.eval_shape(jax.random.key_data, struct(aval)).ndim
+    return aval.ndim
 
 
 def _show(arrays: list[np.ndarray]) -> list[str]:

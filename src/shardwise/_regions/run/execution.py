@@ -23,7 +23,7 @@ from ..analysis.pools import POOLS
 from ..exchange import collectives
 from ..exchange.shard import Shard
 from ..job import MapJob, vmapped
-from ..plan.steps import Check, Control, Exchange, Gathered, Plan, Region, Step
+from ..plan.steps import Check, Control, Exchange, Gathered, Plan, Region, Relay, Step
 from ..verdicts import Sites
 from . import control
 from .attendance import Attendance, State
@@ -39,10 +39,11 @@ def execute(
 ) -> list[Array]:
     """Run `plan` on `args`, whose mapped arrays hold this device's rows."""
     shard = dataclasses.replace(shard, lanes=plan.lanes)
-    # A run finds the member itself: a callback's error may be that of a whole batch.
-    if shard.devices > 1 and not job.record:
-        plan = catching(plan)
     log = FaultLog(shard, job.sites or Sites())
+    relayed = job.record and job.sites
+    # A run finds the member itself: a callback's error may be that of a whole batch.
+    if relayed or (shard.devices > 1 and not job.record):
+        plan = catching(plan, log.sites)
     executor = _Executor(log, job.axis, _failure_spreads(plan))
     outs, faults = executor.run(plan, args, Attendance(shard), job.out_mapped)
     # A shared value that passes a member's `error_if` leaves a kernel once for each.
@@ -53,6 +54,9 @@ def execute(
     if faults is None and not plan.may_fault:
         return outs
     faults = no_faults(shard.rows) if faults is None else faults
+    if relayed:  # A member that vmap has been applied to returns several rows.
+        rows = jnp.expand_dims(faults, range(1, outs[-1].ndim - 1))
+        return [*outs[:-1], jnp.broadcast_to(rows, outs[-1].shape)]
     if job.record:
         return [*outs[:-1], log.failed(faults)]
     if job.sites:
@@ -150,6 +154,12 @@ class _Executor:
         found = _compiler.Faults(jnp.stack(columns, axis=1), (step.callback,))
         return [], self.log.first(here.faults, self.log.entries(found))
 
+    def relay(self, step: Relay, args: Sequence[Array], here: Attendance) -> State:
+        (tables,) = here.shard.spread(args, step.mapped, (True,))
+        first = jnp.argmax(tables[..., :1] > 0, axis=1, keepdims=True)
+        rows = jnp.take_along_axis(tables, first, axis=1)[:, 0]
+        return [], self.log.first(here.faults, rows)
+
     def exchange(
         self, step: Exchange, args: Sequence[Array], here: Attendance
     ) -> State:
@@ -189,6 +199,7 @@ class _Executor:
 _RULES: dict[type[Step], Callable[..., State]] = {
     Region: _Executor.region,
     Check: _Executor.check,
+    Relay: _Executor.relay,
     Exchange: _Executor.exchange,
     Gathered: _Executor.gathered,
     Control: _Executor.control,

@@ -5,7 +5,7 @@ collective. Each member keeps its first fault, and from there on starts no loop 
 calls no callback. All devices raise together at the end.
 """
 
-from itertools import compress, count
+from itertools import compress
 from typing import TypeAlias
 
 import jax
@@ -34,11 +34,11 @@ class FaultLog:
     """Makes and reads the tables of one device, and numbers their sites."""
 
     def __init__(self, shard: Shard, sites: Sites):
-        self.shard, self.sites, self._numbers = shard, sites, count(1)
+        self.shard, self.sites = shard, sites
 
     def entries(self, faults: _compiler.Faults) -> Table:
         """A table of one kernel's faults."""
-        number, codes = next(self._numbers), faults.codes
+        number, codes = len(self.sites.messages) + 1, faults.codes
         self.sites.messages[number] = faults.message
         site = jnp.where(codes[:, :1] != 0, np.int32(number), np.int32(0))
         return jnp.concatenate([site, codes], axis=1)
