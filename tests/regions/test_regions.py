@@ -187,3 +187,23 @@ def test_other_platforms_get_no_kernel():
     traced = jax.jit(sw.ensemble(member, axis_name="i")).trace(X)
     assert "custom_call @shardwise" in traced.lower().as_text()
     assert "custom_call" not in traced.lower(lowering_platforms=("cuda",)).as_text()
+
+
+def _endless_scan(x):
+    return lax.scan(lambda c, _: (c * x + 1, None), x, length=2**31)[0]
+
+
+@pytest.mark.parametrize(
+    "member",
+    [
+        _endless_scan,
+        jax.jit(_endless_scan),
+        lambda x: lax.cond(x > 0, _endless_scan, jnp.sin, x),
+        lambda x: lax.fori_loop(0, 2**31 - 1, lambda _, y: _endless_scan(y), x),
+    ],
+)
+def test_a_loop_that_lanes_refuse_is_explained_and_raises_on_lanes(member):
+    x = np.ones(3, np.float32)
+    assert str(sw.ensemble(member).explain(x)).count("2**31 steps") == 1
+    with pytest.raises(ValueError, match=r"cannot run `scan` at .*2\*\*31 steps"):
+        sw.ensemble(member, backend="lanes").explain(x)

@@ -80,8 +80,9 @@ _Entry = tuple[int, RegionReport | Exchange | str]
 def _entries(plan: Plan, platform: str, depth: int = 1) -> Iterator[_Entry]:
     for step in plan.steps:
         if isinstance(step, Control):
-            eqn = step.eqn
-            yield depth, f"{eqn.primitive.name} at {source_line(eqn)}, each time:"
+            what = f"{step.eqn.primitive.name} at {source_line(step.eqn)}"
+            why = f" (driven by XLA: {step.reason.text})" if step.reason else ""
+            yield depth, f"{what}{why}, each time:"
             for inner in step.plans:
                 yield from _entries(inner, platform, depth + 1)
         elif isinstance(step, Exchange):

@@ -15,7 +15,7 @@ from ..job import MapJob
 from .barriers import Policy, is_barrier
 from .planning import RaggedCollectiveError, make_plan
 from .separation import separated
-from .steps import Exchange, Plan, Step
+from .steps import Control, Exchange, Plan, Reason, Step
 
 
 def plan_for(job: MapJob, platform: str) -> Plan:
@@ -31,7 +31,7 @@ def plan_for(job: MapJob, platform: str) -> Plan:
         # These members are a chunk of a longer run, which must not show in its results.
         jaxpr = separated(jaxpr, job.axis, platform, results=False)
         plan = _planned(jaxpr, job, policy)
-    for reason, _ in plan.in_xla() if insist else ():
+    for reason in _refusals(plan) if insist else ():
         what = (
             f"`{reason.primitive}` at {reason.source}"
             if reason.primitive
@@ -42,6 +42,11 @@ def plan_for(job: MapJob, platform: str) -> Plan:
             'Pass backend="auto" to leave that part to XLA.'
         )
     return plan
+
+
+def _refusals(plan: Plan) -> list[Reason]:
+    controls = (step.reason for step in plan.walk() if isinstance(step, Control))
+    return [*(reason for reason, _ in plan.in_xla()), *filter(None, controls)]
 
 
 def _planned(jaxpr: ClosedJaxpr, job: MapJob, policy: Policy) -> Plan:

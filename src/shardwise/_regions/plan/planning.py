@@ -208,7 +208,15 @@ class _Planner:
             )
         self.varying.update(compress(eqn.outvars, out_mapped))
         ends = eqn.invars, eqn.outvars, mapped, out_mapped
-        return Control(*ends, eqn, plans, together=bool(meetings), ragged=ragged)
+        return Control(*ends, eqn, plans, bool(meetings), ragged, self._refusal(eqn))
+
+    def _refusal(self, eqn: JaxprEqn) -> Reason | None:
+        """What lanes have against `eqn` itself, not against an equation inside it."""
+        found = None if self.policy.xla else _compiler.obstacle(eqn, self.policy.insist)
+        own = eqn.primitive.name, source_line(eqn)
+        if found and (found.primitive, found.source) == own:
+            return Reason(found.reason, *own)
+        return None
 
 
 # Each body with the inputs that vary, and whether the predicate does.

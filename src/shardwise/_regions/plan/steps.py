@@ -90,13 +90,15 @@ class Control(Step):
     """A loop or branch that XLA drives, around plans of its own.
 
     `together` says that it holds collectives, so all devices go through it in step.
-    `ragged` says that its predicate differs between members.
+    `ragged` says that its predicate differs between members. With a `reason`, lanes
+    refuse the loop or branch itself, whatever it holds.
     """
 
     eqn: JaxprEqn
     plans: Sequence["Plan"]
     together: bool
     ragged: bool
+    reason: Reason | None
 
 
 @dataclasses.dataclass(frozen=True)
