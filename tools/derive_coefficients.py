@@ -308,7 +308,6 @@ def constants(bits):
     reciprocal_gamma = chebyshev_fit(lambda t: mp.rgamma(1 + t), 0.5, terms)
     return {
         "LN2": ("log(2), as a sum", pieces(mp.log(2), bits, 2)),
-        "LOG2E": ("1 / log(2), as a sum", pieces(1 / mp.log(2), bits, 2)),
         "HALF_PI": ("pi / 2, as a sum", pieces(mp.pi / 2, bits, 3)),
         "TWO_THIRDS": ("2 / 3, as a sum", pieces(mp.mpf(2) / 3, bits, 2)),
         "DIGAMMA_ROOT": (
