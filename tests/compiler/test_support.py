@@ -43,7 +43,7 @@ def _on_host(x):
 )
 def test_an_obstacle_names_its_primitive_and_reason(member, primitive, reason):
     found = first_obstacle(member, X, insist=True)
-    assert (found.primitive, found.advisory) == (primitive, False)
+    assert found.primitive == primitive
     assert reason in found.reason
 
 
@@ -58,7 +58,7 @@ def test_an_obstacle_inside_control_flow_gives_the_line_that_made_it():
 def test_a_large_matrix_product_is_only_advised_against():
     square = lambda x: x @ x
     large, small = (jax.ShapeDtypeStruct((n, n), np.float32) for n in (512, 8))
-    assert first_obstacle(square, large).advisory
+    assert "XLA is faster" in first_obstacle(square, large).reason
     assert first_obstacle(square, large, insist=True) is None
     assert first_obstacle(square, small) is None
 

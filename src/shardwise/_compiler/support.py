@@ -19,12 +19,11 @@ _MAX_NESTING = 100  # Each level takes several of Python's frames, here and late
 
 @dataclass(frozen=True)
 class Obstacle:
-    """Why an equation stays with XLA. It is advisory if lanes would only be slower."""
+    """Why an equation stays with XLA."""
 
     primitive: str
     reason: str
     source: str
-    advisory: bool = False
 
 
 def _advice(eqn: JaxprEqn) -> str | None:
@@ -56,7 +55,7 @@ def _obstacle(eqn: JaxprEqn, insist: bool, depth: int) -> Obstacle | None:
     except Unsupported as reason:
         return Obstacle(name, str(reason), source_line(eqn))
     if not insist and (reason := _advice(eqn)):
-        return Obstacle(name, reason, source_line(eqn), advisory=True)
+        return Obstacle(name, reason, source_line(eqn))
     for jaxpr in definition.jaxprs:
         if inner := _within(jaxpr, insist, depth):
             if children(eqn):

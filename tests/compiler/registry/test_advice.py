@@ -43,7 +43,6 @@ def convolve(x, w):
 def test_large_sizes_are_advised_against_but_not_refused(function, small, large):
     assert obstacles(function, *small) == []
     (found,) = obstacles(function, *large)
-    assert found.advisory
     assert "XLA is faster" in found.reason
     assert obstacles(function, *large, insist=True) == []
 

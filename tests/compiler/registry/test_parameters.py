@@ -113,7 +113,7 @@ def test_every_entry_refuses_a_parameter_that_it_does_not_know():
     for eqn in equations():
         found = _compiler.obstacle(eqn.replace(params=eqn.params | {"novel": 1}), True)
         assert found, eqn.primitive.name
-        assert (found.primitive, found.advisory) == (eqn.primitive.name, False)
+        assert found.primitive == eqn.primitive.name
         assert "`novel`" in found.reason
 
 

@@ -52,9 +52,8 @@ def _slope(op: Op, slopes: list[Stride], width: int, aligned: bool) -> Stride | 
     if op.code is Opcode.REM and step == 1 and (number or 0) >= width:
         never_negative = op.args[0].bounds and op.args[0].bounds[0] >= 0
         return Stride(1, 0, op.results[0]) if never_negative else None
-    if (
-        op.code is Opcode.AND and aligned and number is not None
-    ):  # an interleaved reduction
+    # An interleaved reduction masks its index.
+    if op.code is Opcode.AND and aligned and number is not None:
         return Stride(1) if (number + 1) % width == 0 else None
     return None
 

@@ -6,6 +6,6 @@ XLA program. `loader` links it when XLA asks, and `handler.ll` runs it.
 """
 
 from .launch import prepare
-from .target import Cpu, Machine, describe_machine, unsupported_platform
+from .target import Cpu, describe_machine, unsupported_platform
 
-__all__ = ["Cpu", "Machine", "describe_machine", "prepare", "unsupported_platform"]
+__all__ = ["Cpu", "describe_machine", "prepare", "unsupported_platform"]

@@ -83,7 +83,7 @@ CallFrame = _sized(
         attrs=POINTER(POINTER(Span)),
     ),
 )
-TypeId = _bare("TypeId", type_id=c_int64)
+_bare("TypeId", type_id=c_int64)
 TypeInfo = _sized("TypeInfo", deleter=c_void_p)
 ErrorCreate = _sized("Error_Create_Args", message=c_char_p, errc=c_int32)
 _STATE = {"ctx": c_void_p, "stage": c_int32, "type_id": c_void_p, "state": c_void_p}

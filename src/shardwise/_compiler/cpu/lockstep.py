@@ -21,12 +21,9 @@ _TIED = (Opcode.FMA, Opcode.MUL, Opcode.ADD, Opcode.SUB, Opcode.XOR)
 
 
 def _cycles(op: Op) -> int:
-    floating = op.results[0].dtype.kind == "f"
-    return (
-        3
-        if floating and op.code in (Opcode.ADD, Opcode.SUB)
-        else _CYCLES.get(op.code, 1)
-    )
+    if op.results[0].dtype.kind == "f" and op.code in (Opcode.ADD, Opcode.SUB):
+        return 3
+    return _CYCLES.get(op.code, 1)
 
 
 def meeting_points(block: Block) -> set[Value]:

@@ -147,9 +147,7 @@ def choose(
     return across
 
 
-def share(
-    chosen: Arrangement, members: int, cores: int, use_all: bool = False
-) -> Structure:
+def share(chosen: Arrangement, members: int, cores: int, use_all: bool) -> Structure:
     """An `abi.Launch`: how many threads share the members, and in what portions."""
     blocks, block_cost = -(-members // chosen.block), int(_block_cost(chosen))
     if _may_run_long(chosen.program, members):

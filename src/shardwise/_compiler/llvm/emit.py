@@ -23,6 +23,7 @@ from .worker import BlockWorker, RefillingWorker, Transfer, Worker
 _CHEAP = 8
 # LLVM's time grows faster than a basic block's length. A rotation is never cut in two.
 _LONGEST_BLOCK = 500
+_IN_A_ROTATION = Opcode.OR, Opcode.LSHR
 
 
 class _Emitter:
@@ -44,12 +45,9 @@ class _Emitter:
 
     def kernel(self) -> None:
         if self.arrangement.checked:  # Reading what was never written must show.
-            fill = (
-                constant(-1, np.dtype(np.int8)),
-                constant(self.arrangement.scratch, I64),
-            )
-            false = constant(False, BOOL)
-            self.w.call("llvm.memset.p0.i64", "void", f"ptr {SCRATCH}", *fill, false)
+            size = constant(self.arrangement.scratch, I64)
+            fill = constant(-1, np.dtype(np.int8)), size, constant(False, BOOL)
+            self.w.call("llvm.memset.p0.i64", "void", f"ptr {SCRATCH}", *fill)
         # A shared loop runs before any member, and it too asks whether one has failed.
         self._clear_faults()
         self.block(self.program.body, None)
@@ -57,10 +55,7 @@ class _Emitter:
     def block(self, block: Block, mask: Operand | None) -> None:
         outer, self.mask, tied = self.mask, mask, self.worker.ties(block)
         for op in block.ops:
-            if self.w.since_label > _LONGEST_BLOCK and op.code not in (
-                Opcode.OR,
-                Opcode.LSHR,
-            ):
+            if self.w.since_label > _LONGEST_BLOCK and op.code not in _IN_A_ROTATION:
                 self._break_block()
             _RULES[op.code](self, op)
             for result in tied.intersection(op.results):

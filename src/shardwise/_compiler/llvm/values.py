@@ -13,9 +13,8 @@ class Values:
 
     def __init__(self, w: Writer, arrangement: Arrangement) -> None:
         self.w = w
-        self.width = (
-            arrangement.block
-        )  # Within one member, each spread loop sets its own.
+        # Within one member, each spread loop sets its own.
+        self.width = arrangement.block
         self.varying = arrangement.uniformity.varying
         # Without mask registers LLVM packs and unpacks vectors of i1 at every block's
         # edge, so there a varying bool is an integer with all its bits alike.

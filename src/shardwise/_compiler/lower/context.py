@@ -20,7 +20,7 @@ _NEUTRAL = (0, 1, np.inf)  # In a sum, a product, and a maximum or minimum.
 
 
 class Context:
-    def __init__(self, mode: Mode = "across") -> None:
+    def __init__(self, mode: Mode) -> None:
         self.mode = mode
         self.b = Builder()
         self.member: Value | None = None

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from math import prod
+from typing import NamedTuple
 
 from ..ir import Builder, Opcode, Value
 from .arrays import SMALL, Array, Scalars, Stored
@@ -100,27 +101,29 @@ def fold(
     if shape[0] < long:
         return b.loop(shape[0], totals, advance)
     ways = max(16, 1 << (shape[0].bit_length() // 2 - 2))  # a quarter of its root
-    if by_ways and shape[0] <= _CACHED:
-        return _by_ways(b, shape[0], ways, totals, advance, combine)
-    return _interleaved(b, shape[0], ways, totals, advance, combine)
+    axis = _LongAxis(b, shape[0], ways, totals, advance, combine)
+    return _by_ways(axis) if by_ways and shape[0] <= _CACHED else _interleaved(axis)
 
 
-def _by_ways(
-    b: Builder,
-    count: int,
-    ways: int,
-    identity: list[Value],
-    advance: Advance,
-    combine: Combine,
-) -> list[Value]:
+class _LongAxis(NamedTuple):
+    """An axis whose term `i` goes to the partial result `i % ways`."""
+
+    b: Builder
+    length: int
+    ways: int
+    identity: list[Value]
+    advance: Advance
+    combine: Combine
+
+
+def _by_ways(axis: _LongAxis) -> list[Value]:
+    b, count, ways, identity, advance, combine = axis
     rounds, longer = divmod(count, ways)
 
     def way(k: Value, totals: list[Value], first: int, terms: int) -> Sequence[Value]:
         def term(i: Value, partial: list[Value]) -> Sequence[Value]:
-            return advance(
-                b.op(Opcode.ADD, b.op(Opcode.MUL, i, ways), b.op(Opcode.ADD, k, first)),
-                partial,
-            )
+            at = b.op(Opcode.ADD, b.op(Opcode.MUL, i, ways), b.op(Opcode.ADD, k, first))
+            return advance(at, partial)
 
         return combine(totals, b.loop(terms, identity, term))
 
@@ -130,14 +133,9 @@ def _by_ways(
     )
 
 
-def _interleaved(
-    b: Builder,
-    count: int,
-    ways: int,
-    identity: list[Value],
-    advance: Advance,
-    combine: Combine,
-) -> list[Value]:
+def _interleaved(axis: _LongAxis) -> list[Value]:
+    b, count, ways, identity, advance, combine = axis
+
     def put(arrays: list[Value], i: Value, values: Sequence[Value]) -> list[Value]:
         return [b.store(array, i, value) for array, value in zip(arrays, values)]
 

@@ -60,7 +60,7 @@ def _result(array: Array) -> Value:
     return each(b, array.shape, [empty], step, unrolled=unrolled)[0]
 
 
-def lower(graph: Graph, mapped: Sequence[bool], mode: Mode = "across") -> Program:
+def lower(graph: Graph, mapped: Sequence[bool], mode: Mode) -> Program:
     # First, since what follows depends on the mode, and this decides bits.
     hide_chance_constants(graph)
     view_rolls(graph, mode == "within")

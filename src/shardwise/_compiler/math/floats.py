@@ -45,13 +45,10 @@ def typed(x: Array | complex, dtype: np.dtype) -> Array:
 
 def _alike(*operands: Operand) -> list[Array]:
     model = cast(Array, next(x for x in operands if hasattr(x, "dtype")))
-    return cast(
-        list[Array],
-        [
-            x if hasattr(x, "dtype") else constant(model, cast(float, x))
-            for x in operands
-        ],
-    )
+    return [
+        cast(Array, x) if hasattr(x, "dtype") else constant(model, cast(float, x))
+        for x in operands
+    ]
 
 
 def constant(like: Array, value: complex) -> Array:

@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from itertools import compress
 
 from ..ir import (
+    ACCESSES,
     LOOPS,
     UNDEFINED,
     Block,
@@ -38,17 +39,10 @@ def _overwrites_in_step(op: Op, old: Value, new: Value, names: "_Assigner") -> b
         buffers = [names.final(buffer) for buffer in _arrays(inner.args)]
         if inner.code is Opcode.WHILE:
             return False
-        if (
-            inner.code is Opcode.LOAD
-            and buffers == [old]
-            and inner.args[1] not in written
-        ):
+        unwritten = inner.code in ACCESSES and inner.args[1] not in written
+        if unwritten and inner.code is Opcode.LOAD and buffers == [old]:
             read.add(inner.args[1])
-        elif (
-            inner.code is Opcode.STORE
-            and buffers == [new]
-            and inner.args[1] not in written
-        ):
+        elif unwritten and inner.code is Opcode.STORE and buffers == [new]:
             written.add(inner.args[1])
         elif old in buffers or (new in buffers and inner.code is not Opcode.HOLD):
             return False

@@ -5,7 +5,7 @@ next step reads only the gradient.
 """
 
 from ..analysis.cost import cost
-from ..ir import Op, Opcode, Program, Value, nested, walk
+from ..ir import LOOPS, Op, Opcode, Program, Value, nested, walk
 from ..ir.editing import append, branch, literal, operands
 
 _LEAST_SAVING = 50  # in instructions; less is not worth a branch
@@ -37,11 +37,7 @@ def _defer(loop: Op) -> None:
     )
     last = [op for op in body.ops if op not in always]
     # Reading an array after its update would cost a copy of it.
-    updates = (
-        op
-        for op in nested(always)
-        if op.code in (Opcode.STORE, Opcode.FOR, Opcode.WHILE)
-    )
+    updates = (op for op in nested(always) if op.code in (Opcode.STORE, *LOOPS))
     updated = {arg for op in updates for arg in op.args if arg.size}
     if cost(last) < _LEAST_SAVING or not updated.isdisjoint(operands(last)):
         return
@@ -49,9 +45,8 @@ def _defer(loop: Op) -> None:
     index = body.params[0]
     is_last = append(body, Opcode.EQ, index, literal(body, loop.attr - 1, index.dtype))
     values = [body.results[k] for k in unread]
-    for k, value in zip(
-        unread, branch(body, is_last, last, values, [*unread.values()])
-    ):
+    deferred = branch(body, is_last, last, values, [*unread.values()])
+    for k, value in zip(unread, deferred):
         body.results[k] = value
 
 

@@ -50,6 +50,11 @@ def _forwarded(first: Op, second: Op) -> dict[Value, Value] | None:
     return found
 
 
+def _is_ordered(ops: list[Op]) -> bool:
+    """Errors must keep their order, and one might end a `while`."""
+    return any(op.code in (Opcode.FAIL, Opcode.WHILE) for op in ops)
+
+
 def _worthwhile(first: Op, second: Op, keep_parallel: bool) -> bool:
     pair = (first, second)
     # Merged with a sequential loop, the other's trips could not be lanes.
@@ -57,9 +62,8 @@ def _worthwhile(first: Op, second: Op, keep_parallel: bool) -> bool:
         return False
     scalars = sum(result.size is None for op in pair for result in op.results)
     inside = nested(pair)
-    # Two loops' errors must keep their order, and one's might end the other.
-    ordered = any(op.code in (Opcode.FAIL, Opcode.WHILE) for op in inside)
-    return not ordered and scalars <= _MAX_SCALAR_CARRIES and len(inside) <= _MAX_OPS
+    small = scalars <= _MAX_SCALAR_CARRIES and len(inside) <= _MAX_OPS
+    return small and not _is_ordered(inside)
 
 
 def _merge(first: Op, second: Op, forwarded: dict[Value, Value]) -> None:
@@ -94,12 +98,11 @@ def _fuse_earlier(block: Block, position: int, keep_parallel: bool) -> int | Non
         tainted, before, after = set(first.results), [], []
         for op in block.ops[earlier + 1 : position]:
             depends = not tainted.isdisjoint(operands([op]))
-            effect = after and any(
-                o.code in (Opcode.FAIL, Opcode.WHILE) for o in nested([op])
-            )
-            (after if depends or effect else before).append(op)
-            if depends or effect:
+            if depends or (after and _is_ordered(nested([op]))):
+                after.append(op)
                 tainted.update(op.results)
+            else:
+                before.append(op)
         # Reading an array during or after its update would cost a copy of it.
         updated = {arg for arg in second.args if arg.size and arg.const is None}
         in_place = updated.isdisjoint(operands([first, *after]))

@@ -58,11 +58,9 @@ def refill_lanes(program: Program) -> None:
     made = {member, *(result for op in before for result in op.results)}
     uses = [*operands(step.ops), *step.results, *operands(after)]
     start = Block(Opcode.IF, old.depth + 2)
-    given = append(
-        start, Opcode.NEXT_MEMBER, dtype=INDEX
-    )  # -1 if there is none for now
+    given = append(start, Opcode.NEXT_MEMBER, dtype=INDEX)
     real = append(start, Opcode.LE, literal(start, 0, INDEX), given)
-    # Such a lane starts a copy of member 0, as stale values could loop for ever.
+    # A lane given none starts a copy of member 0, as stale values could loop for ever.
     start.ops += [define(member, Opcode.MAX, given, literal(start, 0, INDEX)), *before]
     kept = list(dict.fromkeys([real, member, *(v for v in uses if v in made)]))
 

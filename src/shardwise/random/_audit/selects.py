@@ -2,6 +2,8 @@
 
 from jax.extend.core import Jaxpr, Var
 
+from shardwise._jaxpr.nesting import variables
+
 Guards = frozenset[tuple[Var, int]]
 
 _SAME_PREDICATE = ("broadcast_in_dim", "convert_element_type")
@@ -14,9 +16,7 @@ def guards(jaxpr: Jaxpr) -> list[Guards]:
         if eqn.primitive.name in _SAME_PREDICATE and isinstance(eqn.invars[0], Var):
             source[eqn.outvars[0]] = source.get(eqn.invars[0], eqn.invars[0])
 
-    needed: dict[Var, Guards] = {
-        var: frozenset() for var in jaxpr.outvars if isinstance(var, Var)
-    }
+    needed: dict[Var, Guards] = dict.fromkeys(variables(jaxpr.outvars), frozenset())
     found: list[Guards] = []
     for eqn in reversed(jaxpr.eqns):
         uses = [needed[var] for var in eqn.outvars if var in needed]

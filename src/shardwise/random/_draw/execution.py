@@ -20,6 +20,7 @@ from shardwise import _compiler
 from shardwise._compat import no_mesh, partitioned_devices
 from shardwise._generators import Word
 from shardwise._jaxpr.interpreter import run_jaxpr
+from shardwise._jaxpr.tracing import struct
 from shardwise._jaxpr.types import Aval, avals_of, has_mesh, is_rbg
 
 # Below this, every device makes the whole draw sooner than they could exchange parts.
@@ -137,10 +138,7 @@ def _on_device(
         def member(first: Array, *rows: Array) -> list[Array]:
             return flat.at(first + _compiler.member_index().astype(np.uint32), *rows)
 
-        types = [
-            jax.ShapeDtypeStruct(x.shape[mapped:], x.dtype, weak_type=x.weak_type)
-            for x, mapped in zip(map(jax.typeof, rows), flat.mapped)
-        ]
+        types = [struct(jax.typeof(x), x.shape[m:]) for x, m in zip(rows, flat.mapped)]
         jaxpr = jax.make_jaxpr(member)(np.uint32(0), *types)
         if not (_compiler.too_large(jaxpr) or any(map(_compiler.obstacle, jaxpr.eqns))):
             mapped = [False, *flat.mapped]

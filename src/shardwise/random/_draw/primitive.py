@@ -19,6 +19,7 @@ from jax.typing import ArrayLike
 from shardwise import _compiler
 from shardwise._compat import apply_primitive, auto_insert_reshard, no_mesh
 from shardwise._jaxpr.interpreter import run_jaxpr
+from shardwise._jaxpr.tracing import struct
 from shardwise._jaxpr.types import Aval, avals_of
 
 from . import execution
@@ -33,8 +34,7 @@ _compiler.expand(draw_p)(execution.in_sequence)
 def like(x: ArrayLike, rank: int | None = None) -> jax.ShapeDtypeStruct:
     """The type of `x`, or of its last `rank` axes, without a mesh."""
     aval = jax.typeof(x)
-    shape = aval.shape if rank is None else aval.shape[aval.ndim - rank :]
-    return jax.ShapeDtypeStruct(shape, aval.dtype, weak_type=aval.weak_type)
+    return struct(aval, None if rank is None else aval.shape[aval.ndim - rank :])
 
 
 def draw(

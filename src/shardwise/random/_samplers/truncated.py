@@ -141,12 +141,6 @@ def truncated_normal(request: Request) -> Array:
         return nudge(_inverted(site, *args[:-2]), *args[-2:])
 
     # In a tail, the last bit of a bound's `erf` moves every draw, so XLA computes it.
-    values = (
-        lower,
-        upper,
-        lax.erf(lower / _ROOT_2),
-        lax.erf(upper / _ROOT_2),
-        least,
-        most,
-    )
+    first, last = lax.erf(lower / _ROOT_2), lax.erf(upper / _ROOT_2)
+    values = lower, upper, first, last, least, most
     return compute(inside, request.key, request.result.shape, *values)

@@ -19,6 +19,7 @@ from ..floats import (
     rarely,
     where,
 )
+from ..scalars import is_complex
 
 on_complex = partial(elementwise, on=Numbers.COMPLEX)
 
@@ -48,7 +49,7 @@ def neg(z: Array) -> Array:
 
 @on_complex("conj", accepts=harmless("input_dtype"))
 def conj(z: Array) -> Array:
-    if not np.issubdtype(z.dtype, np.complexfloating):
+    if not is_complex(z):
         return lax.complex(z, lax.full_like(z, 0))
     return lax.complex(lax.real(z), -lax.imag(z))
 

@@ -39,7 +39,7 @@ def dot_general(
         return lax.complex(dot(z, lax.real(w)), dot(z, lax.imag(w)))
     if not is_complex(w):
         return lax.complex(dot(lax.real(z), w), dot(lax.imag(z), w))
-    a, b, c, d = lax.real(z), lax.imag(z), lax.real(w), lax.imag(w)
+    (a, b), (c, d) = parts(z), parts(w)
     return lax.complex(dot(a, c) - dot(b, d), dot(a, d) + dot(b, c))
 
 

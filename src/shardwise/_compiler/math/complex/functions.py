@@ -9,6 +9,7 @@ import math
 from jax import Array, lax
 
 from ..elementary.exponential import exp_of_sum
+from ..elementary.logarithm import LN2
 from ..elementary.trigonometric import sin_and_cos
 from ..floats import (
     INF,
@@ -26,8 +27,6 @@ from ..floats import (
 )
 from ..scalars import over_i, times_i, times_real
 from .arithmetic import is_infinite, on_complex, parts, sided_sqrt, unsigned_zero
-
-LN2 = math.log(2)
 
 
 def _keep_zero(factor: Array, y: Array) -> Array:
