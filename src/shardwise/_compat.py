@@ -5,9 +5,10 @@ import dataclasses
 import functools
 import importlib
 import inspect
+import os
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence, Set
-from typing import Any, TypeAlias, cast
+from typing import Any, TypeAlias, TypeVar, cast
 
 import jax
 import numpy as np
@@ -63,21 +64,19 @@ NamedAxisEffect = core.NamedAxisEffect
 ShardingTypeError = core.ShardingTypeError
 api_boundary = traceback_util.api_boundary
 auto_insert_reshard = core.auto_insert_reshard
-backward_pass = ad.backward_pass
 cached_per_config = util.cache()
 concrete_mesh = mesh_lib.get_concrete_mesh
 custom_typechecks = core.custom_typechecks
 extend_axis_env_nd = core.extend_axis_env_nd
-jvp_jaxpr = ad.jvp_jaxpr
 manual_part_of_spec = shard_map_lib._manual_spec
 mesh_of_arguments = shard_map_lib.get_mesh_from_args
 no_source = source_info_util.new_source_info
-partial_eval_jaxpr_nounits = pe.partial_eval_jaxpr_nounits
 psum_invariant_p = parallel.psum_invariant_p
 pvary_p = core.pvary_p
 trace_state_clean = core.trace_state_clean
 weakref_lru_cache = util.weakref_lru_cache
 
+_T = TypeVar("_T")
 Generator: TypeAlias = prng.PRNGImpl
 ARRAY_TYPES: frozenset[type] = frozenset({ArrayImpl, prng.PRNGKeyArray})
 HAS_STREAMS = "num_streams" in inspect.signature(jax.random.bits).parameters
@@ -106,6 +105,31 @@ def scan_counts(params: Mapping[str, Any]) -> tuple[int, int]:
 def user_frames(eqn: JaxprEqn) -> list[source_info_util.Frame]:
     """The frames outside JAX that made an equation, innermost first."""
     return list(source_info_util.user_frames(eqn.source_info.traceback))
+
+
+# JAX, the modules by which it wraps functions, and what `hide_frames` is given.
+_machinery = [os.path.dirname(jax.__file__) + os.sep]
+_machinery += [contextlib.__file__, functools.__file__]
+
+
+def call_into_jax(eqn: JaxprEqn) -> Hashable:
+    """The expression that called JAX for an equation, and the function that it called.
+
+    Unlike `user_frames`, this sees into a library that hides its frames, as Flax does.
+    """
+    traceback, callee, skipped = eqn.source_info.traceback, None, tuple(_machinery)
+    for code, offset in zip(*traceback.raw_frames()) if traceback else ():
+        if not code.co_filename.startswith(skipped):
+            return code, source_info_util.raw_frame_to_frame(code, offset), callee
+        callee = code
+    return None
+
+
+def hide_frames(path: str) -> None:
+    """Leave a file or folder out of tracebacks and source lines, as JAX's own are."""
+    traceback_util.register_exclusion(path)
+    source_info_util.register_exclusion(path)
+    _machinery.append(path)
 
 
 def lowering_function(primitive: core.Primitive) -> Callable[..., Any] | None:
@@ -205,6 +229,9 @@ class _HiddenMesh(mesh_lib.AbstractMesh):
     """An empty mesh under which `lax.pcast` may still name the manual axes."""
 
     hidden_axes: _HiddenAxes
+    # Arguments have JAX's empty mesh in their types, and arrays made here this one.
+    # Some sharding rules insist on equal meshes, so have JAX skip all of those rules.
+    _are_all_axes_auto_or_manual = True  # pyright: ignore[reportAssignmentType]
 
     @property
     def manual_axes(self) -> tuple:  # pyright: ignore[reportIncompatibleVariableOverride]
@@ -227,14 +254,19 @@ def without_devices() -> contextlib.AbstractContextManager:
 
 
 @contextlib.contextmanager
-def without_mesh(manual_axes: Sequence) -> Iterator[None]:
-    """Hide the ambient mesh and switch off varying-axis types."""
+def no_mesh(empty: AbstractMesh = mesh_lib.empty_abstract_mesh) -> Iterator[None]:
+    """Trace as though no mesh had ever been set."""
     with (
-        jax.sharding.use_abstract_mesh(_hidden_mesh(tuple(manual_axes))),
+        jax.sharding.use_abstract_mesh(empty),
         without_devices(),
         config._check_vma(False),
     ):
         yield
+
+
+def without_mesh(manual_axes: Sequence[Hashable]) -> contextlib.AbstractContextManager:
+    """Hide the ambient mesh and switch off varying-axis types."""
+    return no_mesh(_hidden_mesh(tuple(manual_axes)))
 
 
 def mesh_is_hidden() -> bool:
@@ -266,17 +298,6 @@ def resolve_mesh(
     specs = Infer if infer else ()
     mesh, axes = shard_map_lib._shmap_checks(mesh, axis_names, specs, (), False)
     return mesh, axes - set(mesh.manual_axes)
-
-
-@contextlib.contextmanager
-def no_mesh() -> Iterator[None]:
-    """Trace as though no mesh had ever been set."""
-    with (
-        jax.sharding.use_abstract_mesh(mesh_lib.empty_abstract_mesh),
-        without_devices(),
-        config._check_vma(False),
-    ):
-        yield
 
 
 def partitioned_devices(ctx: mlir.LoweringRuleContext) -> int:
@@ -321,7 +342,7 @@ def outside_every_trace() -> Iterator[None]:
 
 
 # Or the wrappers of `answer_reads` would pass for the source of every equation.
-source_info_util.register_exclusion(__file__)
+hide_frames(__file__)
 
 
 def answer_reads(inputs: Sequence, read: Callable[[Jaxpr, dict], Array | None]) -> None:
@@ -333,7 +354,8 @@ def answer_reads(inputs: Sequence, read: Callable[[Jaxpr, dict], Array | None]) 
     trace: Any = core.trace_ctx.trace
     frame, invars = trace.frame, [tracer.val for tracer in inputs]
 
-    def value(tracer) -> Any:  # JAX's stubs let `to_concrete_value` return only None.
+    # JAX's stubs let `to_concrete_value` return only None.
+    def value(tracer: pe.DynamicJaxprTracer) -> Any:
         origin = frame.debug_info.with_unknown_names()
         so_far = Jaxpr((), invars, [tracer.val], frame.get_eqns(), set(), origin)
         return read(so_far, frame.constvar_to_val)
@@ -341,24 +363,24 @@ def answer_reads(inputs: Sequence, read: Callable[[Jaxpr, dict], Array | None]) 
     class Readable(pe.DynamicJaxprTracer):
         __slots__ = ()
 
-        def to_concrete_value(self):
+        def to_concrete_value(self) -> Any:
             # JAX asks this of most floats in passing, and each answer is a compilation.
             return value(self) if getattr(self.dtype, "kind", "f") in "biu" else None
 
-        def __bool__(self):
+        def __bool__(self) -> bool:
             return super().__bool__() if (x := value(self)) is None else bool(x)
 
-        def __int__(self):
+        def __int__(self) -> int:
             return super().__int__() if (x := value(self)) is None else int(x)
 
     # JAX makes its tracers in many places, so they change class on the way out.
-    def readable(results):
+    def readable(results: _T) -> _T:
         for tracer in jax.tree.leaves(results):
             if type(tracer) is pe.DynamicJaxprTracer and tracer._trace is trace:
                 tracer.__class__ = Readable
         return results
 
-    def wrapped(method):
+    def wrapped(method: Callable[..., _T]) -> Callable[..., _T]:
         return lambda *args, **kwargs: readable(method(*args, **kwargs))
 
     base = type(trace)
@@ -389,7 +411,7 @@ def inline(jaxpr: Jaxpr, args: Sequence) -> list:
     tracers = [trace.to_jaxpr_tracer(canonicalize_value(x), here) for x in args]
     values = dict(zip(jaxpr.invars, tracers, strict=True))
 
-    def read(atom):
+    def read(atom: core.Atom) -> pe.DynamicJaxprTracer:
         if isinstance(atom, core.Literal):
             return pe.DynamicJaxprTracer(trace, atom.aval, atom, here)
         return values[atom]
@@ -418,10 +440,10 @@ def with_forward_rule(eqn: JaxprEqn, wrap: Callable) -> JaxprEqn:
     name = "jvp_jaxpr_fun" if "jvp_jaxpr_fun" in eqn.params else "fwd_jaxpr_thunk"
     old = eqn.params[name]
 
-    def new(*flags):
+    def new(*flags: bool) -> tuple[object, ...]:
         rest = []
 
-        def trace():
+        def trace() -> ClosedJaxpr:
             jaxpr, consts, *rest[:] = old.call_wrapped(*flags)
             return ClosedJaxpr(jaxpr, consts)
 
@@ -441,11 +463,11 @@ def with_backward_rule(eqn: JaxprEqn, wrap: Callable) -> JaxprEqn:
     """
     old, has_logs = eqn.params["bwd"], hasattr(jax.custom_vjp, "defvjp_with_logs")
 
-    def old_rule(*operands):
+    def old_rule(*operands: object) -> tuple[Sequence[object], object]:
         result = old.call_wrapped(*operands)
         return result if has_logs else (result, None)
 
-    def new(*operands):
+    def new(*operands: object) -> object:
         result = wrap(old_rule, operands)
         return result if has_logs else result[0]
 
@@ -475,12 +497,6 @@ def without_mesh_axis(axis_data: batching.AxisData) -> batching.AxisData:
     return dataclasses.replace(axis_data, spmd_name=None, _ema=None)
 
 
-def hide_frames(folder: str) -> None:
-    """Leave a folder's frames out of tracebacks and source lines, as JAX's own are."""
-    traceback_util.register_exclusion(folder)
-    source_info_util.register_exclusion(folder)
-
-
 def track_keys_through(
     primitive: core.Primitive, body: Callable[[JaxprEqn], ClosedJaxpr | None]
 ) -> None:
@@ -495,7 +511,7 @@ def track_keys_through(
             return reuse.KeyReuseSignature()
         inner = reuse.jaxpr_type_signature(jaxpr.jaxpr)
 
-        def spread(uses: Any, atoms: Any) -> list:
+        def spread(uses: Sequence[Any], atoms: Sequence[Any]) -> list:
             return [
                 type(use)(use.idx, np.broadcast_to(use.mask, atoms[use.idx].aval.shape))
                 for use in uses

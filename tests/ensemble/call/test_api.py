@@ -202,3 +202,18 @@ def scaled(x, scale):
 def test_it_decorates_with_options_and_pickles():
     for mapped in (scaled, sw.ensemble(operator.mul, (0, None))):
         assert_close(pickle.loads(pickle.dumps(mapped))(X, 2.0), X * 2)
+
+
+@pytest.mark.parametrize("backend", ["auto", "lanes", "xla"])
+def test_too_many_members_are_refused_before_the_member_is_traced(backend):
+    many = sw.ensemble(lambda x: pytest.fail("traced"), backend=backend)
+    rows = np.broadcast_to(np.float32(0), 2**31)  # It takes no memory.
+    for call in (many, many.explain, jax.jit(many)):
+        with pytest.raises(ValueError, match=r"(?s)`x` has 2,147,483,648.*`sw\.run`"):
+            call(rows)
+
+
+def test_vmap_of_an_ensemble_may_have_more_members_in_all_than_one_can():
+    rows = jax.ShapeDtypeStruct((2**24, 128), np.float32)
+    lowered = jax.jit(jax.vmap(sw.ensemble(jnp.sin))).lower(rows)
+    assert lowered.out_info.shape == rows.shape

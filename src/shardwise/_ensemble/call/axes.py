@@ -12,6 +12,7 @@ from jax.tree_util import KeyPath, keystr
 from shardwise._jaxpr.masks import Mask
 from shardwise._jaxpr.types import Aval, PyTree
 
+from ..layout import MAX_MEMBERS
 from .arguments import Skeleton, TreeDef, unwrap
 from .vmappables import holds_vmappable, is_spec, is_vmappable, rebatched
 
@@ -178,7 +179,13 @@ def find_members(
             "unknown.\nPass an array with one row for each member, such as keys, and "
             "give it an int in `in_axes`."
         )
-    return call, leaves, first[1]
+    leaf, size = first
+    if isinstance(size, int) and size > MAX_MEMBERS:  # It may be symbolic.
+        raise ValueError(
+            f"An ensemble takes at most {MAX_MEMBERS:,} members, but {leaf.name} has "
+            f"{size:,}.\nUse `sw.run`, which runs them a chunk at a time."
+        )
+    return call, leaves, size
 
 
 def place_members(

@@ -65,11 +65,8 @@ class Ensemble(Generic[_P, _R]):
         else:
             call, traced = self._split(args, kwargs)
             call = call if call.state is None else self._after_last(call)
-        options, settings, eager = (
-            self._options,
-            current_settings(),
-            trace_state_clean(),
-        )
+        options, settings = self._options, current_settings()
+        eager = trace_state_clean()
         is_local = eager and options.mesh is None and not _on_a_mesh(traced)
         shortcut = is_local and (self._shortcut or self._settle())
         is_plain = call is None or not (call.state or any(call.static))

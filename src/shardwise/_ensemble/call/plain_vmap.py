@@ -34,11 +34,9 @@ def plain_vmap(
         if reason is None:
             arrays = flat(*traced)
         else:
-            closed, mapped = (
-                jax.make_jaxpr(flat)(*traced),
-                (a is not None for a in in_axes),
-            )
-            refuse_stray_callbacks(closed, tuple(mapped), options.axis, reason)
+            closed = jax.make_jaxpr(flat)(*traced)
+            mapped = tuple(axis is not None for axis in in_axes)
+            refuse_stray_callbacks(closed, mapped, options.axis, reason)
             arrays = run_jaxpr(closed, *traced)
         # vmap returns arrays only. A number takes the place of each other leaf.
         (rest,) = found

@@ -19,7 +19,7 @@ from shardwise._jaxpr.types import AxisName, avals_of, is_inexact
 from shardwise._regions import DEPENDENCE, collectives_of
 
 from ..keys import unused
-from ..layout import Layout
+from ..layout import MAX_MEMBERS, Layout
 from ..primitive import bind, ensemble_p
 from .autodiff import Roles, needs_totals
 
@@ -118,30 +118,26 @@ def _inside(
 
 def _differentiated_inside(
     quick: Callable[..., list[Array]],
+    inside: Callable[..., list[Array]],
     jaxpr: ClosedJaxpr,
     layout: Layout,
-    args: Sequence[Array],
-    batched: Mask,
-    axis: _VmapAxis,
-) -> list[Array]:
-    """`quick(*args)`, unless that would transpose shared work for each copy or turn."""
-
+) -> Callable[..., list[Array]]:
+    """`quick`, unless that would transpose shared work for each copy or turn."""
     is_needed = lambda moving: needs_totals(jaxpr, Roles.of(layout, moving))
 
     def rule(
         primals: Sequence[Array], tangents: Sequence[Array]
     ) -> tuple[list[Array], list[Array]]:
         moving = [type(t) is not SymbolicZero for t in tangents]
-        inside = lambda *args: _inside(jaxpr, layout, args, batched, axis)
         f = inside if is_needed(moving) else quick
         g = lambda *xs: f(*merge(moving, compress(primals, invert(moving)), xs))
         return jax.jvp(g, [*compress(primals, moving)], [*compress(tangents, moving)])
 
     if not is_needed(map(is_inexact, jaxpr.in_avals)):
-        return quick(*args)
+        return quick
     f = jax.custom_jvp(quick)
     f.defjvp(rule, symbolic_zeros=True)
-    return f(*args)
+    return f
 
 
 def _led_by(x: Array, mesh_axes: AxisName) -> Array:
@@ -169,12 +165,14 @@ def _batch(
     in_avals = avals_of(jaxpr.jaxpr.invars)
     copied = sum(a.size for a, b, m in zip(in_avals, batched, layout.mapped) if b != m)
     typed = layout.placement and layout.placement.is_typed  # Reshapes need a spec.
-    cheap = copied * axis.size * layout.size <= _MOST_COPIED and not typed
+    pairs = axis.size * layout.size
+    cheap = pairs <= MAX_MEMBERS and copied * pairs <= _MOST_COPIED and not typed
     talking = axis.name != layout.axis and NamedAxisEffect(axis.name) in jaxpr.effects
     # As under `jacfwd`: the values, and so the member's callbacks, are wanted once.
     directions = axis.size and set(compress(layout.tangents, batched)) == {True}
+    inside = lambda *args: _inside(jaxpr, layout, args, batched, axis)
     if talking or directions:
-        outs = _inside(jaxpr, layout, args, batched, axis)
+        outs = inside(*args)
     elif not any(batched):
         outs = ensemble_p.bind(*args, jaxpr=jaxpr, layout=layout)
         return outs, [None] * len(outs)
@@ -183,7 +181,7 @@ def _batch(
             quick = lambda *args: _flattened(jaxpr, layout, args, batched, axis.size)
         else:
             quick = lambda *args: _in_turn(jaxpr, layout, args, batched)
-        outs = _differentiated_inside(quick, jaxpr, layout, args, batched, axis)
+        outs = _differentiated_inside(quick, inside, jaxpr, layout)(*args)
     if axis.explicit_mesh_axis:
         outs = [_led_by(x, axis.explicit_mesh_axis) for x in outs]
     if directions and not talking:  # JAX 0.10's `jacfwd` refuses batched values.

@@ -55,7 +55,7 @@ def site_of(eqn: JaxprEqn) -> Hashable:
 
     Other equations may have it too, so a match alone must never excuse a sum.
     """
-    return next(iter(_compat.user_frames(eqn)), None)
+    return _compat.call_into_jax(eqn)
 
 
 def transposed(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:

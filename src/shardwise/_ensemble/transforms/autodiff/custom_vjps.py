@@ -15,7 +15,7 @@ from jax import Array, lax
 from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 from jax.extend.core import ClosedJaxpr
 
-from shardwise._compat import jvp_jaxpr
+from shardwise._compat import ad
 from shardwise._jaxpr.editing import prune
 from shardwise._jaxpr.interpreter import run_jaxpr
 from shardwise._jaxpr.masks import Mask, invert, merge
@@ -72,7 +72,7 @@ class MixedRule(NamedTuple):
         self, *args: CustomVJPPrimal
     ) -> tuple[list[Array], Callable[..., object]]:
         moving, count = tuple(x.perturbed for x in args), len(self.own_results)
-        both, moved = jvp_jaxpr(self.jaxpr, moving, False)
+        both, moved = ad.jvp_jaxpr(self.jaxpr, moving, False)
         linear = (False,) * len(args) + (True,) * sum(moving)
         tangents = (False,) * count + (True,) * sum(moved)
         known, rest = split_linear(both, self.roles._replace(moving=linear), tangents)

@@ -6,14 +6,8 @@ from typing import cast
 
 from jax import Array
 from jax.extend.core import ClosedJaxpr
-from jax.interpreters import ad
 
-from shardwise._compat import (
-    backward_pass,
-    extend_axis_env_nd,
-    no_mesh,
-    partial_eval_jaxpr_nounits,
-)
+from shardwise._compat import ad, extend_axis_env_nd, no_mesh, pe
 from shardwise._jaxpr.masks import Mask, invert, merge
 from shardwise._jaxpr.types import avals_of
 
@@ -28,7 +22,7 @@ def split_linear(
     The second gives all results that are `tangents`, even those that are plainly zero.
     """
     with no_mesh(), extend_axis_env_nd([(roles.axis, roles.size)]):
-        return partial_eval_jaxpr_nounits(closed, roles.moving, tangents)[:2]
+        return pe.partial_eval_jaxpr_nounits(closed, roles.moving, tangents)[:2]
 
 
 def pull_back(
@@ -41,7 +35,7 @@ def pull_back(
     jaxpr, count = closed.jaxpr, len(residuals)
     zeros = map(ad.Zero, compress(avals_of(jaxpr.outvars), invert(given)))
     inputs = [*residuals, *map(ad.UndefinedPrimal, avals_of(jaxpr.invars[count:]))]
-    found = backward_pass(
+    found = ad.backward_pass(
         jaxpr, False, closed.consts, inputs, merge(given, zeros, seeds)
     )
     return [None if type(x) is ad.Zero else cast(Array, x) for x in found[count:]]

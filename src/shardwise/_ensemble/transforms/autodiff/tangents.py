@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from jax import Array, lax
 from jax.extend.core import ClosedJaxpr, Var
 
-from shardwise._compat import extend_axis_env_nd, jvp_jaxpr, no_mesh, weakref_lru_cache
+from shardwise._compat import ad, extend_axis_env_nd, no_mesh, weakref_lru_cache
 from shardwise._jaxpr.editing import build
 from shardwise._jaxpr.interpreter import rebind, run_jaxpr
 from shardwise._jaxpr.masks import Mask
@@ -119,5 +119,5 @@ def with_tangents(closed: ClosedJaxpr, roles: Roles) -> tuple[ClosedJaxpr, Mask]
     if roles.size > 1:  # One member's share is the total.
         closed = _marked(closed, roles._replace(as_vmap=True))
     with no_mesh(), extend_axis_env_nd([(roles.axis, roles.size)]):
-        both, moved = jvp_jaxpr(closed, roles.moving, False)
+        both, moved = ad.jvp_jaxpr(closed, roles.moving, False)
         return unmarked(both), tuple(moved)

@@ -14,7 +14,7 @@ from jax.extend.core import ClosedJaxpr
 
 from shardwise._jaxpr.masks import Mask, invert, merge
 from shardwise._jaxpr.nesting import equations, has_effects, primitives_in
-from shardwise._jaxpr.types import avals_of, is_key, is_rbg
+from shardwise._jaxpr.types import avals_of, is_rbg
 from shardwise._regions import collectives_of, disturbed_by_vmap, plan_for
 
 from ...devices.placement import without_sharded_types
@@ -59,7 +59,7 @@ def _independent(jaxpr: ClosedJaxpr, layout: Layout, roles: Roles) -> bool:
         has_effects(jaxpr)
         or collectives_of(jaxpr.jaxpr, layout.axis)
         or has_shared_rules(jaxpr, roles)
-        or any(is_key(aval) and is_rbg(aval.dtype) for aval in avals)
+        or any(is_rbg(getattr(aval, "dtype", None)) for aval in avals)
     )
 
 
