@@ -92,8 +92,8 @@ def run(
             options = dict(n=n, chunk=chunk, store=path is None, on_error=on_error)
             _require_same_call(engine, options, force)
         chunker = Chunker(engine, chunk, record=on_error == "record")
-        driver = Driver(engine, chunker, n, progress)
-        _warn_unless_reproducible(engine)
+        driver = Driver(chunker, n, progress)
+        _warn_of_xla(engine)
         if path is None:
             with engine.team.together():
                 record = MemoryRecord(recipe.leaves, n, keep)
@@ -160,10 +160,9 @@ def _open(path: Path) -> "Store":
     return Store.open(path)
 
 
-def _warn_unless_reproducible(engine: Engine) -> None:
-    if not engine.reproducible:
-        regions = [r for r in engine.code.report.regions if not r.reproducible]
-        reasons = "; ".join(dict.fromkeys(str(r.reason) for r in regions))
+def _warn_of_xla(engine: Engine) -> None:
+    if found := [r for r in engine.code.report.regions if not r.reproducible]:
+        reasons = "; ".join(dict.fromkeys(str(r.reason) for r in found))
         _warn(
             f"`member` runs partly or wholly through XLA ({reasons}), so the last bits "
             "of its results may depend on the chunks, the mesh and interruptions."

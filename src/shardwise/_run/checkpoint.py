@@ -12,18 +12,11 @@ import numpy as np
 from jax.core import Tracer
 from jax.sharding import Mesh, NamedSharding
 
-from shardwise._jaxpr.types import PyTree
+from shardwise._jaxpr.types import PyTree, is_key
 
 from .results.lazy import LazyRows
 from .serialise import archive, files, statics, structure
-from .serialise.leaves import (
-    LeafType,
-    is_key,
-    is_numeric,
-    refuse_masked,
-    to_host,
-    widened,
-)
+from .serialise.leaves import LeafType, is_numeric, refuse_masked, to_host, widened
 from .team import Team, place
 
 FORMAT = 1

@@ -10,7 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend.core import ClosedJaxpr
-from jax.typing import DTypeLike
 
 from shardwise import _compiler
 from shardwise._jaxpr.types import AxisName
@@ -65,10 +64,6 @@ def _totals(terms: jax.Array, lanes: bool) -> jax.Array:
     return totals.reshape(columns, runs, -1)
 
 
-def _working(dtype: DTypeLike) -> np.dtype:
-    return np.dtype(np.float64 if jnp.finfo(dtype).bits == 64 else np.float32)
-
-
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Sum:
@@ -95,7 +90,7 @@ class Sum:
             return cls(terms.sum(axis=0, dtype=dtype), shape, dtype, lanes)
         if jnp.issubdtype(dtype, jnp.complexfloating):
             terms = jnp.concatenate([terms.real, terms.imag], axis=1)
-        terms = terms.astype(_working(dtype))
+        terms = terms.astype(np.float64 if jnp.finfo(dtype).bits == 64 else np.float32)
         if terms.size:
             return cls(_totals(terms, lanes), shape, dtype, lanes)
         nothing = (terms.shape[1], 1, binned.words_in_total(terms.dtype))

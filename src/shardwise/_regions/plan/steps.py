@@ -125,11 +125,8 @@ class Plan:
     def in_xla(self) -> Iterator[tuple[Reason, ClosedJaxpr]]:
         """The work that no kernel runs, and why. Inner jobs answer for themselves."""
         for step in self.walk():
-            if (
-                isinstance(step, Region | Gathered)
-                and step.reason
-                and not step.reason.nests
-            ):
+            is_work = isinstance(step, Region | Gathered)
+            if is_work and step.reason and not step.reason.nests:
                 yield step.reason, step.jaxpr
 
     def left_to_xla(self) -> Iterator[JaxprEqn]:

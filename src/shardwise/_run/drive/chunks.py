@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -33,29 +34,23 @@ def _concatenate(trees: Sequence[PyTree]) -> PyTree:
     return jax.tree.map(lambda *rows: np.concatenate(rows), *trees)
 
 
-class Chunker:
+class Chunker(NamedTuple):
     """Cuts ranges of members into chunks of `chunk`, or of sizes that it chooses."""
 
-    def __init__(self, engine: Engine, chunk: int | None, record: bool):
-        self._recipe = engine.recipe
-        self._engine = engine
-        self._chunk = chunk
-        self._record = record
+    engine: Engine
+    chunk: int | None
+    record: bool
 
     def chunks(self, members: range) -> Iterator[Chunk]:
         """Every process of the engine's team must take the same chunks."""
-        if self._chunk is None:
+        if (chunk := self.chunk) is None:
             return self._timed(members)
-        return self._fixed(members, self._chunk)
-
-    def _fixed(self, members: range, chunk: int) -> Iterator[Chunk]:
-        size = self._padded(min(chunk, len(members)))
-        for offset in range(0, len(members), chunk):
-            yield self._compute(members[offset : offset + chunk], size)
+        size, starts = self._padded(min(chunk, len(members))), range(len(members))
+        return (self._compute(members[i : i + chunk], size) for i in starts[::chunk])
 
     def _timed(self, members: range) -> Iterator[Chunk]:
-        engine, code = self._engine, self._engine.code
-        leaves = [*self._recipe.inputs.leaves, *self._recipe.leaves]
+        engine, code = self.engine, self.engine.code
+        leaves = [*engine.recipe.inputs.leaves, *engine.recipe.leaves]
         first = self._agreed(_LANES * max(available_cores(), engine.devices))
         # On lanes, fewer members than fill them all would take just as long.
         least = first if engine.reproducible else 1
@@ -79,33 +74,31 @@ class Chunker:
             # Recording has a fixed cost, so quick chunks are handed over together.
             held_seconds += seconds
             has_room = members.start - held[0].start + sizer.size <= sizer.most
-            if not (
-                members and self._agreed(has_room and held_seconds < QUICK_SECONDS)
-            ):
+            may_wait = has_room and held_seconds < QUICK_SECONDS
+            if not (members and self._agreed(may_wait)):
                 yield join(held)
                 held, held_seconds = [], 0.0
 
     def _agreed(self, value: int) -> int:
         """The leader's value: processes differ in their clocks and their memory."""
-        return int(self._engine.team.exchange([value])[0, 0])
+        return int(self.engine.team.exchange([value])[0, 0])
 
     def _compute(self, members: range, size: int) -> Chunk:
-        with self._engine.team.together():
-            inputs = self._recipe.inputs.read(members.start, members.stop)
+        recipe, team = self.engine.recipe, self.engine.team
+        with team.together():
+            inputs = recipe.inputs.read(members.start, members.stop)
         if inputs:
-            self._engine.team.require_same(
-                {"inputs": (as_bytes(x).data for x in inputs)}
-            )
+            team.require_same({"inputs": (as_bytes(x).data for x in inputs)})
         try:
             outputs, valid, raised = self._attempt(members, inputs, size)
         finally:
-            self._recipe.journal.clear()
+            recipe.journal.clear()
         if raised.any():
             outputs = [_blanked(rows, raised) for rows in outputs]
         return Chunk(members.start, inputs, outputs, raised | ~valid)
 
     def _attempt(self, members: range, inputs: list[np.ndarray], size: int) -> Batch:
-        engine = self._engine
+        engine = self.engine
         if 0 < (rest := engine.left_over(len(members))) < len(members):
             return self._in_parts(members, inputs, len(members) - rest)
         try:
@@ -117,7 +110,7 @@ class Chunker:
             batch = self._isolate(members, inputs)
             if not batch.raised.any():  # No member fails alone, so none is to blame.
                 raise
-        if batch.raised.any() and not self._record:
+        if batch.raised.any() and not self.record:
             at = int(batch.raised.argmax())
             self._raise(members[at], [x[at : at + 1] for x in inputs])
         return batch
@@ -125,10 +118,10 @@ class Chunker:
     def _isolate(self, members: range, inputs: list[np.ndarray]) -> Batch:
         """A host callback that raises ends its whole batch, so retry that in parts."""
         if len(members) == 1:
-            leaves = self._recipe.leaves
+            leaves = self.engine.recipe.leaves
             outputs = [np.zeros((1, *x.data_shape), x.dtype) for x in leaves]
             return Batch(outputs, valid=np.zeros(1, bool), raised=np.ones(1, bool))
-        self._recipe.journal.rewind()
+        self.engine.recipe.journal.rewind()
         step = 1
         while step * _RETRY_PARTS < len(members):
             step *= _RETRY_PARTS
@@ -143,13 +136,13 @@ class Chunker:
         return _concatenate(parts)
 
     def _padded(self, members: int) -> int:
-        return -(-members // self._engine.devices) * self._engine.devices
+        return -(-members // self.engine.devices) * self.engine.devices
 
     def _raise(self, index: int, row: list[np.ndarray]) -> None:
         remedy = 'To list such members in `failed` and go on, pass on_error="record".'
-        self._recipe.journal.rewind()
+        self.engine.recipe.journal.rewind()
         try:
-            self._engine.alone(index, row)
+            self.engine.alone(index, row)
         except RuntimeError as error:
             raise RuntimeError(f"{error}\n{remedy}") from error.__cause__
         # Off the lanes, a member alone may round differently, and succeed.

@@ -6,61 +6,58 @@ import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from ..results.records import Chunk, Sink
 from ..team import Team
 from .chunks import Chunker, join
-from .engine import Engine
 from .progress import deferred_interrupt, progress_bar
 
 if TYPE_CHECKING:
     from ..store import StoreWriter
 
 
-class Driver:
+class Driver(NamedTuple):
     """One call of `run`. Its methods return whether Ctrl-C was pressed."""
 
-    def __init__(self, engine: Engine, chunker: Chunker, n: int, progress: bool):
-        self._recipe = engine.recipe
-        self._engine = engine
-        self._team = engine.team
-        self._chunker = chunker
-        self._n = n
-        self._progress = progress and engine.team.leads
+    chunker: Chunker
+    n: int
+    progress: bool
 
     def into(self, sink: Sink | None, done: int = 0) -> bool:
         """Run the members from `done` on. A process with no sink only computes."""
-        with progress_bar(self._recipe, done, self._n, self._progress) as show:
+        recipe, team = self.chunker.engine.recipe, self.chunker.engine.team
+        with progress_bar(recipe, done, self.n, self.progress and team.leads) as show:
 
             def record(chunk: Chunk) -> None:
-                self._recipe.inputs.remember(chunk.start, chunk.inputs)
+                recipe.inputs.remember(chunk.start, chunk.inputs)
                 if sink is not None:
                     sink.append(chunk)
                     show(sink.statistics)
 
-            chunks = self._chunker.chunks(range(done, self._n))
-            return _overlap(chunks, record, self._team)
+            chunks = self.chunker.chunks(range(done, self.n))
+            return _overlap(chunks, record, team)
 
     def into_store(self, path: Path, *, keep: bool, force: bool) -> bool:
         """Repair and continue the run in a store. Only the leader touches it."""
         from .. import store
 
-        team, writer = self._team, None
+        engine, writer = self.chunker.engine, None
+        recipe, team = engine.recipe, engine.team
         with contextlib.ExitStack() as stack:
             with team.together():
                 if team.leads:
-                    writing = store.writing(path, self._recipe, self._n, keep, force)
+                    writing = store.writing(path, recipe, self.n, keep, force)
                     writer = stack.enter_context(writing)
                 damaged = writer.damaged() if writer else []
             self._repair(writer, damaged)
             with team.together():
                 if writer:
-                    writer.begin(self._engine.reproducible)
+                    writer.begin(engine.reproducible)
             (done,) = team.broadcast([writer.statistics.done if writer else 0])
             with team.together():
                 if not writer:  # The leader has read these, to check them.
-                    collections.deque(self._recipe.inputs.scan(done), maxlen=0)
+                    collections.deque(recipe.inputs.scan(done), maxlen=0)
             interrupted = self.into(writer, done)
         if writer and (damaged or writer.lost_progress) and not interrupted:
             what = (
@@ -71,10 +68,11 @@ class Driver:
         return interrupted
 
     def _repair(self, writer: "StoreWriter | None", damaged: list[range]) -> None:
-        bounds = self._team.broadcast([x for r in damaged for x in (r.start, r.stop)])
+        team = self.chunker.engine.team
+        bounds = team.broadcast([x for r in damaged for x in (r.start, r.stop)])
         for start, stop in zip(bounds[::2], bounds[1::2]):
-            block = join(list(self._chunker.chunks(range(start, stop))))
-            with self._team.together():
+            block = join(list(self.chunker.chunks(range(start, stop))))
+            with team.together():
                 if writer:
                     writer.repair(block)
 

@@ -137,11 +137,9 @@ class LazyRows(NDArrayOperatorsMixin):
         """The rows of members that are in order, reading each block once."""
         rows = np.empty((len(members), *self._leaf.data_shape), self._leaf.dtype)
         blocks, offsets = np.divmod(members, self._block)
-        for group in np.split(
-            np.arange(len(rows)), np.flatnonzero(np.diff(blocks)) + 1
-        ):
-            if len(group):
-                rows[group] = self._read(int(blocks[group[0]]))[offsets[group]]
+        found, starts = np.unique(blocks, return_index=True)
+        for block, start, stop in zip(found.tolist(), starts, [*starts[1:], None]):
+            rows[start:stop] = self._read(block)[offsets[start:stop]]
         return rows
 
     def __array__(

@@ -149,7 +149,6 @@ class Statistics:
         self.count += len(failed) - int(np.count_nonzero(failed))
 
     def summary(self, leaf: int) -> Summary:
-        """The statistics of one leaf so far."""
         if leaf not in self._accumulators:
             return Summary()
         with np.errstate(all="ignore"):

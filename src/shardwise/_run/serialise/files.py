@@ -70,11 +70,6 @@ class Transaction:
                 shutil.copystat(target, staged)
         return file
 
-    def write(self, target: Path, *parts: bytes | memoryview) -> None:
-        """Stage the concatenation of some buffers."""
-        with self.open(target) as file:
-            file.writelines(parts)
-
     def commit(self) -> None:
         """Move the files. The last arrives only once all the others are durable."""
         # A file system serves syncs that wait together with one write to its journal.

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from shardwise import _generators
-from shardwise._compat import is_key_dtype
+from shardwise._jaxpr.types import is_key
 
 from ..team import gather
 
@@ -25,11 +25,6 @@ class Shaped(Protocol):
 
     @property
     def dtype(self) -> np.dtype: ...
-
-
-def is_key(x: Shaped) -> bool:
-    """Whether an array, or a description of one, holds typed keys."""
-    return is_key_dtype(x.dtype)
 
 
 def is_numeric(dtype: object) -> bool:

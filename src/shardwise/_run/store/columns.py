@@ -94,7 +94,8 @@ class Column:
             missing = (self.block - len(rows), *self.leaf.data_shape)
             padding = as_bytes(np.full(missing, blank(self._dtype), self._dtype))
             trailer = google_crc32c.extend(checksum, padding).to_bytes(4, "little")
-            staged.write(self.path(index), data.data, padding.data, trailer)
+            with staged.open(self.path(index)) as file:
+                file.writelines([data.data, padding.data, trailer])
         return checksum
 
     def find(self, index: int, rows: int) -> np.ndarray | None:

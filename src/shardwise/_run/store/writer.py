@@ -43,9 +43,8 @@ def writing(
             stack.callback(_remove_if_unused, private)
             # This finds the folder just made only if the file system ignores case.
             fold = (path / PRIVATE.upper()).exists()
-            store = Store(
-                path, manifest.create(recipe, keep, [PRIVATE, METADATA], fold)
-            )
+            fresh = manifest.create(recipe, keep, [PRIVATE, METADATA], fold)
+            store = Store(path, fresh)
         manifest.check(path, store.manifest, store.version, recipe, keep, force)
         staged = stack.enter_context(contextlib.closing(files.Transaction(private)))
         yield StoreWriter(store, staged, recipe, n, force)
@@ -118,12 +117,13 @@ class StoreWriter:
         """Rewrite one of the blocks that were `damaged`."""
         store, columns = self._store, self._columns_of(block)
         index = block.start // store.block
-        with self._writing(commit=True) as staged:
+        with files.explaining_failure(store.path, _REMEDY):
             for column, known, rows in zip(store.columns, store.checksums, columns):
-                checksum = column.stage(staged, index, rows)
+                checksum = column.stage(self._staged, index, rows)
                 # Until `begin` commits the new checksum, the block counts as damaged.
                 self._rows_changed |= checksum != known[index]
                 known[index] = checksum
+            self._staged.commit()
 
     def begin(self, reproducible: bool) -> None:
         """Record this call in the store, unless the store has all that it asks for."""
@@ -147,15 +147,15 @@ class StoreWriter:
             leftover.unlink()
         is_stale = self._rows_changed or not self._is_recorded
         if store.done >= self._length and (is_stale or not self._is_published()):
-            with self._writing(commit=True):
-                self._stage_state()
+            with files.explaining_failure(store.path, _REMEDY):
+                self._commit()
 
     def append(self, chunk: Chunk) -> None:
         """Add the next members. They count once the store has no others."""
         store, columns = self._store, self._columns_of(chunk)
         stop = chunk.start + len(chunk.failed)
         caught_up = stop >= self._length
-        with self._writing(commit=caught_up):
+        with files.explaining_failure(store.path, _REMEDY):
             for index, span in pieces(chunk.start, stop, store.block):
                 block = [rows[span] for rows in columns]
                 if self._tails:
@@ -168,7 +168,7 @@ class StoreWriter:
             self._input_digests.add(chunk.inputs)
             store.statistics.add(chunk.outputs, chunk.failed)
             if caught_up:
-                self._stage_state()
+                self._commit()
 
     def _stage_block(
         self, column: Column, index: int, rows: np.ndarray, chunk: Chunk
@@ -256,13 +256,6 @@ class StoreWriter:
             statistics.add(outputs, failed)
         return statistics
 
-    @contextlib.contextmanager
-    def _writing(self, *, commit: bool) -> Iterator[files.Transaction]:
-        with files.explaining_failure(self._store.path, _REMEDY):
-            yield self._staged
-            if commit:
-                self._staged.commit()
-
     def _metadata(self) -> dict[Path, bytes]:
         """Zarr's metadata files. The root's is first, as it makes a folder a store."""
         store = self._store
@@ -291,11 +284,12 @@ class StoreWriter:
         """Whether other readers of Zarr see the members that are done."""
         return all(files.contents(at) == x for at, x in self._metadata().items())
 
-    def _stage_state(self) -> None:
+    def _commit(self) -> None:
         store = self._store
         for path, content in self._metadata().items():
             if path.parent.name != PRIVATE or files.contents(path) != content:
-                self._staged.write(path, content)
+                with self._staged.open(path) as file:
+                    file.write(content)
         arrays = store.statistics.to_arrays() | {
             "checksums": np.array(store.checksums, np.uint32),
             "inputs": self._input_digests.to_array(),
@@ -303,6 +297,7 @@ class StoreWriter:
         # Staged last, so moved last: this file is the commit.
         with self._staged.open(store.path / PRIVATE / PROGRESS) as file:
             archive.write(file, {"run": store.name}, arrays)
+        self._staged.commit()
 
 
 def _sha256(array: np.ndarray) -> str:

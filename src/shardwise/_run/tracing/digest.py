@@ -68,7 +68,6 @@ class Identity(NamedTuple):
 
 
 def identify(jaxpr: ClosedJaxpr) -> Identity:
-    """Digest a traced function."""
     hasher = Hasher()
     digest = hasher.of_function(jaxpr)
     return Identity(digest, tuple(hasher.unproven), frozenset(hasher.generators))

@@ -11,14 +11,13 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from shardwise._compat import batching
-from shardwise._jaxpr.types import PyTree
+from shardwise._jaxpr.types import PyTree, is_key
 
 from ..serialise import structure
 from ..serialise.leaves import (
     LeafType,
     Shaped,
     as_bytes,
-    is_key,
     is_numeric,
     refuse_masked,
     to_host,

@@ -7,7 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..serialise.leaves import LeafType, is_key, to_data, to_host
+from shardwise._jaxpr.types import is_key
+
+from ..serialise.leaves import LeafType, to_data, to_host
 
 # Under vmap, the draws of these generators depend on the first key of the batch.
 _BATCH_DEPENDENT = ("rbg", "unsafe_rbg", "rng_bit_generator", "rng_uniform")

@@ -17,7 +17,7 @@ from shardwise._compat import ClosedJaxpr
 from shardwise._jaxpr.control import CALLBACKS
 from shardwise._jaxpr.editing import map_equations, with_children
 from shardwise._jaxpr.nesting import find
-from shardwise._jaxpr.types import PyTree
+from shardwise._jaxpr.types import PyTree, is_inexact
 
 from ..serialise import structure
 from ..serialise.leaves import LeafType, Shaped, to_data
@@ -73,7 +73,8 @@ class Recipe:
         self.has_effects = bool(traced.effects or judge.effects)
         self.journal = Journal()
         self.shared = (key.data if key else None, traced.consts, judge.consts)
-        runnable = (map_equations(f, self._prepared).jaxpr for f in (traced, judge))
+        prepare = lambda e: self.journal.watch(with_children(e, _with_own_constants))
+        runnable = (map_equations(f, prepare).jaxpr for f in (traced, judge))
         self.function = _assemble(key, inputs.leaves, *runnable)
         self._settings = [(switch, switch.value) for switch in _SWITCHES]
 
@@ -105,9 +106,6 @@ class Recipe:
         """Whether a member's own code can end a computation."""
         # Lineax's solve has an `error_if`, which shows only once it is lowered.
         return not self.is_proven or bool(self._find(CALLBACKS | {"linear_solve"}))
-
-    def _prepared(self, eqn: JaxprEqn) -> JaxprEqn:
-        return self.journal.watch(with_children(eqn, _with_own_constants))
 
     def _find(self, names: Set[str]) -> list[JaxprEqn]:
         return [eqn for f in self.traced.values() for eqn in find(f.jaxpr, names)]
@@ -163,12 +161,9 @@ def _check_types(
 
 
 def _has_no_nan(outputs: PyTree) -> jax.Array:
-    floats = (
-        x for x in jax.tree.leaves(outputs) if jnp.issubdtype(x.dtype, jnp.inexact)
-    )
-    return ~functools.reduce(
-        jnp.logical_or, (jnp.isnan(x).any() for x in floats), jnp.bool_(False)
-    )
+    floats = filter(is_inexact, jax.tree.leaves(outputs))
+    nans = (jnp.isnan(x).any() for x in floats)
+    return ~functools.reduce(jnp.logical_or, nans, jnp.bool_(False))
 
 
 def _trace_valid(valid: Validity, outputs: PyTree) -> ClosedJaxpr:
@@ -179,9 +174,8 @@ def _trace_valid(valid: Validity, outputs: PyTree) -> ClosedJaxpr:
             "`valid` is traced like `member`, so it must be written in JAX: use "
             "jax.numpy, and `&`, `|` and `~` in place of `and`, `or` and `not`."
         ) from error
-    found = (
-        LeafType.of(verdict) if hasattr(verdict, "dtype") else type(verdict).__name__
-    )
+    is_array = hasattr(verdict, "dtype")
+    found = LeafType.of(verdict) if is_array else type(verdict).__name__
     if found != LeafType((), np.dtype(bool)):
         raise TypeError(
             "`valid` must return one boolean for one member's outputs, but it "
