@@ -160,6 +160,7 @@ RAISING = {
     "an inner check": lambda x: sw.ensemble(
         lambda y: eqx.error_if(y, y == 5, "LookupError: not five")
     )(jnp.stack([x + 9, x]))[1],
+    "a batching rule": jax.custom_batching.sequential_vmap(lambda x: ask(x)),
     "a key": lambda x: (
         jax.debug.callback(lambda _, y: refuse_5(y), jax.random.key(0), x),
         x,
@@ -183,3 +184,12 @@ def test_a_callback_that_gives_the_wrong_shape_leaves_no_device_waiting():
     mapped = sw.ensemble(lambda x: ask(x, host=host), mesh=mesh_of(4))
     with ThreadPoolExecutor(1) as thread:
         thread.submit(fails, mapped, GOOD, r"member 4 raised: .*float32\[2\]").result()
+
+
+def test_a_check_in_a_batching_rule_fails_only_if_a_member_reaches_it():
+    rule = jax.custom_batching.sequential_vmap(checked)
+    member = lambda x: lax.cond(x != -1, rule, jnp.negative, x)
+    mapped = sw.ensemble(member, mesh=mesh_of(4))
+    assert_close(mapped(BAD[::-1]), np.sqrt(abs(BAD[::-1])))
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(fails, mapped, 2 * BAD, "member 4 .* batch .* positive").result()

@@ -42,13 +42,14 @@ class Region(Step):
 
     `summed` marks the results that only a `psum` reads. They are added up as they are
     made, a chunk of members at a time. `for_each` says that the region calls the host
-    for each member that reaches it.
+    for each member that reaches it, and `catches` that its last result is an error.
     """
 
     jaxpr: ClosedJaxpr
     reason: Reason | None
     summed: Mask
     for_each: bool
+    catches: bool = False
 
     @property
     def may_fault(self) -> bool:

@@ -1,4 +1,4 @@
-"""Turn what a callback or an inner job raises into its member's fault.
+"""Turn what a callback, a batching rule or an inner job raises into its member's fault.
 
 An error ends only its own device's program. The other devices would wait for that one
 in their next collective, until XLA aborted the process.
@@ -6,6 +6,7 @@ in their next collective, until XLA aborted the process.
 
 import traceback
 import zlib
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import jax
@@ -14,37 +15,49 @@ from jax.core import ShapedArray
 from jax.experimental import io_callback
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
 
-from shardwise._jaxpr.editing import build
+from shardwise._jaxpr.control import Rules, callee
+from shardwise._jaxpr.editing import build, inline
+from shardwise._jaxpr.interpreter import run_jaxpr
 from shardwise._jaxpr.nesting import constants_of, variables
 from shardwise._jaxpr.tracing import retrace, struct
 from shardwise._jaxpr.types import Aval, avals_of, is_key
 
 from ..analysis.callbacks import calls_host
 from ..analysis.guards import holds_guard
-from ..job import MapJob, job_of
+from ..exchange.shard import Shard
+from ..job import MapJob, job_of, vmapped
+from ..plan.barriers import Policy
+from ..plan.planning import make_plan
 from ..plan.steps import Check, Control, Plan, Region, Relay, Step
 from ..verdicts import Sites
 
 _MAY_RAISE = ("pure_callback", "io_callback", "debug_callback")
+_BATCH = "in a batch from this member on: "
+Execute = Callable[[MapJob, Plan, Shard, Sequence[jax.Array]], list[jax.Array]]
 
 
-def catching(plan: Plan, sites: Sites) -> Plan:
+def catching(plan: Plan, sites: Sites, execute: Execute) -> Plan:
     """`plan`, in which such work gives its error as one more result."""
-    steps = [new for step in plan.steps for new in _caught(step, sites)]
+    steps = [new for step in plan.steps for new in _caught(step, sites, execute)]
     return replace(plan, steps=steps)
 
 
-def _caught(step: Step, sites: Sites) -> list[Step]:
+def _caught(step: Step, sites: Sites, execute: Execute) -> list[Step]:
     if isinstance(step, Control):
-        return [replace(step, plans=[catching(plan, sites) for plan in step.plans])]
+        plans = [catching(plan, sites, execute) for plan in step.plans]
+        return [replace(step, plans=plans)]
     # Such work is a barrier, so it has a region to itself.
     if not (isinstance(step, Region) and step.reason and len(step.jaxpr.eqns) == 1):
         return [step]
     (eqn,), own = step.jaxpr.eqns, step.for_each or any(step.mapped)
-    job = job_of(eqn)
-    if job and job.size and (holds_guard(eqn) or calls_host(eqn)):
+    job, may_raise = job_of(eqn), holds_guard(eqn) or calls_host(eqn)
+    if may_raise and job and job.size:
         error = _integers(job.size, 3)
         jaxpr = _tabling(step.jaxpr, job, error, sites)
+        after = Relay([error], (), (own,), ())
+    elif may_raise and eqn.primitive.name == "custom_vmap_call":
+        error, f = _integers(1, 3), _tabling_rule(step.jaxpr, sites, execute)
+        jaxpr = retrace(f, avals_of(step.invars), None, 1)
         after = Relay([error], (), (own,), ())
     elif eqn.primitive.name in _MAY_RAISE:
         error, catcher = _integers(), _Catcher(eqn)
@@ -54,7 +67,7 @@ def _caught(step: Step, sites: Sites) -> list[Step]:
         return [step]
     outvars, out_mapped = [*step.outvars, error], (*step.out_mapped, own)
     step = replace(step, jaxpr=jaxpr, outvars=outvars, out_mapped=out_mapped)
-    return [replace(step, summed=(*step.summed, False)), after]
+    return [replace(step, summed=(*step.summed, False), catches=True), after]
 
 
 def _integers(*shape: int) -> Var:
@@ -74,6 +87,36 @@ def _tabling(call: ClosedJaxpr, job: MapJob, table: Var, sites: Sites) -> Closed
     )
     invars, outvars = call.jaxpr.invars, [*call.jaxpr.outvars, table]
     return build(call.jaxpr, constants_of(call), invars, [eqn], outvars)
+
+
+def _tabling_rule(
+    call: ClosedJaxpr, sites: Sites, execute: Execute
+) -> Callable[..., list[jax.Array]]:
+    """The same for a `custom_vmap` function. A batch runs as one member."""
+
+    def run(f: Callable[..., list[jax.Array]], *args: jax.Array) -> list[jax.Array]:
+        member = lambda *args: [*f(*args), np.zeros(3, np.int32)]
+        jaxpr = retrace(member, map(jax.typeof, args), None, 1)
+        shared, results = (False,) * len(args), (*(False for _ in call.out_avals), True)
+        job = MapJob(jaxpr, 1, shared, results, None, record=True, sites=sites)
+        plan = make_plan(jaxpr, shared, Policy(None, xla="it is a batching rule's"))
+        return execute(job, plan, Shard(1), args)
+
+    def rule(
+        size: int, batched: list[bool], *args: jax.Array
+    ) -> tuple[list[jax.Array], list[bool]]:
+        each = (True,) * len(call.out_avals)
+        known = set(sites.messages)
+        *outs, table = run(vmapped(call, tuple(batched), each, size), *args)
+        for site in sites.messages.keys() - known:
+            sites.messages[site] = lambda x, text=sites.messages[site]: _BATCH + text(x)
+        return [*outs, table], [*each, False]
+
+    body = inline(call, lambda eqn: True, lambda eqn: callee(eqn, losing=Rules.ALL))
+    alone = lambda *args: run(lambda *args: run_jaxpr(body, *args), *args)
+    f = jax.custom_batching.custom_vmap(alone)
+    f.def_vmap(rule)
+    return f
 
 
 class _Catcher:
@@ -109,7 +152,7 @@ class _Catcher:
                 raise TypeError(f"A callback must return {promised}, but gave {got}.")
             return [*results, code]
         except BaseException as error:  # It is raised again, once all devices know.
-            blame = "a callback for a batch from this member on: " if batch else ""
+            blame = _BATCH if batch else ""
             stack = "".join(traceback.format_exception(error))
             text = f"{blame}{type(error).__name__}: {error}\n\n{stack}"
             # A position in a list would name another error on another process.

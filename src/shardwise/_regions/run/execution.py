@@ -43,7 +43,7 @@ def execute(
     relayed = job.record and job.sites
     # A run finds the member itself: a callback's error may be that of a whole batch.
     if relayed or (shard.devices > 1 and not job.record):
-        plan = catching(plan, log.sites)
+        plan = catching(plan, log.sites, execute)
     executor = _Executor(log, job.axis, _failure_spreads(plan))
     outs, faults = executor.run(plan, args, Attendance(shard), job.out_mapped)
     # A shared value that passes a member's `error_if` leaves a kernel once for each.
@@ -66,7 +66,7 @@ def execute(
 
 def _needs_mask(region: Region) -> bool:
     """Whether it could hang, call the host or raise for a row that is not meant to."""
-    return any(
+    return region.catches or any(
         may_hang(eqn) or (region.reason and (calls_host(eqn) or holds_guard(eqn)))
         for eqn in region.jaxpr.eqns
     )
