@@ -29,11 +29,7 @@ from shardwise._jaxpr.nesting import find, like, map_children, opened
 from shardwise._jaxpr.types import AnyJaxpr, Aval, is_inexact
 
 from ..analysis.flow import NONE, Tags, join
-from ..analysis.gradients import (
-    cast_axis,
-    has_backward_rules,
-    transposes_across_shards,
-)
+from ..analysis.gradients import cast_axis, has_backward_rules, transposes_across_shards
 from ..analysis.variance import Typing
 from ..call.specs import Axes, ManualMesh, Specs, spec_axes
 from .staged_rule import (

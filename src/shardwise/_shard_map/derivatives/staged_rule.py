@@ -13,10 +13,12 @@ from jax.interpreters.ad import Zero
 from shardwise import _compat
 from shardwise._compat import ClosedJaxpr
 from shardwise._jaxpr.interpreter import run_jaxpr
+from shardwise._jaxpr.masks import merge
 from shardwise._jaxpr.nesting import opened
 from shardwise._jaxpr.types import Aval, PyTree
 
 _T = TypeVar("_T")
+_ZEROS = Zero, SymbolicZero
 Cotangent: TypeAlias = Array | Zero | SymbolicZero
 # The cotangents of a function's arguments, and what its rule logs.
 Pulled: TypeAlias = tuple[list[Cotangent], PyTree]
@@ -25,7 +27,7 @@ BackwardRule: TypeAlias = Callable[..., Pulled]
 
 
 def is_present(value: Cotangent) -> TypeGuard[Array]:
-    return not isinstance(value, Zero | SymbolicZero)
+    return not isinstance(value, _ZEROS)
 
 
 def beside_present(items: Iterable[_T], values: Iterable[Cotangent]) -> list[_T]:
@@ -53,13 +55,8 @@ class StagedRule:
         found = []
 
         def flat(*arrays: Array) -> list[Array]:
-            rest = iter(arrays)
-            results, logs = rule(
-                *(
-                    type(x)(aval) if isinstance(x, Zero | SymbolicZero) else next(rest)
-                    for x, aval in zip(values, avals)
-                )
-            )
+            zeros = (type(x)(a) for x, a in zip(values, avals) if isinstance(x, _ZEROS))
+            results, logs = rule(*merge(map(is_present, values), zeros, arrays))
             leaves, tree = jax.tree.flatten(logs)
             found.extend([[None if is_present(x) else x for x in results], tree])
             return [*filter(is_present, results), *leaves]
