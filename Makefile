@@ -16,7 +16,9 @@ JAX ?= jax<=0.12.2
 PINS ?= --constraint constraints.txt
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest --numprocesses=logical --maxprocesses=8 --dist=worksteal
-QUICK := tests/compiler tests/ensemble/test_ecosystem.py tests/test_docs.py
+# Every rule, random programs, the libraries, and what differs between JAX's releases.
+QUICK := tests/test_docs.py tests/ensemble/test_ecosystem.py $(addprefix tests/compiler/, \
+	lower registry math/special test_fuzz.py test_kernel.py test_libraries.py)
 
 # Tests start many interpreters, and each would otherwise compile JAX's source anew.
 unexport PYTHONDONTWRITEBYTECODE

@@ -1,3 +1,4 @@
+import gc
 import os
 
 import jax
@@ -8,6 +9,9 @@ os.environ.setdefault("SHARDWISE_CACHE_DIR", "")
 
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 8)
+
+# Tracing makes many objects and few cycles, so collecting them often only costs time.
+gc.set_threshold(100_000)
 
 
 def pytest_report_header():
