@@ -72,9 +72,23 @@ def map_children(
             return getattr(param, "_make", tuple)(map(visit, param))
         if isinstance(param, ClosedJaxpr):
             return f(param)
-        return opened(f(closed_over(param))) if isinstance(param, Jaxpr) else param
+        return _map_open(param, f) if isinstance(param, Jaxpr) else param
 
     return {name: visit(param) for name, param in eqn.params.items()}
+
+
+def _map_open(jaxpr: Jaxpr, f: Callable[[ClosedJaxpr], AnyJaxpr]) -> Jaxpr:
+    if not jaxpr.constvars:
+        return opened(f(closed_over(jaxpr)))
+    # Its equation passes these constants at run time, so to `f` they are inputs.
+    count, info = len(jaxpr.constvars), jaxpr.debug_info.with_unknown_names()
+    inputs = [*jaxpr.constvars, *jaxpr.invars]
+    lifted = jaxpr.replace(constvars=[], invars=inputs, debug_info=info)
+    new = opened(f(closed_over(lifted)))
+    if new is lifted:
+        return jaxpr
+    constvars, invars = new.invars[:count], new.invars[count:]
+    return new.replace(constvars=constvars, invars=invars, debug_info=info)
 
 
 def walk(eqn: JaxprEqn) -> Iterator[JaxprEqn]:
