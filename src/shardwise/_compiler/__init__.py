@@ -6,13 +6,14 @@ The back end, `cpu`, has `analysis` arrange it on lanes and `llvm` write it.
 """
 
 from .cpu import describe_machine, unsupported_platform
-from .kernel import Faults, member_index, run_kernel
+from .kernel import MAX_MEMBERS, Faults, member_index, run_kernel
 from .registry import expand
 from .settings import DEFAULT_SETTINGS, Settings, current_settings, settings
 from .support import Obstacle, may_fail, obstacle, too_large
 
 __all__ = [
     "DEFAULT_SETTINGS",
+    "MAX_MEMBERS",
     "Faults",
     "Obstacle",
     "Settings",

@@ -23,7 +23,7 @@ from .lower.arrays import SMALL
 from .pipeline import Known, program_of
 from .settings import current_settings
 
-_MAX_MEMBERS = 2**31 - 1  # A member's index is an int32.
+MAX_MEMBERS = 2**31 - 1  # A member's index is an int32.
 # One thread compiles at a time, so that two never make the same program.
 _lock = threading.RLock()
 
@@ -110,9 +110,9 @@ def run_kernel(
     `args[i]` has a leading axis of members if `mapped[i]`, and so has every result. The
     jaxpr must have no `obstacle`.
     """
-    if members > _MAX_MEMBERS:
+    if members > MAX_MEMBERS:
         raise ValueError(
-            f"One call takes at most {_MAX_MEMBERS:,} members, but got {members:,}."
+            f"One call takes at most {MAX_MEMBERS:,} members, but got {members:,}."
             " Divide them among several calls."
         )
     jaxpr = opened(closed)

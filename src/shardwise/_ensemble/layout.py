@@ -14,7 +14,6 @@ from shardwise._regions import MapJob, Sites
 
 # Members without an `axis_name` still have an axis: gradients are summed over it.
 UNNAMED_AXIS = "shardwise.members"
-MAX_MEMBERS = 2**31 - 1  # A member's index is an int32.
 AnyMesh = Mesh | AbstractMesh
 
 

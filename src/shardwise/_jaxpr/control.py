@@ -105,3 +105,8 @@ class Cond(NamedTuple, Generic[_T]):
 def view_cond(params: Params, operands: Sequence[_T]) -> Cond[_T]:
     which, *rest = operands
     return Cond(params["branches"], params.get("branches_platforms"), which, rest)
+
+
+def branch_for(platform: str, platforms: Sequence[Sequence[str] | None]) -> int:
+    """Which branch of a choice by `platforms` runs on `platform`."""
+    return next(i for i, p in enumerate(platforms) if p is None or platform in p)

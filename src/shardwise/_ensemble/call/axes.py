@@ -9,10 +9,10 @@ import jax
 import numpy as np
 from jax.tree_util import KeyPath, keystr
 
+from shardwise._compiler import MAX_MEMBERS
 from shardwise._jaxpr.masks import Mask
 from shardwise._jaxpr.types import Aval, PyTree
 
-from ..layout import MAX_MEMBERS
 from .arguments import Skeleton, TreeDef, unwrap
 from .vmappables import holds_vmappable, is_spec, is_vmappable, rebatched
 

@@ -12,6 +12,7 @@ from jax.extend.core import ClosedJaxpr
 from jax.interpreters import batching
 
 from shardwise._compat import NamedAxisEffect
+from shardwise._compiler import MAX_MEMBERS
 from shardwise._jaxpr.interpreter import run_jaxpr
 from shardwise._jaxpr.masks import Mask, invert, merge
 from shardwise._jaxpr.tracing import retrace, struct
@@ -19,7 +20,7 @@ from shardwise._jaxpr.types import AxisName, avals_of, is_inexact
 from shardwise._regions import DEPENDENCE, collectives_of
 
 from ..keys import unused
-from ..layout import MAX_MEMBERS, Layout
+from ..layout import Layout
 from ..primitive import bind, ensemble_p
 from .autodiff import Roles, needs_totals
 

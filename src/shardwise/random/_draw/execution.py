@@ -25,7 +25,6 @@ from shardwise._jaxpr.types import Aval, avals_of, has_mesh, is_rbg
 
 # Below this, every device makes the whole draw sooner than they could exchange parts.
 _WORTH_SHARING = 4096
-_MAX_MEMBERS = 2**31 - 1
 
 # The identity, with a result whose type has no mesh, like the types in `element`.
 _bare_p = Primitive("draw_operand")
@@ -133,7 +132,7 @@ def _on_device(
     flat: _Flat, use_lanes: bool, count: int, first: Array, *rows: Array
 ) -> list[Array]:
     """`count` elements, from position `first`."""
-    if use_lanes and count <= _MAX_MEMBERS:
+    if use_lanes and count <= _compiler.MAX_MEMBERS:
 
         def member(first: Array, *rows: Array) -> list[Array]:
             return flat.at(first + _compiler.member_index().astype(np.uint32), *rows)

@@ -4,7 +4,7 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import JaxprEqn
 
-from shardwise._jaxpr.control import view_cond, view_scan, view_while
+from shardwise._jaxpr.control import branch_for, view_cond, view_scan, view_while
 from shardwise._jaxpr.guards import error_callback
 from shardwise._jaxpr.interpreter import run_jaxpr
 from shardwise._jaxpr.types import aval_of
@@ -60,7 +60,7 @@ def _while(eqn: JaxprEqn) -> Definition:
 def _cond(eqn: JaxprEqn) -> Definition:
     branches, platforms, *_ = view_cond(eqn.params, eqn.invars)
     if platforms is not None:
-        on_cpu = next(i for i, p in enumerate(platforms) if p is None or "cpu" in p)
+        on_cpu = branch_for("cpu", platforms)
         return Definition(Kind.CALL, (branches[on_cpu],), skipped=1)
     if len(branches) == 2 and error_callback(branches[1]):
         return Definition(Kind.GUARD, (branches[0],), skipped=1)

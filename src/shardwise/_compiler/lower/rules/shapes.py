@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from functools import partial
 from itertools import accumulate
 
+from shardwise._jaxpr.control import branch_for
+
 from ...graph.nodes import Node, Var, part_dtypes
 from ...ir import Element
 from ...registry import Numbers, harmless
@@ -51,7 +53,7 @@ def _empty(cx: Context, node: Node) -> Array:
 def _platform_index(
     cx: Context, node: Node, *, platforms: Sequence[Sequence[str] | None]
 ) -> Array:
-    on_cpu = next(i for i, p in enumerate(platforms) if p is None or "cpu" in p)
+    on_cpu = branch_for("cpu", platforms)
     (dtype,) = part_dtypes(node.outs[0].dtype)
     return cx.free(node.outs[0], lambda index: cx.b.const(on_cpu, dtype))
 
