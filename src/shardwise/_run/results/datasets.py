@@ -9,6 +9,7 @@ from xarray.core import indexing
 
 from ..serialise import names
 from ..serialise.leaves import LeafType, to_host, widened
+from . import groups
 from .lazy import LazyRows
 from .records import Rows
 from .statistics import Summary
@@ -54,6 +55,48 @@ def of_members(
 
 
 def of_chains(
+    labels: Sequence[str],
+    leaves: Sequence[LeafType],
+    rows: Sequence[Rows],
+    failed: np.ndarray,
+) -> xarray.Dataset | xarray.DataTree:
+    """A tree if outputs lie under the names of ArviZ's groups, and else a dataset."""
+    found = groups.sorted_into_groups(labels)
+    if not found:
+        return _of_draws(labels, leaves, rows, failed)
+    datasets = {}
+    for group, places in found.items():
+        own = [leaves[i] for i in places.values()]
+        arguments = list(places), own, [rows[i] for i in places.values()], failed
+        if group in groups.OF_DATA:
+            datasets[group] = _of_data(group, *arguments)
+        elif group == "posterior" or any(x.shape and not x.is_key for x in own):
+            datasets[group] = _of_draws(*arguments)
+    return groups.joined(datasets)
+
+
+def _of_data(
+    group: str,
+    labels: Sequence[str],
+    leaves: Sequence[LeafType],
+    rows: Sequence[Rows],
+    failed: np.ndarray,
+) -> xarray.Dataset:
+    """What every chain returns alike, once."""
+    variables, chains = {}, np.flatnonzero(~failed | failed.all())
+    for name, leaf, x in zip(labels, leaves, rows):
+        each = _variable(names.dimensions(name, leaf), leaf, x)
+        variables[name] = first = each[chains[0]].load()
+        if not all(first.equals(each[chain]) for chain in chains[1:]):
+            raise ValueError(
+                f"ArviZ's `{group}` is shared by all chains, but its `{name}` differs "
+                "between them. Return it under another name, and read it from "
+                "`to_xarray()`."
+            )
+    return xarray.Dataset(variables)
+
+
+def _of_draws(
     labels: Sequence[str],
     leaves: Sequence[LeafType],
     rows: Sequence[Rows],
