@@ -19,6 +19,7 @@ from shardwise._jaxpr.types import AnyJaxpr, Aval, avals_of, is_key
 
 from . import cpu
 from .debugging import dump
+from .ir import Mode, Program
 from .lower.arrays import SMALL
 from .pipeline import Known, program_of
 from .settings import current_settings
@@ -72,6 +73,15 @@ def _known(consts: Sequence[object], avals: Sequence[Aval]) -> Known:
     )
 
 
+def program_maker(
+    closed: AnyJaxpr, mapped: Sequence[bool]
+) -> Callable[[Mode, int], Program]:
+    """What lowers a member for a mode and a vector size. Its constants come first."""
+    jaxpr, consts = opened(closed), list(constants_of(closed).values())
+    known = _known(consts, avals_of(jaxpr.constvars))
+    return partial(program_of, jaxpr, [False] * len(consts) + list(mapped), known=known)
+
+
 # A kernel sees a key as its words, and a float0, which holds nothing, as a bool.
 
 
@@ -123,12 +133,12 @@ def run_kernel(
         empty = [jnp.zeros(t.shape, t.dtype) for t in types]
         return list(map(_result, empty, outs)), None
 
+    program_in = program_maker(closed, mapped)
     mapped = [False] * len(consts) + list(mapped)
     operands = [
         _operand(x, aval, members) if has_rows else _operand(x, aval)
         for x, aval, has_rows in zip([*consts, *args], ins, mapped, strict=True)
     ]
-    program_in = partial(program_of, jaxpr, mapped, known=_known(consts, ins))
     forced = current_settings()
     with _lock:
         dump("member.jaxpr", lambda: str(closed))
