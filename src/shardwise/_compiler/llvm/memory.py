@@ -24,6 +24,8 @@ _BYTE = np.dtype(np.uint8)
 
 
 class Memory:
+    contiguous = True  # whether the elements of a buffer without lanes are adjacent
+
     def __init__(self, values: Values, arrangement: Arrangement) -> None:
         self.values, self.w, self.arrangement = values, values.w, arrangement
         self.pointers: dict[Value, str] = {}  # of the buffers outside the scratch area
@@ -50,6 +52,12 @@ class Memory:
                 f'{name} = private constant [{len(data)} x i8] c"{text}", align 64'
             )
         return self.pointers[buffer]
+
+    def poison(self) -> None:
+        """Fills the scratch area, so that reading what was never written shows."""
+        size = constant(self.arrangement.scratch, I64)
+        fill = constant(-1, _BYTE), size, constant(False, BOOL)
+        self.w.call("llvm.memset.p0.i64", "void", f"ptr {SCRATCH}", *fill)
 
     def _element(self, buffer: Value, index: Operand) -> str:
         element = type_name(self.dtype(buffer), self.values.lanes(buffer))
@@ -192,7 +200,7 @@ class Memory:
         w, (target, source) = self.w, op.args
         lanes, size = self.values.lanes(target), target.size or 0
         if not lanes:
-            self.copy_bytes(self.base(target), self.base(source), target)
+            self.copy_whole(target, source)
             return
 
         def step(index: Operand, _: list[Operand]) -> None:
@@ -202,6 +210,10 @@ class Memory:
             self.write(target, index, x, mask)
 
         structure.count(w, constant(0, I32), constant(size, I32), step)
+
+    def copy_whole(self, target: Value, source: Value) -> None:
+        """Between buffers that have no lanes."""
+        self.copy_bytes(self.base(target), self.base(source), target)
 
     def copy_bytes(self, target: str, source: str, buffer: Value) -> None:
         size = constant((buffer.size or 0) * buffer.dtype.itemsize, I64)

@@ -136,6 +136,9 @@ class Writer:
         self.lines.append("")
         return len(self.lines) - 1
 
+    def negate(self, x: Operand) -> Operand:
+        return x._replace(text=self.let(f"fneg {x}"))
+
     def binary(self, instruction: str, x: Operand, y: Operand | int) -> Operand:
         y = y if isinstance(y, Operand) else x.like(y)
         return Operand(self.let(f"{instruction} {x}, {y.text}"), x.dtype, x.lanes)

@@ -73,7 +73,8 @@ def transpose(memory: Memory, op: Op, mask: Operand | None) -> None:
     w, (target, source) = memory.w, op.args
     rows, columns, source_pitch, target_pitch = op.turn
     lanes, size = memory.values.lanes(target), target.dtype.itemsize
-    if not lanes and size >= 4 and min(rows, columns) * size >= _HALF:
+    by_squares = memory.contiguous and not lanes and size >= 4
+    if by_squares and min(rows, columns) * size >= _HALF:
         side = min(min(rows, columns) * size // _HALF, 2) * _HALF // size
         name = f"transpose_{size}_bytes_by_{side}"
         if name not in w.globals:
