@@ -8,8 +8,6 @@ import copy
 from collections.abc import Callable, Mapping, Sequence, Set
 from functools import partial
 
-import numpy as np
-
 from ..analysis.arrangement import Arrangement
 from ..analysis.splitting import UNSPLIT, Split, Splitting
 from ..ir import BOOL, Block, Op, Opcode, Value, carries, walk
@@ -39,12 +37,12 @@ class _Emitter:
         arrangement: Arrangement,
         worker: Callable[[Memory], Worker],
         splitting: Splitting,
+        memory: Memory | None,
     ) -> None:
         self.splitting, self.new_worker = splitting, worker
         self.arrangement, self.program = arrangement, arrangement.program
-        self.w = Writer()
-        self.values = Values(self.w, arrangement)
-        self.memory = Memory(self.values, arrangement)
+        self.memory = memory or Memory(Values(Writer(), arrangement), arrangement)
+        self.w, self.values = self.memory.w, self.memory.values
         self.worker = worker(self.memory)
         self.faults = arrangement.faults and FaultRecord(
             self.memory, arrangement.faults
@@ -72,10 +70,8 @@ class _Emitter:
         return self.worker.prologue(closure.filled())
 
     def _begin(self) -> None:
-        if self.arrangement.checked:  # Reading what was never written must show.
-            size = constant(self.arrangement.scratch, I64)
-            fill = constant(-1, np.dtype(np.int8)), size, constant(False, BOOL)
-            self.w.call("llvm.memset.p0.i64", "void", f"ptr {SCRATCH}", *fill)
+        if self.arrangement.checked:
+            self.memory.poison()
         # A shared loop runs before any member, and it too asks whether one has failed.
         self._clear_faults()
 
@@ -222,9 +218,9 @@ class _Emitter:
         self._refilling.run(lambda: self.block(op.blocks[0], None))
 
     def _next_member(self, op: Op) -> None:
-        assert self.mask
         self._clear_faults()
-        self.bind(op.results, [self._refilling.next_member(self.mask)])
+        idle = self.mask or constant(True, BOOL)
+        self.bind(op.results, [self._refilling.next_member(idle)])
 
     def _retire(self, op: Op) -> None:
         self._report_faults(self.values.get(op.args[0]))
@@ -312,7 +308,10 @@ class _Emitter:
         def trip(carried: list[Operand]) -> tuple[Operand, list[Operand]]:
             self.bind(body.params, carried)
             self.block(body, self.mask)
-            return going(body.results[0]), self.all_like(body.results[1:], body.params)
+            again = going(body.results[0])
+            if op.role == "pauses":
+                again = self._refilling.worth_going_on(again)
+            return again, self.all_like(body.results[1:], body.params)
 
         initial = self.all_like(op.args[1:], body.params)
         run = lambda: structure.do_while(w, initial, trip)
@@ -448,7 +447,8 @@ def emit_kernel(
     arrangement: Arrangement,
     worker: Callable[[Memory], Worker],
     splitting: Splitting = UNSPLIT,
+    memory: Memory | None = None,
 ) -> list[str]:
     """The kernel's function with its globals, and then each helper that it calls."""
-    emitter = _Emitter(arrangement, worker, splitting)
+    emitter = _Emitter(arrangement, worker, splitting, memory)
     return [emitter.kernel(), *emitter.w.helpers]
