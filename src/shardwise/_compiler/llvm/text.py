@@ -84,9 +84,10 @@ class Writer:
         self._count = self._label_line = self._depth = 0
         self._splats: dict[tuple[Operand, int], Operand] = {}
 
-    def function(self, head: str) -> str:
+    def function(self, head: str, result: Operand | None = None) -> str:
         """This function, after the globals and any others. Inside `aside`, it alone."""
-        body = [head, "entry:", *self.slots, *self.lines, "ret void", "}"]
+        end = f"ret {result or 'void'}"
+        body = [head, "entry:", *self.slots, *self.lines, end, "}"]
         before = [] if self._depth else [*self.globals.values(), *self.functions]
         return "\n".join([*before, *body])
 
