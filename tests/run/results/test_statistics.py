@@ -100,3 +100,64 @@ def test_too_few_members_give_nan():
     one = summarise(np.array([4.0]))
     assert one.mean == 4 and np.isnan(one.var) and np.isnan(one.stderr)
     assert np.isnan(summarise(np.array([4, 5]), np.array([True, True]))).all()
+
+
+def state(statistics):
+    return {
+        k: (x.dtype, x.shape, x.tobytes()) for k, x in statistics.to_arrays().items()
+    }
+
+
+def test_each_point_has_the_statistics_of_its_own_members():
+    rng = np.random.default_rng(4)
+    rows = rng.standard_normal((300, 6, 2)).astype(np.float32)
+    failed = rng.random((300, 6)) < 0.1
+    done = [300, 0, 77, 300, 1, 77]
+    statistics = Statistics([LeafType.of(rows, skip=2)], (2, 3))
+    for first, stop, points in (0, 1, [0, 2, 3, 4, 5]), (1, 77, [0, 2, 3, 5]):
+        at = np.s_[first:stop, points]
+        statistics.add_block([rows[at]], failed[at], first, np.array(points))
+    statistics.add_block([rows[77:, ::3]], failed[77:, ::3], 77, np.s_[::3])
+    assert_array_equal(statistics.done_each().ravel(), done)
+    for point, at in enumerate(np.ndindex(2, 3)):
+        own = np.s_[: done[point], point]
+        assert statistics.count_each()[at] == (~failed[own]).sum()
+        found = [x[at] for x in statistics.summary(0)]
+        assert bits(found) == bits(list(summarise(rows[own], failed[own])))
+
+
+@pytest.mark.parametrize("quantiles", [False, True])
+@pytest.mark.parametrize("grid", [(), (3,)])
+def test_shares_merge_to_the_same_state_in_any_order(grid, quantiles):
+    rng, n, points = (
+        np.random.default_rng(5),
+        60_000,
+        np.arange(np.prod(grid, dtype=int)),
+    )
+    floats = rng.standard_cauchy((n, len(points), 2))
+    rows = [floats.astype(np.float32), (floats[..., 0] * 1e3).astype(np.int64)]
+    failed = rng.random((n, len(points))) < np.array([0.01, 0.9, 0.5])[points]
+    leaves = [LeafType.of(x, skip=2) for x in rows]
+    whole = Statistics(leaves, grid, quantiles)
+    whole.add_block(rows, failed, 0, points)
+    for cuts in ([20_000], [1, 16_384, 16_385, 40_001], range(777, n, 5000)):
+        shares = [whole.empty() for _ in range(3)]
+        for start, stop in rng.permutation(list(itertools.pairwise([0, *cuts, n]))):
+            block = [x[start:stop] for x in rows], failed[start:stop]
+            shares[rng.integers(3)].add_block(*block, start, points)
+        merged = whole.empty()
+        for share in shares:
+            merged.merge(Statistics.from_arrays(leaves, share.to_arrays()))
+        assert state(merged) == state(whole)
+        assert bits(merged.summary(0)) == bits(whole.summary(0))
+
+
+def test_a_share_with_gaps_has_the_statistics_of_its_members():
+    rows = np.random.default_rng(6).random(40)
+    statistics = Statistics([LeafType.of(rows, skip=1)])
+    for start in (4, 16, 32):
+        statistics.add([rows[start : start + 4]], np.zeros(4, bool), start)
+    own = rows[np.r_[4:8, 16:20, 32:36]]
+    assert_allclose(statistics.summary(0)[:2], [own.mean(), own.var(ddof=1)])
+    with pytest.raises(ValueError, match="twice"):
+        statistics.add([rows[:4]], np.zeros(4, bool), 4)

@@ -1,27 +1,19 @@
-"""Streaming statistics whose bits do not depend on how the members were cut up.
+"""The statistics of any set of members, which depend on that set alone.
 
-Members are the leaves of one fixed binary tree: a node of height ``h`` covers the
-members ``[k * 2**h, (k + 1) * 2**h)``. A node holds a count, a sum and the sum of
-squared deviations from its own mean, and is made from its two children by the update
-of Chan, Golub and LeVeque. After ``m`` members, the state is one finished node for
-each set bit of ``m``. Only elementwise IEEE operations are used, never NumPy's own
-sums, whose order depends on the memory layout.
+A member is a replicate at a point of a grid, and a plain run's grid is `()`. Members
+can be added, and sets merged, in any pieces and any order.
 """
 
-import functools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
 
 from ..serialise.leaves import LeafType, widened
-
-# Values reduced at a time, so that the float64 temporaries stay in the cache.
-_TILE = 2**18
-# Below this many columns, NumPy is faster with its inner loop along the members.
-_NARROW = 64
+from .moments import Forest, Moments, Nodes, canonical, is_complex
+from .order import has_order
+from .sketch import Sketch
 
 
 class Summary(NamedTuple):
@@ -34,134 +26,117 @@ class Summary(NamedTuple):
     max: np.ndarray | None = None
 
 
-class _Nodes(NamedTuple):
-    """Nodes along axis 0. A field of length one is the same for all of them."""
-
-    size: np.ndarray
-    total: np.ndarray
-    squares: np.ndarray
-
-    def every_other(self, first: int) -> "_Nodes":
-        return _Nodes(*(x if len(x) == 1 else x[first::2] for x in self))
-
-
-def _merge(left: _Nodes, right: _Nodes) -> _Nodes:
-    size = left.size + right.size
-    gap = right.total / np.maximum(right.size, 1)
-    gap -= left.total / np.maximum(left.size, 1)
-    # Weighting first keeps an empty side from turning a large gap into 0 * inf.
-    squares = gap * (left.size * right.size / np.maximum(size, 1))
-    squares *= gap
-    squares += left.squares + right.squares
-    return _Nodes(size, left.total + right.total, squares)
-
-
-def _aligned_spans(start: int, stop: int, longest: int) -> Iterator[tuple[int, int]]:
-    """Cut a range of members into whole subtrees: the first member and the length."""
-    while start < stop:
-        fits = 1 << (min(stop - start, longest).bit_length() - 1)
-        length = min(fits, start & -start or fits)
-        yield start, length
-        start += length
-
-
-class _Accumulator:
-    """The unfinished tree and the extremes of one leaf."""
-
-    def __init__(self, leaf: LeafType):
-        self.leaf = leaf
-        self.is_complex = jnp.issubdtype(leaf.dtype, jnp.complexfloating)
-        self.columns = math.prod(leaf.shape) * (2 if self.is_complex else 1)
-        self.stack: list[_Nodes] = []
-        self.extremes = np.empty((0, self.columns), widened(leaf.dtype))
-
-    def add(self, first: int, rows: np.ndarray, failed: np.ndarray) -> None:
-        rows = np.ascontiguousarray(rows, widened(rows.dtype))
-        # A complex value is two columns.
-        rows = rows.view(np.real(rows).dtype).reshape(len(rows), self.columns)
-        tile = max(_TILE // max(self.columns, 1), 1)
-        for start, length in _aligned_spans(first, first + len(rows), tile):
-            span = slice(start - first, start - first + length)
-            node = self._subtree(rows[span], failed[span])
-            # A right child completes its parent, whose left child is on the stack.
-            while start & length:
-                node = _merge(self.stack.pop(), node)
-                length *= 2
-            self.stack.append(node)
-
-    def _subtree(self, rows: np.ndarray, failed: np.ndarray) -> _Nodes:
-        order = "F" if self.columns < _NARROW else "C"
-        rows = np.asarray(rows, order=order)
-        nodes = _Nodes(np.ones((1, 1)), rows.astype(np.float64), np.zeros((1, 1)))
-        if failed.any():
-            nodes.total[failed] = 0
-            nodes = nodes._replace(size=1.0 - failed[:, None])
-            rows = np.asarray(rows[~failed], order=order)
-        if len(rows) and not self.is_complex:
-            seen = np.stack([*self.extremes, rows.min(0), rows.max(0)])
-            self.extremes = np.stack([seen.min(0), seen.max(0)])
-        while len(nodes.total) > 1:
-            nodes = _merge(nodes.every_other(0), nodes.every_other(1))
-        return nodes._replace(squares=np.broadcast_to(nodes.squares, nodes.total.shape))
-
-    def summary(self, count: int) -> Summary:
-        mean = var = low = high = np.full(self.columns, np.nan)
-        if count:
-            root = functools.reduce(lambda r, left: _merge(left, r), self.stack[::-1])
-            mean = root.total[0] / count
-            var = np.where(np.isfinite(mean), root.squares[0], np.nan) / (count - 1)
-        if len(self.extremes):
-            low, high = self.extremes
-            # A constant's mean is that constant, whatever its sums rounded to.
-            constant = (low == high) & np.isfinite(low) & (count > 1)
-            mean, var = np.where(constant, low, mean), np.where(constant, 0.0, var)
-            low, high = (_canonical(x).astype(self.leaf.dtype) for x in (low, high))
-        mean, var = _canonical(mean), _canonical(var)
-        if self.is_complex:
-            mean, var = mean.view(np.complex128), var[::2] + var[1::2]
-            low = high = None
-        fields = mean, var, np.sqrt(var / max(count, 1)), low, high
-        shape = self.leaf.shape
-        return Summary(*(x if x is None else x.reshape(shape)[()] for x in fields))
-
-
-def _canonical(x: np.ndarray) -> np.ndarray:
-    """One NaN and one zero: which of each survives depends on the order of work."""
-    return np.where(np.isnan(x), np.nan, x + 0) if x.dtype.kind == "f" else x
-
-
 class Statistics:
-    """Count, mean, variance and extremes of every leaf, over members given in order."""
+    """Count, mean, variance and extremes of every leaf at every point, and a sketch.
 
-    def __init__(self, leaves: Sequence[LeafType]):
+    Attributes:
+        done: How many members have been added, over all points.
+        count: How many of those had not failed.
+        sketch: With `quantiles`, the sketch of the leaves in `ordered`.
+    """
+
+    def __init__(
+        self,
+        leaves: Sequence[LeafType],
+        grid: Sequence[int] = (),
+        quantiles: bool = False,
+    ):
+        self.leaves = leaves
+        self.grid = tuple(grid)
+        self.quantiles = quantiles
         self.done = 0
         self.count = 0
-        self._accumulators = {
-            i: _Accumulator(leaf) for i, leaf in enumerate(leaves) if not leaf.is_key
-        }
+        self._numeric = [i for i, leaf in enumerate(leaves) if not leaf.is_key]
+        self.ordered = [i for i, leaf in enumerate(leaves) if has_order(leaf)]
+        self._forest = Forest([leaves[i] for i in self._numeric])
+        self.sketch = Sketch([leaves[i] for i in self.ordered]) if quantiles else None
 
-    def add(self, rows: Sequence[np.ndarray], failed: np.ndarray) -> None:
-        """Take in the next members' rows of each leaf, but for those that failed."""
-        with np.errstate(all="ignore"):
-            for i, accumulator in self._accumulators.items():
-                accumulator.add(self.done, rows[i], failed)
-        self.done += len(failed)
-        self.count += len(failed) - int(np.count_nonzero(failed))
+    def empty(self) -> "Statistics":
+        """Statistics of the same kind, of no members."""
+        return Statistics(self.leaves, self.grid, self.quantiles)
+
+    def add(
+        self,
+        rows: Sequence[np.ndarray],
+        failed: np.ndarray,
+        replicates: int | None = None,
+        points: int = 0,
+    ) -> None:
+        """Take in one point's members from a replicate on: by default, from `done`."""
+        first = self.done if replicates is None else replicates
+        block = [x[:, None] for x in rows]
+        self.add_block(block, failed[:, None], first, np.array([points]))
+
+    def add_block(
+        self,
+        rows: Sequence[np.ndarray],
+        failed: np.ndarray,
+        first: int,
+        points: np.ndarray | slice,
+    ) -> None:
+        """Take in `rows[leaf][replicate, point]`, but for the members that failed.
+
+        The replicates are those from `first` on. Points are numbered in C order.
+        """
+        if not failed.size:
+            return
+        if isinstance(points, slice):
+            points = np.arange(*points.indices(math.prod(self.grid)))
+        first = int(first)
+        self._forest.add([rows[i] for i in self._numeric], failed, first, points)
+        if self.sketch:
+            self.sketch.add([rows[i] for i in self.ordered], failed, first, points)
+        self.done += failed.size
+        self.count += failed.size - int(np.count_nonzero(failed))
+
+    def merge(self, other: "Statistics") -> None:
+        """Take in the statistics of other members."""
+        if (self.grid, self.quantiles) != (other.grid, other.quantiles):
+            raise ValueError("Only statistics of the same kind can be merged.")
+        self._forest.graft(other._forest.levels())
+        if self.sketch and other.sketch:
+            self.sketch.merge(other.sketch)
+        self.done += other.done
+        self.count += other.count
+
+    def done_each(self) -> np.ndarray:
+        """`done` for each point, in the grid's shape."""
+        return self._forest.counts(math.prod(self.grid))[0].reshape(self.grid)
+
+    def count_each(self) -> np.ndarray:
+        """`count` for each point, in the grid's shape."""
+        return self._forest.counts(math.prod(self.grid))[1].reshape(self.grid)
 
     def summary(self, leaf: int) -> Summary:
-        if leaf not in self._accumulators:
+        """One leaf's statistics, each with the grid's axes in front."""
+        if leaf not in self._numeric:
             return Summary()
+        root = self._forest.roots(self._numeric.index(leaf), math.prod(self.grid))
         with np.errstate(all="ignore"):
-            return self._accumulators[leaf].summary(self.count)
+            fields = _summary(self.leaves[leaf], *root)
+        shape = self.grid + self.leaves[leaf].shape
+        return Summary(*(x if x is None else x.reshape(shape)[()] for x in fields))
 
     def to_arrays(self) -> dict[str, np.ndarray]:
         """The whole state, under the names that the store's format gives it."""
         arrays = {"members": np.array([self.done, self.count], np.int64)}
-        for i, accumulator in self._accumulators.items():
-            arrays[f"{i}/extremes"] = accumulator.extremes
-            for depth, node in enumerate(accumulator.stack):
-                for field, value in node._asdict().items():
-                    arrays[f"{i}/{depth}/{field}"] = value[0]
+        levels = self._forest.levels()
+        if not (self.grid or self.quantiles):
+            found = {height: nodes.ids.tolist() for height, nodes in levels.items()}
+            if found == _first_members(self.done):
+                return arrays | self._to_stacks(list(levels.values())[::-1])
+        arrays["grid"] = np.array(self.grid, np.int64)
+        arrays["heights"] = np.array(list(levels), np.int64)
+        for height, nodes in levels.items():
+            level = {"ids": nodes.ids, "size": nodes.size}
+            for i, moments in zip(self._numeric, nodes.leaves):
+                level |= {
+                    f"{i}/{k}": canonical(x) for k, x in moments._asdict().items()
+                }
+            arrays |= {f"nodes/{height}/{name}": x for name, x in level.items()}
+        if self.sketch:
+            sketch = self.sketch.to_arrays(list(map(str, self.ordered)))
+            arrays |= {f"sketch/{name}": x for name, x in sketch.items()}
         return arrays
 
     @classmethod
@@ -169,15 +144,85 @@ class Statistics:
         cls, leaves: Sequence[LeafType], arrays: Mapping[str, np.ndarray]
     ) -> "Statistics":
         """The inverse of `to_arrays`."""
-        self = cls(leaves)
+        grid = arrays["grid"].tolist() if "grid" in arrays else ()
+        self = cls(leaves, grid, quantiles="sketch/ids" in arrays)
         self.done, self.count = arrays["members"].tolist()
-        for i, accumulator in self._accumulators.items():
-            found, empty = arrays[f"{i}/extremes"], accumulator.extremes
-            if (found.dtype, found.shape[1:]) != (empty.dtype, empty.shape[1:]):
-                raise ValueError(f"These are no statistics of {accumulator.leaf}.")
-            accumulator.extremes = found
-            accumulator.stack = [
-                _Nodes(*(arrays[f"{i}/{depth}/{f}"][None] for f in _Nodes._fields))
-                for depth in range(self.done.bit_count())
-            ]
+        read = self._from_levels if "grid" in arrays else self._from_stacks
+        levels = read(arrays)
+        for nodes in levels.values():
+            for i, moments in zip(self._numeric, nodes.leaves):
+                types = [(x.dtype, x.shape[1:]) for x in Moments.empty(leaves[i], 0)]
+                if [(x.dtype, x.shape[1:]) for x in moments] != types:
+                    raise ValueError(f"These are no statistics of {leaves[i]}.")
+        self._forest.graft(levels)
+        if self.sketch:
+            names = (name for name in arrays if name.startswith("sketch/"))
+            sketch = {name.removeprefix("sketch/"): arrays[name] for name in names}
+            self.sketch.restore(list(map(str, self.ordered)), sketch)
         return self
+
+    def _from_levels(self, arrays: Mapping[str, np.ndarray]) -> dict[int, Nodes]:
+        def nodes(level: str) -> Nodes:
+            leaves = [
+                Moments(*(arrays[f"{level}/{i}/{name}"] for name in Moments._fields))
+                for i in self._numeric
+            ]
+            return Nodes(arrays[f"{level}/ids"], arrays[f"{level}/size"], leaves)
+
+        return {h: nodes(f"nodes/{h}") for h in arrays["heights"].tolist()}
+
+    def _to_stacks(self, stack: Sequence[Nodes]) -> dict[str, np.ndarray]:
+        """A plain run's first members need no ids, and one pair of extremes."""
+        arrays = {}
+        for at, i in enumerate(self._numeric):
+            leaf, nodes = self.leaves[i], [x.leaves[at] for x in stack]
+            if self.count and has_order(leaf):
+                low = np.concatenate([x.low for x in nodes]).min(0)
+                high = np.concatenate([x.high for x in nodes]).max(0)
+                arrays[f"{i}/extremes"] = canonical(np.stack([low, high]))
+            else:
+                none = Moments.empty(leaf, 0).total
+                arrays[f"{i}/extremes"] = none.astype(widened(leaf.dtype))
+            for depth, node in enumerate(nodes):
+                arrays[f"{i}/{depth}/size"] = stack[depth].size
+                arrays[f"{i}/{depth}/total"] = node.total[0]
+                arrays[f"{i}/{depth}/squares"] = node.squares[0]
+        return arrays
+
+    def _from_stacks(self, arrays: Mapping[str, np.ndarray]) -> dict[int, Nodes]:
+        levels = {}
+        for depth, (height, ids) in enumerate(_first_members(self.done).items()):
+            # Where all leaves are keys, only the count of all the nodes is recorded.
+            size, leaves = np.array([0.0 if depth else float(self.count)]), []
+            for i in self._numeric:
+                size, extremes = arrays[f"{i}/{depth}/size"], arrays[f"{i}/extremes"]
+                sums = (arrays[f"{i}/{depth}/{x}"][None] for x in ("total", "squares"))
+                unmet = Moments.empty(self.leaves[i], 1)[2:]
+                leaves.append(
+                    Moments(*sums, *(extremes[:, None] if len(extremes) else unmet))
+                )
+            levels[height] = Nodes(np.array(ids, np.uint64), size, leaves)
+        return levels
+
+
+def _first_members(n: int) -> dict[int, list[int]]:
+    """The ids of the nodes that a plain run's first members leave, highest first."""
+    return {h: [(n >> h) - 1] for h in range(n.bit_length())[::-1] if n >> h & 1}
+
+
+def _summary(leaf: LeafType, sizes: np.ndarray, root: Moments) -> Summary:
+    count = sizes[:, None]
+    mean = root.total / count
+    var = np.where(np.isfinite(mean), root.squares, np.nan) / (count - 1)
+    if is_complex(leaf):
+        mean, var = canonical(mean).view(np.complex128), var[:, ::2] + var[:, 1::2]
+        return Summary(mean, canonical(var), canonical(np.sqrt(var / count)))
+    # A constant's mean is that constant, whatever its sums rounded to.
+    constant = (root.low == root.high) & np.isfinite(root.low) & (count > 1)
+    mean, var = np.where(constant, root.low, mean), np.where(constant, 0.0, var)
+    extremes, dtype = [canonical(root.low), canonical(root.high)], leaf.dtype
+    if not count.all():
+        extremes = [np.where(count, x, np.nan) for x in extremes]
+        dtype = dtype if root.low.dtype.kind == "f" else np.float64  # It needs a NaN.
+    extremes = [x.astype(dtype) for x in extremes]
+    return Summary(*map(canonical, (mean, var, np.sqrt(var / count))), *extremes)

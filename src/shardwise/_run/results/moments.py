@@ -1,0 +1,260 @@
+"""Sums and extremes whose bits do not depend on how the members were cut up.
+
+Each point's replicates are the leaves of one fixed binary tree: a node of height ``h``
+covers the replicates ``[k * 2**h, (k + 1) * 2**h)``. A node holds a count, a sum, the
+sum of squared deviations from its own mean, and the extremes. It is made from its two
+children by the update of Chan, Golub and LeVeque, as soon as both are there. So any set
+of members has one state, and a point's first ``m`` leave a node for each set bit of
+``m``. Only elementwise IEEE operations are used, never NumPy's own sums, whose order
+depends on the memory layout.
+"""
+
+import collections
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from ..serialise.leaves import LeafType, widened
+
+# Values reduced at a time, so that the float64 temporaries stay in the cache.
+_TILE = 2**18
+# Wide rows are cut into columns, so that a tile has at least this many replicates.
+_TILE_ROWS = 2**8
+# Below this many columns, NumPy is faster with its inner loop along the members.
+_NARROW = 64
+# No tree has more nodes that wait for a sibling, if its members are consecutive.
+_ONE_TREE = 64
+
+
+class Moments(NamedTuple):
+    """Of one leaf, with a row for each node. Complex values have no extremes."""
+
+    total: np.ndarray
+    squares: np.ndarray
+    low: np.ndarray
+    high: np.ndarray
+
+    @classmethod
+    def empty(cls, leaf: LeafType, nodes: int) -> "Moments":
+        """Of nodes that have no valid member. A complex value is two columns."""
+        values, dtype = math.prod(leaf.shape), widened(leaf.dtype)
+        columns, ordered = (2 * values, 0) if is_complex(leaf) else (values, values)
+        sums = (np.zeros((nodes, columns)) for _ in range(2))
+        return cls(*sums, *(np.full((nodes, ordered), x, dtype) for x in _unmet(dtype)))
+
+
+class Nodes(NamedTuple):
+    """Nodes of one height. An id has the point in its high half and `k` in its low."""
+
+    ids: np.ndarray
+    size: np.ndarray
+    leaves: list[Moments]
+
+    def combined(self, f: Callable[..., np.ndarray], *others: "Nodes") -> "Nodes":
+        """Apply `f` to each array, and the same array of the others."""
+        ids, sizes, leaves = zip(self, *others)
+        return Nodes(f(*ids), f(*sizes), [Moments(*map(f, *x)) for x in zip(*leaves)])
+
+    def take(self, index: np.ndarray | slice) -> "Nodes":
+        return self.combined(lambda x: x[index])
+
+    @property
+    def points(self) -> np.ndarray:
+        return (self.ids >> 32).astype(np.intp)
+
+
+class _Sums(NamedTuple):
+    """Nodes along axis 0. A field of length one is the same for all of them."""
+
+    size: np.ndarray
+    total: np.ndarray
+    squares: np.ndarray
+
+    def every_other(self, first: int) -> "_Sums":
+        return _Sums(*(x if len(x) == 1 else x[first::2] for x in self))
+
+
+def is_complex(leaf: LeafType) -> bool:
+    return jnp.issubdtype(leaf.dtype, jnp.complexfloating)
+
+
+def member_ids(points: np.ndarray, within: np.ndarray | int) -> np.ndarray:
+    """Numbers that sort by the point first."""
+    return points.astype(np.uint64) << 32 | np.asarray(within, np.uint64)
+
+
+def canonical(x: np.ndarray) -> np.ndarray:
+    """One NaN and one zero: which of each survives depends on the order of work."""
+    return np.where(np.isnan(x), np.nan, x + 0) if x.dtype.kind == "f" else x
+
+
+def _unmet(dtype: np.dtype) -> tuple[float, float]:
+    """The minimum and the maximum of no values."""
+    if dtype.kind in "iu":
+        return np.iinfo(dtype).max, np.iinfo(dtype).min
+    return (True, False) if dtype.kind == "b" else (math.inf, -math.inf)
+
+
+def _add(left: _Sums, right: _Sums) -> _Sums:
+    size = left.size + right.size
+    gap = right.total / np.maximum(right.size, 1)
+    gap -= left.total / np.maximum(left.size, 1)
+    # Weighting first keeps an empty side from turning a large gap into 0 * inf.
+    squares = gap * (left.size * right.size / np.maximum(size, 1))
+    squares *= gap
+    squares += left.squares + right.squares
+    return _Sums(size, left.total + right.total, squares)
+
+
+def _joined(left: Nodes, right: Nodes, ids: np.ndarray) -> Nodes:
+    def join(a: Moments, b: Moments) -> Moments:
+        _, total, squares = _add(
+            _Sums(left.size[:, None], a.total, a.squares),
+            _Sums(right.size[:, None], b.total, b.squares),
+        )
+        low, high = np.minimum(a.low, b.low), np.maximum(a.high, b.high)
+        return Moments(total, squares, low, high)
+
+    leaves = list(map(join, left.leaves, right.leaves))
+    return Nodes(ids, left.size + right.size, leaves)
+
+
+def _aligned_spans(start: int, stop: int, longest: int) -> Iterator[tuple[int, int]]:
+    """Cut a range of members into whole subtrees: the first member and the length."""
+    while start < stop:
+        fits = 1 << (min(stop - start, longest).bit_length() - 1)
+        length = min(fits, start & -start or fits)
+        yield start, length
+        start += length
+
+
+def _subtrees(leaf: LeafType, rows: np.ndarray, failed: np.ndarray) -> Moments:
+    """A node for each point of `rows[replicate, point]`, made a tile at a time."""
+    (length, points), found = failed.shape, Moments.empty(leaf, failed.shape[1])
+    columns = found.total.shape[1]
+    rows = rows.reshape(length, points, math.prod(leaf.shape))
+    if is_complex(leaf):
+        rows = np.ascontiguousarray(rows).view(rows.real.dtype)
+    across = max(_TILE // length, 1)
+    down = max(across // max(columns, 1), 1)
+    for i, j in itertools.product(range(0, points, down), range(0, columns, across)):
+        at = slice(i, i + down), slice(j, j + across)
+        tile, absent = rows[:, *at], failed[:, at[0], None]
+        order = "F" if tile[0].size < _NARROW else "C"
+        tile = least = most = np.asarray(tile, widened(tile.dtype), order=order)
+        sums = _Sums(np.ones((1, 1, 1)), tile.astype(np.float64), np.zeros((1, 1, 1)))
+        if absent.any():
+            np.copyto(sums.total, 0, where=absent)
+            sums = sums._replace(size=np.asarray(1.0 - absent, order=order))
+            least, most = tile.copy(order), tile.copy(order)
+            for values, unmet in zip((least, most), _unmet(tile.dtype)):
+                np.copyto(values, unmet, where=absent)
+        if not is_complex(leaf):
+            found.low[at], found.high[at] = least.min(0), most.max(0)
+        while len(sums.total) > 1:
+            sums = _add(sums.every_other(0), sums.every_other(1))
+        found.total[at], found.squares[at] = sums.total[0], sums.squares[0]
+    return found
+
+
+class Forest:
+    """The unfinished trees of every point, for some leaves that hold numbers."""
+
+    def __init__(self, leaves: Sequence[LeafType]):
+        self._leaves = leaves
+        self._levels: dict[int, Nodes] = {}
+        self._new: dict[int, list[Nodes]] = collections.defaultdict(list)
+        self._new_count = 0
+
+    def add(
+        self,
+        rows: Sequence[np.ndarray],
+        failed: np.ndarray,
+        first: int,
+        points: np.ndarray,
+    ) -> None:
+        """Take in `rows[leaf][replicate, point]`, from replicate `first` on."""
+        widest = max([1, *(math.prod(leaf.shape) for leaf in self._leaves)])
+        longest = max(_TILE // (widest * len(points)), _TILE_ROWS)
+        for start, length in _aligned_spans(first, first + len(failed), longest):
+            span = slice(start - first, start - first + length)
+            with np.errstate(all="ignore"):
+                leaves = [
+                    _subtrees(leaf, x[span], failed[span])
+                    for leaf, x in zip(self._leaves, rows)
+                ]
+            size = length - failed[span].sum(0, dtype=np.float64)
+            nodes = Nodes(member_ids(points, start // length), size, leaves)
+            self.graft({length.bit_length() - 1: nodes})
+
+    def graft(self, levels: Mapping[int, Nodes]) -> None:
+        """Take in nodes of other members, by height."""
+        for height, nodes in levels.items():
+            self._new[height].append(nodes)
+            self._new_count += len(nodes.ids)
+        # Pairing copies the nodes of every point, so it waits for as many new ones.
+        held = sum(len(nodes.ids) for nodes in self._levels.values())
+        if self._new_count + _ONE_TREE >= held:
+            self.levels()
+
+    def levels(self) -> dict[int, Nodes]:
+        """The nodes whose siblings are missing, in order of height and of id."""
+        while self._new:
+            parts = self._new.pop(height := min(self._new))
+            parts += [self._levels.pop(height)] if height in self._levels else []
+            single, parents = _paired(parts)
+            if len(single.ids):
+                self._levels[height] = single
+            if len(parents.ids):
+                self._new[height + 1].append(parents)
+        self._new_count = 0
+        return dict(sorted(self._levels.items()))
+
+    def counts(self, points: int) -> tuple[np.ndarray, np.ndarray]:
+        """How many members each point has, and how many of those are valid."""
+        done, count = np.zeros((2, points), np.int64)
+        for height, nodes in self.levels().items():
+            np.add.at(done, nodes.points, 1 << height)
+            np.add.at(count, nodes.points, nodes.size.astype(np.int64))
+        return done, count
+
+    def roots(self, leaf: int, points: int) -> tuple[np.ndarray, Moments]:
+        """Each point's count and moments: its nodes are joined from the lowest up."""
+        found = Moments.empty(self._leaves[leaf], points)
+        root = Nodes(np.arange(points), np.zeros(points), [found])
+        for nodes in self.levels().values():
+            nodes = nodes._replace(leaves=[nodes.leaves[leaf]])
+            while len(nodes.ids):  # Only members with gaps need a second turn.
+                is_last = np.diff(nodes.points, append=points) > 0
+                last, nodes = nodes.take(is_last), nodes.take(~is_last)
+                with np.errstate(all="ignore"):
+                    joined = _joined(last, root.take(last.points), last.points)
+                root.combined(functools.partial(_put, last.points), joined)
+        return root.size, found
+
+
+def _put(index: np.ndarray, into: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    into[index] = rows
+    return into
+
+
+def _paired(parts: Sequence[Nodes]) -> tuple[Nodes, Nodes]:
+    """Of nodes of one height, those with no sibling, and the parents of the others."""
+    nodes, *others = parts
+    if others:
+        nodes = nodes.combined(lambda *xs: np.concatenate(xs), *others)
+    order = np.argsort(nodes.ids, kind="stable")
+    differences = nodes.ids[order[:-1]] ^ nodes.ids[order[1:]]
+    if not differences.all():
+        raise ValueError("A member was given to the statistics twice.")
+    (at,) = np.nonzero(differences == 1)
+    left, right = nodes.take(order[at]), nodes.take(order[at + 1])
+    ids = member_ids(left.points, left.ids.astype(np.uint32) >> 1)
+    with np.errstate(all="ignore"):
+        parents = _joined(left, right, ids)
+    return nodes.take(np.delete(order, np.concatenate([at, at + 1]))), parents
