@@ -10,6 +10,7 @@ from ..graph.nodes import Graph, Node, Var, part_dtypes
 from ..ir import Builder, Element, Mode, Value, parts_of
 from ..registry import read_by
 from .arrays import HEAVY, SMALL, Array, Lazy, Scalars, Stored, element_of
+from .cores import CORES
 from .indices import Index
 from .invariants import Invariants
 from .loops import in_memory, in_registers
@@ -37,6 +38,8 @@ class Context:
     def __init__(self, mode: Mode, vector_bytes: int = 32) -> None:
         self.mode = mode
         self.vector_bytes = vector_bytes  # Like the mode, it must decide no rounding.
+        self.core = CORES[vector_bytes]
+        self.exposed: set[Node] = set()  # products to correct where they underflow
         self.b = Builder()
         self.member: Value | None = None
         self.errors: list[Callable[..., object]] = []

@@ -16,6 +16,8 @@ from .indices import Index
 from .invariants import find_invariants
 from .loops import each, in_memory
 from .pairs import join_pair_sums
+from .portable.nans import settle_nans
+from .portable.underflow import exposed_products
 from .products.swaps import swap_transposed_products
 from .products.sweeps import join_sweeps
 
@@ -72,8 +74,11 @@ def lower(
     swap_transposed_products(graph)
     join_sweeps(graph)
     join_pair_sums(graph)
+    settle_nans(graph)
     view_rolls(graph, mode == "within")
     cx = Context(mode, vector_bytes)
+    if not cx.core.flushes_late:
+        cx.exposed = exposed_products(graph)
     cx.invariants = find_invariants(graph, mapped)
     cx.often = plan_fusion(graph, mode == "within", cx.invariants.hoisted)
 

@@ -12,10 +12,11 @@ from typing import NamedTuple
 
 from ...analysis.spreading import NARROWEST
 from ..context import Context
+from ..cores import Core
 from ..layouts import LINE, NEAREST_CACHE, Strided, moves_to_turn, uses
 from .factors import Factor, Product
 
-# In cycles, for a CPU that starts two multiply-adds and two loads in each.
+# In cycles.
 _LATENCY = 4
 _TILE_START = 8
 _TURN, _FAR_TURN = 0.3, 0.7  # to transpose an element, in the nearest cache and beyond
@@ -77,7 +78,7 @@ class _Case(NamedTuple):
     shape: tuple[int, ...]
     depth: int
     operands: tuple[_Operand, ...]
-    registers: int
+    core: Core
     weight: int  # the registers that hold one sum
     lanes: int  # of a hardware vector, or 1 if the lanes are members
     line: int  # the elements of a cache line
@@ -86,11 +87,7 @@ class _Case(NamedTuple):
 
 def in_flight(cx: Context) -> int:
     """The hardware vectors that a block of members has, where products matter."""
-    return _registers(cx) // 8 if cx.mode == "across" else 1
-
-
-def _registers(cx: Context) -> int:
-    return 16 if cx.vector_bytes == 32 else 32
+    return cx.core.registers // 8 if cx.mode == "across" else 1
 
 
 def _loads(case: _Case, tile: Tile, sizes: tuple[int, ...]) -> list[float]:
@@ -104,7 +101,7 @@ def _fits(case: _Case, tile: Tile) -> bool:
     sums = prod(tile.sizes) * case.weight
     # One operand's elements stay while the other's pass, unless each is used once.
     held = min(_loads(case, tile, tile.sizes))
-    return sums + (held if held < sums else case.weight) + 1 <= case.registers
+    return sums + (held if held < sums else case.weight) + 1 <= case.core.registers
 
 
 def _cycles(case: _Case, tile: Tile) -> float:
@@ -118,7 +115,8 @@ def _cycles(case: _Case, tile: Tile) -> float:
             loads += sums * (piece < case.line)
             # It is fetched ahead best in whole rows, and not in pieces of several.
             loads += _BREAK * (prod(sizes[1:]) - 1)
-        step = max(sums * width / 2, loads * width / 2, _LATENCY) + loads / 16
+        busy = max(sums / case.core.multiply_adds, loads / case.core.loads) * width
+        step = max(busy, _LATENCY) + loads / 16
         cycles = case.depth * step + sums * width + _TILE_START
         total += prod(span.trips for span in parts) * cycles
     total *= prod(n for axis, n in enumerate(case.shape) if axis not in tile.axes)
@@ -192,10 +190,13 @@ def _operand(cx: Context, product: Product, x: Factor) -> _Operand:
 
 def choose_tile(cx: Context, product: Product) -> Tile:
     operands = tuple(_operand(cx, product, x) for x in product.factors)
-    lanes = 1
+    lanes, core = 1, cx.core
     if cx.mode == "within" and product.dtype.kind != "b":
-        lanes = max(cx.vector_bytes // max(product.dtype.itemsize, 4), NARROWEST)
+        native = cx.vector_bytes // max(product.dtype.itemsize, 4)
+        lanes = max(native, NARROWEST)
+        # With float64 on NEON, the narrowest vector is two of the hardware's.
+        core = core.in_groups_of(lanes // native)
     computed = not all(isinstance(x, Strided) for x in product.factors)
     sizes = product.shape, prod(product.depth)
-    machine = _registers(cx), in_flight(cx), lanes, LINE // product.dtype.itemsize
+    machine = core, in_flight(cx), lanes, LINE // product.dtype.itemsize
     return _best(_Case(*sizes, operands, *machine, computed))

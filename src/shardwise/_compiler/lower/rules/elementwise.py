@@ -9,6 +9,7 @@ from ..arrays import SMALL, Array, Scalars, element_of, is_unrolled, remember
 from ..context import Context
 from ..indices import Index
 from ..loops import in_memory
+from ..portable.underflow import flushed_late
 from ..rule import RULES, Access, rule
 
 _SLOW = {"div": 6, "sqrt": 6, "rem": 20, "integer_pow": 2}  # in operations
@@ -58,7 +59,10 @@ def _mapping(
     *operands: Array,
     **params: object,
 ) -> Array:
-    return mapped(cx, node, partial(function, cx.b, node, **params), *operands)
+    compute = partial(function, cx.b, node, **params)
+    if node in cx.exposed:
+        return mapped(cx, node, lambda *xs: flushed_late(cx.b, compute(*xs)), *operands)
+    return mapped(cx, node, compute, *operands)
 
 
 # Registers `function(builder, node, *elements, **params)`.

@@ -5,7 +5,6 @@ passes the numbers form a matrix, with a column for each transform that is left 
 Lanes run down its columns while those are long, and along its rows afterwards.
 """
 
-import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -49,12 +48,13 @@ def _butterfly(z: Sequence[Scalar]) -> list[Scalar]:
     half = range(1, n // 2 + 1)
     pairs = [(z[j] + z[-j], z[j] - z[-j]) for j in half]
     found = [sum((total for total, _ in pairs), z[0])] * n
+    roots = roots_of_unity(-np.arange(n), n, np.dtype(complex)).tolist()
     for k in half:
-        even, odd = z[0], pairs[0][1] * math.sin(math.tau * k / n)
+        even, odd = z[0], pairs[0][1] * roots[k].imag
         for j, (total, difference) in zip(half, pairs):
-            angle = math.tau * (j * k % n) / n
-            even = multiply_add(total, math.cos(angle), even)
-            odd = multiply_add(difference, math.sin(angle), odd) if j > 1 else odd
+            root = roots[j * k % n]
+            even = multiply_add(total, root.real, even)
+            odd = multiply_add(difference, root.imag, odd) if j > 1 else odd
         found[k], found[-k] = _turning(even, odd)
     return found
 
