@@ -35,7 +35,7 @@ def _comparison(*names: str) -> Callable[..., Operand]:
 
 def _negate(w: Writer, x: Operand) -> Operand:
     if x.dtype.kind == "f":
-        return x._replace(text=w.let(f"fneg {x}"))
+        return w.negate(x)
     return w.binary("sub", x.like(0), x)
 
 
