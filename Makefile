@@ -3,6 +3,8 @@
 #   make demo     1,024 NUTS chains, beside a published posterior and beside jit(vmap)
 #   make test     the tests; ARGS="tests/compiler -k sort" chooses some
 #   make quick    a part of the tests, with kernels built as users get them
+#   make arm      the fuzzer and a part of the tests on an emulated Arm CPU; needs Debian 12
+#   make minio    the S3 server without which the tests skip buckets; needs micromamba
 #   make latest   the tests on the newest release of every package
 #   make pins     move constraints.txt to the newest releases
 #   make lint     ruff, pyright and the direction of imports
@@ -20,10 +22,19 @@ PYTEST := $(BIN)/pytest --numprocesses=logical --maxprocesses=8 --dist=worksteal
 QUICK := tests/test_docs.py tests/ensemble/test_ecosystem.py $(addprefix tests/compiler/, \
 	lower registry math/special test_fuzz.py test_kernel.py test_libraries.py)
 
+ARM := .venv-arm
+# The newest JAX for Debian's Python. The two sides must trace alike, so both have it.
+ARM_JAX := jax==0.10.2
+ARM_SEEDS ?= 10
+ARM_TESTS := $(addprefix tests/compiler/, lower/test_portable.py test_kernel.py)
+# The tests of buckets start this server on 127.0.0.1.
+MINIO := $(VENV)/minio/bin/minio
+export SHARDWISE_MINIO ?= $(abspath $(MINIO))
+
 # Tests start many interpreters, and each would otherwise compile JAX's source anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test quick latest pins lint docs installs clean
+.PHONY: demo test quick arm minio latest pins lint docs installs clean
 
 demo: $(VENV)/has-examples
 	$(BIN)/python -W ignore::FutureWarning:arviz examples/eight_schools.py
@@ -34,6 +45,24 @@ test: $(VENV)/has-test
 # Checks on memory accesses change the machine code, so both builds have their turn.
 quick: $(VENV)/has-test
 	SHARDWISE_CHECKS=0 $(PYTEST) $(or $(ARGS),$(QUICK))
+
+arm: $(ARM)/emulated/python
+	$(MAKE) $(ARM)/has-test VENV=$(ARM) JAX=$(ARM_JAX)
+	$(ARM)/bin/python tools/same_bits.py record $(ARM)/bits --seeds $(ARM_SEEDS)
+	$< tools/same_bits.py compare $(ARM)/bits --seeds $(ARM_SEEDS)
+	$< tools/fuzz.py 1 $(ARM_SEEDS)
+	$< -m pytest $(or $(ARGS),$(ARM_TESTS))
+
+$(ARM)/emulated/python: tools/emulate_arm.sh constraints.txt | $(BIN)/uv
+	rm -rf $(@D)
+	bash $< $(@D) $(BIN)/uv $(PINS) $(ARM_JAX) llvmlite platformdirs tqdm \
+		equinox mpmath pytest
+
+minio: $(MINIO)
+
+$(MINIO): | $(BIN)/uv
+	micromamba create --yes --quiet --prefix $(abspath $(VENV))/minio \
+		--override-channels --channel conda-forge minio-server=2025.01.20.14.49.07
 
 latest:
 	rm -rf .venv-latest
@@ -57,7 +86,7 @@ installs: | $(BIN)/uv
 	bash tools/check_installs.sh $(BIN)/uv $(BIN)/python
 
 clean:
-	rm -rf $(VENV) site examples/output
+	rm -rf $(VENV) $(ARM) site examples/output
 
 # `has-EXTRA` records that the package is installed with that extra. pip is slower than
 # uv, but it is the one that knows of a mirror in pip's settings.
