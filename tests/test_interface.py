@@ -27,9 +27,14 @@ SIGNATURES = {
         "check_vma=True, check_rep=None)"
     ),
     "run": (
-        "(member, n, *, key=None, inputs=None, keep=True, store=None, chunk=None, "
-        "mesh=None, backend='auto', valid=None, on_error='raise', force=False, "
-        "progress=True)"
+        "(member, n, *, key=None, inputs=None, keep=True, quantiles=False, "
+        "until_stderr=None, store=None, chunk=None, mesh=None, backend='auto', "
+        "valid=None, on_error='raise', force=False, progress=True)"
+    ),
+    "sweep": (
+        "(member, grid, *, key=None, replicates=None, keep=True, quantiles=False, "
+        "until_stderr=None, store=None, chunk=None, mesh=None, backend='auto', "
+        "valid=None, on_error='raise', force=False, progress=True)"
     ),
     "open_run": "(store)",
     "save": "(path, tree)",
@@ -57,7 +62,7 @@ def public(names):
 
 
 def test_the_package_has_these_names_and_no_others():
-    expected = "Result ensemble jit load open_run random run save shard_map"
+    expected = "Result ensemble jit load open_run random run save shard_map sweep"
     assert set(sw.__all__) == public(dir(sw)) == set(expected.split())
 
 
@@ -69,8 +74,8 @@ def test_random_adds_only_these_names_to_those_of_jax():
 def test_a_result_has_these_attributes():
     result = sw.run(jax.random.uniform, 2, key=jax.random.key(0))
     expected = (
-        "complete count done failed max mean min n outputs replay reproducible stderr "
-        "to_xarray var"
+        "complete converged count done failed grid max mean min n outputs replay "
+        "reproducible stderr to_xarray var"
     )
     assert public(dir(result)) == set(expected.split())
 

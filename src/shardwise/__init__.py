@@ -7,7 +7,7 @@ from shardwise import _compat  # noqa: F401
 from shardwise import random
 from shardwise._ensemble import ensemble
 from shardwise._jit import jit
-from shardwise._run import Result, load, open_run, run, save
+from shardwise._run import Result, load, open_run, run, save, sweep
 from shardwise._shard_map import shard_map
 
 __all__ = [
@@ -20,6 +20,7 @@ __all__ = [
     "run",
     "save",
     "shard_map",
+    "sweep",
 ]
 
 __version__ = "0.1.0"

@@ -1,35 +1,36 @@
-"""`run` and `open_run`."""
+"""`run`, `sweep` and `open_run`."""
 
-import itertools
+import hashlib
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import jax
 import numpy as np
 from jax.sharding import Mesh
+from numpy.typing import ArrayLike
 
 from shardwise._jaxpr.types import PyTree
 
-from . import arguments, extras
+from . import arguments, extras, shortfalls
 from .drive.chunks import Chunker
 from .drive.driver import Driver
-from .drive.engine import Engine
+from .drive.engine import Backend, Engine
+from .grid import Grid
+from .results.goal import Goal
 from .results.memory import MemoryRecord, require_room
-from .results.records import Record
 from .results.result import Result
 from .serialise.files import as_path
 from .team import Team
+from .tracing import points
 from .tracing.inputs import Inputs
 from .tracing.key import RunKey
 from .tracing.recipe import MemberFunction, Recipe, Validity, neutral_context
 
 if TYPE_CHECKING:
     from .store import Store
-
-_FAILURES_NAMED = 5
 
 
 def run(
@@ -39,6 +40,8 @@ def run(
     key: jax.Array | np.ndarray | None = None,
     inputs: PyTree = None,
     keep: bool = True,
+    quantiles: bool = False,
+    until_stderr: PyTree = None,
     store: str | os.PathLike[str] | None = None,
     chunk: int | None = None,
     mesh: Mesh | None = None,
@@ -62,6 +65,10 @@ def run(
         inputs: A pytree of arrays, memory maps or Zarr arrays, each with `n` rows.
             Member `i` gets row `i`.
         keep: Whether to keep every member's outputs, or only the statistics.
+        quantiles: Keep a sketch of each output, so that `quantile` and `histogram`
+            work without `keep`.
+        until_stderr: Stop before `n` once every output's `stderr` is at most this. It
+            may be a prefix of the outputs, with None for those that do not matter.
         store: A folder to record the run in. The same call continues where it
             stopped, and a larger `n` extends it.
         chunk: Members at a time. By default it is chosen from time and memory.
@@ -76,75 +83,203 @@ def run(
             host callback or another part that cannot be proved unchanged.
         progress: Whether to show a progress bar in a terminal or a notebook.
     """
-    n, chunk = arguments.member_count(n), arguments.chunk_size(chunk)
-    arguments.check(member, key, inputs, mesh, valid, on_error)
-    path = None if store is None else _store_path(store)
+    n = arguments.member_count(n)
+    arguments.check_member(member, has_inputs=inputs is not None)
+    arguments.check_variety(key, inputs)
+    options = _Options(
+        keep,
+        quantiles,
+        until_stderr,
+        store,
+        chunk,
+        mesh,
+        backend,
+        valid,
+        on_error,
+        force,
+        progress,
+    )
+    return _study(member, Grid(), n, key, inputs, options)
+
+
+def sweep(
+    member: MemberFunction,
+    grid: Mapping[str, ArrayLike | Sequence[complex]],
+    *,
+    key: jax.Array | np.ndarray | None = None,
+    replicates: int | None = None,
+    keep: bool = True,
+    quantiles: bool = False,
+    until_stderr: PyTree = None,
+    store: str | os.PathLike[str] | None = None,
+    chunk: int | None = None,
+    mesh: Mesh | None = None,
+    backend: Literal["auto", "lanes", "xla"] = "auto",
+    valid: Validity | None = None,
+    on_error: Literal["raise", "record"] = "raise",
+    force: bool = False,
+    progress: bool = True,
+) -> Result:
+    """Run a function at each point of a grid, with statistics for each point.
+
+    Outputs have the shape `(*grid, replicates, ...)`, and statistics `(*grid, ...)`.
+    The arguments that are not listed here are those of `run`.
+
+    Args:
+        member: Called as `member(**point)`, or with `key` as `member(key_i, **point)`.
+        grid: A dict from names to 1-D numbers. The points are their product.
+        key: A member's key comes from this one, its replicate, and its point's names
+            and values. So a point draws the same numbers in any grid that has it.
+        replicates: Members at each point. More of them extend a store. By default
+            there is one, and outputs have no axis for it.
+        until_stderr: As for `run`, but each point stops by itself, and `replicates`
+            is the most that it may take.
+    """
+    arguments.check_member(member, has_inputs=False)
+    axes = points.read(grid, replicated=replicates is not None)
+    n = arguments.replicate_count(replicates, key, until_stderr)
+    points.require_takes(member, axes, has_key=key is not None)
+    options = _Options(
+        keep,
+        quantiles,
+        until_stderr,
+        store,
+        chunk,
+        mesh,
+        backend,
+        valid,
+        on_error,
+        force,
+        progress,
+    )
+    return _study(member, axes, n, key, None, options)
+
+
+def open_run(store: str | os.PathLike[str]) -> Result:
+    """Open the store of a run or a sweep, finished or not, without its function.
+
+    Custom pytree nodes come back as dictionaries. The store is not changed or locked,
+    so a run may be writing it: the result is its state at this moment.
+    """
+    record = _open(_store_path(store))
+    return Result(
+        record,
+        record.structure,
+        record.leaves,
+        grid=Grid(),
+        goal=Goal(record.manifest["n"]),
+        reproducible=record.reproducible,
+    )
+
+
+class _Options(NamedTuple):
+    """The keywords that `run` and `sweep` share."""
+
+    keep: bool
+    quantiles: bool
+    until_stderr: PyTree
+    store: str | os.PathLike[str] | None
+    chunk: int | None
+    mesh: Mesh | None
+    backend: Backend
+    valid: Validity | None
+    on_error: Literal["raise", "record"]
+    force: bool
+    progress: bool
+
+
+def _study(
+    member: MemberFunction,
+    grid: Grid,
+    n: int,
+    key: jax.Array | np.ndarray | None,
+    inputs: PyTree,
+    options: _Options,
+) -> Result:
+    """Run up to `n` members at each point of a grid. `run` has one point."""
+    mesh, keep, quantiles = options.mesh, bool(options.keep), bool(options.quantiles)
+    chunk = arguments.chunk_size(options.chunk)
+    arguments.check_options(mesh, options.valid, options.on_error)
+    path = None if options.store is None else _store_path(options.store)
     with neutral_context():
         seed = None if key is None else RunKey.of(key)
-        recipe = Recipe(member, seed, Inputs(inputs, n), valid)
-        devices = [] if mesh is None else mesh.devices.ravel()
-        with Team(devices).together():
-            here = 1 if mesh is None else len(mesh.local_devices)
-            in_memory = bool(keep) and path is None
-            require_room(recipe.inputs.leaves, recipe.leaves, n, here, in_memory)
-        engine = Engine(member, recipe, mesh, backend)
+        recipe = Recipe(member, seed, Inputs(inputs, n), options.valid, grid)
+        tree, leaves = recipe.structure, recipe.leaves
+        goal = Goal(
+            n, arguments.tolerances(options.until_stderr, tree, recipe.treedef, leaves)
+        )
+        with Team([] if mesh is None else mesh.devices.ravel()).together():
+            require_room(
+                recipe.inputs.leaves,
+                leaves,
+                grid,
+                goal,
+                devices=1 if mesh is None else len(mesh.local_devices),
+                keep=keep and path is None,
+                quantiles=quantiles,
+            )
+        engine = Engine(member, recipe, mesh, options.backend)
         if not engine.team.alone:
-            options = dict(n=n, chunk=chunk, store=path is None, on_error=on_error)
-            _require_same_call(engine, options, force)
-        chunker = Chunker(engine, chunk, record=on_error == "record")
-        driver = Driver(chunker, n, progress)
+            _require_same_call(engine, goal, options._replace(chunk=chunk))
+        is_recording, is_staged = (
+            options.on_error == "record",
+            goal.tolerances is not None,
+        )
+        chunker = Chunker(engine, chunk, record=is_recording, staged=is_staged)
+        driver = Driver(chunker, goal, options.progress)
         _warn_of_xla(engine)
         if path is None:
             with engine.team.together():
-                record = MemoryRecord(recipe.leaves, n, keep)
+                record = MemoryRecord(
+                    leaves, grid, goal, keep=keep, quantiles=quantiles
+                )
             # An unfinished result shows an interruption. A whole one would hide it.
-            if driver.into(record) and record.statistics.done == n:
+            if driver.into(record) and not goal.next(record.statistics):
                 raise KeyboardInterrupt
             reproducible = engine.reproducible
         else:
-            if driver.into_store(path, keep=bool(keep), force=force):
+            if grid.shape or quantiles:
+                raise NotImplementedError("A store cannot yet hold a grid or a sketch.")
+            if driver.into_store(path, keep=keep, force=options.force):
                 raise KeyboardInterrupt(f"Repeat the call to resume from {path}.")
             with engine.team.together():
                 record = _open(path)
             reproducible = record.reproducible
         result = Result(
             record,
-            recipe.structure,
-            recipe.leaves,
-            n=n,
+            tree,
+            leaves,
+            grid=grid,
+            goal=goal,
             reproducible=reproducible,
             treedef=recipe.treedef,
             recompute=engine.replay,
         )
-    _warn_of_missing_members(record, n)
+    for message in shortfalls.describe(record, grid, goal, tree):
+        # Past this function and its caller, to the user's line.
+        warnings.warn(message, RuntimeWarning, stacklevel=3)
     return result
 
 
-def open_run(store: str | os.PathLike[str]) -> Result:
-    """Open a run's store, finished or not, without the function that made it.
-
-    Custom pytree nodes come back as dictionaries. The store is not changed or locked,
-    so a run may be writing it: the result is its state at this moment.
-    """
-    record = _open(_store_path(store))
-    n, reproducible = record.manifest["n"], record.reproducible
-    return Result(
-        record, record.structure, record.leaves, n=n, reproducible=reproducible
-    )
-
-
-def _require_same_call(
-    engine: Engine, options: Mapping[str, object], force: bool
-) -> None:
+def _require_same_call(engine: Engine, goal: Goal, options: _Options) -> None:
     """Otherwise the processes would hang, or each contribute to a different run."""
-    recipe = engine.recipe
+    recipe, grid = engine.recipe, engine.recipe.grid
     # A digest may gather an array, so all must take it, even if it is not compared.
     functions = {name: recipe.digest(name) for name in ("member", "valid")}
     call = {
-        **options,
+        "replicates" if grid.shape else "n": (goal.n, grid.replicated),
+        "grid": [
+            (name, values.dtype, hashlib.sha256(values.tobytes()).digest())
+            for name, values in grid.coordinates.items()
+        ],
+        "until_stderr": goal.to_json(),
+        "quantiles": bool(options.quantiles),
+        "chunk": options.chunk,
+        "store": options.store is None,
+        "on_error": options.on_error,
         "key": recipe.key and (recipe.key.leaf, recipe.key.data.tolist()),
         "inputs": recipe.inputs.leaves,
-        **{name: force or digest for name, digest in functions.items()},
+        **{name: options.force or digest for name, digest in functions.items()},
     }
     engine.team.require_same({name: [repr(x).encode()] for name, x in call.items()})
 
@@ -163,26 +298,9 @@ def _open(path: Path) -> "Store":
 def _warn_of_xla(engine: Engine) -> None:
     if found := [r for r in engine.code.report.regions if not r.reproducible]:
         reasons = "; ".join(dict.fromkeys(str(r.reason) for r in found))
-        _warn(
+        warnings.warn(
             f"`member` runs partly or wholly through XLA ({reasons}), so the last bits "
-            "of its results may depend on the chunks, the mesh and interruptions."
+            "of its results may depend on the chunks, the mesh and interruptions.",
+            RuntimeWarning,
+            stacklevel=4,
         )
-
-
-def _warn_of_missing_members(record: Record, n: int) -> None:
-    done, count = record.statistics.done, record.statistics.count
-    if done < n:
-        _warn(f"Interrupted: the result covers {done} of {n} members.")
-    if count < done:
-        indices = itertools.chain.from_iterable(record.failures())
-        first = ", ".join(map(str, itertools.islice(indices, _FAILURES_NAMED)))
-        more = ", ..." if done - count > _FAILURES_NAMED else ""
-        _warn(
-            f"{done - count} of {done} members failed ({first}{more}) and are left out "
-            "of the statistics. See `result.failed` and `result.replay(i)`."
-        )
-
-
-def _warn(message: str) -> None:
-    # Past this function, its caller and `run`, to the user's line.
-    warnings.warn(message, RuntimeWarning, stacklevel=4)

@@ -1,8 +1,8 @@
-"""Computing a range of members, a chunk at a time."""
+"""Computing some members, a chunk at a time."""
 
+import dataclasses
 import time
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -11,6 +11,7 @@ from shardwise._jaxpr.types import PyTree
 from shardwise._machine import available_cores, available_memory
 from shardwise._regions import MemberError
 
+from ..members import Members
 from ..results.records import Chunk
 from ..serialise.leaves import as_bytes, blank
 from .engine import Batch, CallbackError, Engine
@@ -27,66 +28,110 @@ def join(chunks: Sequence[Chunk]) -> Chunk:
     """One chunk from several that follow each other."""
     if len(chunks) == 1:
         return chunks[0]
-    return Chunk(chunks[0].start, *_concatenate([chunk[1:] for chunk in chunks]))
+    first, last = chunks[0].members, chunks[-1].members
+    members = dataclasses.replace(first, span=range(first.span.start, last.span.stop))
+    return Chunk(members, *_concatenate([chunk[1:] for chunk in chunks]))
 
 
 def _concatenate(trees: Sequence[PyTree]) -> PyTree:
     return jax.tree.map(lambda *rows: np.concatenate(rows), *trees)
 
 
-class Chunker(NamedTuple):
-    """Cuts ranges of members into chunks of `chunk`, or of sizes that it chooses."""
+class Chunker:
+    """Cuts members into chunks of `chunk`, or of sizes that it chooses.
 
-    engine: Engine
-    chunk: int | None
-    record: bool
+    With `staged`, members come in many lots of any length, which share a few sizes.
+    """
 
-    def chunks(self, members: range) -> Iterator[Chunk]:
+    def __init__(
+        self, engine: Engine, chunk: int | None, *, record: bool, staged: bool
+    ):
+        self.engine, self.chunk, self.record, self.staged = (
+            engine,
+            chunk,
+            record,
+            staged,
+        )
+        self._sizer: Sizer | None = None
+
+    def chunks(self, members: Members) -> Iterator[Chunk]:
         """Every process of the engine's team must take the same chunks."""
-        if (chunk := self.chunk) is None:
-            return self._timed(members)
-        size, starts = self._padded(min(chunk, len(members))), range(len(members))
-        return (self._compute(members[i : i + chunk], size) for i in starts[::chunk])
+        return (
+            self._timed(members)
+            if self.chunk is None
+            else self._fixed(members, self.chunk)
+        )
 
-    def _timed(self, members: range) -> Iterator[Chunk]:
+    def _fixed(self, members: Members, chunk: int) -> Iterator[Chunk]:
+        size = self._padded(self._reusable(len(members), chunk))
+        while members:
+            count = self._count(len(members), chunk)
+            yield self._compute(members[:count], size)
+            members = members[count:]
+
+    def _timed(self, members: Members) -> Iterator[Chunk]:
         engine, code = self.engine, self.engine.code
+        if self._sizer is None:
+            sizer = self._sizer = self._new_sizer(len(members))
+        else:
+            sizer = self._sizer
+            sizer.resume(len(members), code.by_size, code.compile_seconds)
+            sizer.size = self._agreed(sizer.size)
+        budget = available_memory() // 4
+        held: list[Chunk] = []
+        held_seconds = 0.0
+        while members:
+            count = self._count(len(members), sizer.size)
+            too_big = engine.working_memory(engine.size_for(count, sizer.size)) > budget
+            if self._agreed(too_big) and sizer.shrink():
+                continue
+            start = time.perf_counter()
+            held.append(self._compute(members[:count], sizer.size))
+            seconds = time.perf_counter() - start
+            members = members[count:]
+            ran = engine.size_for(count, sizer.size)
+            sizer.update(seconds, len(members), code.by_size, code.compile_seconds, ran)
+            sizer.size = self._agreed(sizer.size)
+
+            # Recording has a fixed cost, so quick chunks are handed over together.
+            held_seconds += seconds
+            waiting = members.span.start - held[0].members.span.start
+            may_wait = (
+                waiting + sizer.size <= sizer.most and held_seconds < QUICK_SECONDS
+            )
+            if not (members and self._agreed(may_wait)):
+                yield join(held)
+                held, held_seconds = [], 0.0
+
+    def _new_sizer(self, members: int) -> Sizer:
+        engine = self.engine
         leaves = [*engine.recipe.inputs.leaves, *engine.recipe.leaves]
         first = self._agreed(_LANES * max(available_cores(), engine.devices))
         # On lanes, fewer members than fill them all would take just as long.
         least = first if engine.reproducible else 1
         row_bytes = sum(leaf.nbytes for leaf in leaves)
-        sizer = Sizer(engine.devices, first, least, row_bytes, len(members))
-        budget = available_memory() // 4
-        held: list[Chunk] = []
-        held_seconds = 0.0
-        while members:
-            size = engine.size_for(len(members[: sizer.size]), sizer.size)
-            too_big = engine.working_memory(size) > budget
-            if self._agreed(too_big) and sizer.shrink():
-                continue
-            start = time.perf_counter()
-            held.append(self._compute(members[: sizer.size], sizer.size))
-            seconds = time.perf_counter() - start
-            members = members[sizer.size :]
-            sizer.update(seconds, len(members), code.by_size, code.compile_seconds)
-            sizer.size = self._agreed(sizer.size)
+        expected = max(members, first) if self.staged else members
+        return Sizer(engine.devices, first, least, row_bytes, expected)
 
-            # Recording has a fixed cost, so quick chunks are handed over together.
-            held_seconds += seconds
-            has_room = members.start - held[0].start + sizer.size <= sizer.most
-            may_wait = has_room and held_seconds < QUICK_SECONDS
-            if not (members and self._agreed(may_wait)):
-                yield join(held)
-                held, held_seconds = [], 0.0
+    def _reusable(self, members: int, chunk: int) -> int:
+        """The size at which to run a lot in chunks of at most `chunk`."""
+        return min(chunk, 1 << (members - 1).bit_length() if self.staged else members)
+
+    def _count(self, left: int, size: int) -> int:
+        """How many members go in the next chunk."""
+        # Members with effects cannot be padded, so each count would be compiled.
+        if left < size and self.staged and self.engine.recipe.has_effects:
+            return 1 << (left.bit_length() - 1)
+        return min(left, size)
 
     def _agreed(self, value: int) -> int:
         """The leader's value: processes differ in their clocks and their memory."""
         return int(self.engine.team.exchange([value])[0, 0])
 
-    def _compute(self, members: range, size: int) -> Chunk:
+    def _compute(self, members: Members, size: int) -> Chunk:
         recipe, team = self.engine.recipe, self.engine.team
         with team.together():
-            inputs = recipe.inputs.read(members.start, members.stop)
+            inputs = recipe.inputs.read(members.span.start, members.span.stop)
         if inputs:
             team.require_same({"inputs": (as_bytes(x).data for x in inputs)})
         try:
@@ -95,9 +140,9 @@ class Chunker(NamedTuple):
             recipe.journal.clear()
         if raised.any():
             outputs = [_blanked(rows, raised) for rows in outputs]
-        return Chunk(members.start, inputs, outputs, raised | ~valid)
+        return Chunk(members, inputs, outputs, raised | ~valid)
 
-    def _attempt(self, members: range, inputs: list[np.ndarray], size: int) -> Batch:
+    def _attempt(self, members: Members, inputs: list[np.ndarray], size: int) -> Batch:
         engine = self.engine
         if 0 < (rest := engine.left_over(len(members))) < len(members):
             return self._in_parts(members, inputs, len(members) - rest)
@@ -112,10 +157,10 @@ class Chunker(NamedTuple):
                 raise
         if batch.raised.any() and not self.record:
             at = int(batch.raised.argmax())
-            self._raise(members[at], [x[at : at + 1] for x in inputs])
+            self._raise(members[at : at + 1], [x[at : at + 1] for x in inputs])
         return batch
 
-    def _isolate(self, members: range, inputs: list[np.ndarray]) -> Batch:
+    def _isolate(self, members: Members, inputs: list[np.ndarray]) -> Batch:
         """A host callback that raises ends its whole batch, so retry that in parts."""
         if len(members) == 1:
             leaves = self.engine.recipe.leaves
@@ -127,7 +172,7 @@ class Chunker(NamedTuple):
             step *= _RETRY_PARTS
         return self._in_parts(members, inputs, step)
 
-    def _in_parts(self, members: range, inputs: list[np.ndarray], step: int) -> Batch:
+    def _in_parts(self, members: Members, inputs: list[np.ndarray], step: int) -> Batch:
         spans = [slice(at, at + step) for at in range(0, len(members), step)]
         parts = [
             self._attempt(members[span], [x[span] for x in inputs], self._padded(step))
@@ -138,14 +183,15 @@ class Chunker(NamedTuple):
     def _padded(self, members: int) -> int:
         return -(-members // self.engine.devices) * self.engine.devices
 
-    def _raise(self, index: int, row: list[np.ndarray]) -> None:
+    def _raise(self, member: Members, row: list[np.ndarray]) -> None:
         remedy = 'To list such members in `failed` and go on, pass on_error="record".'
         self.engine.recipe.journal.rewind()
         try:
-            self.engine.alone(index, row)
+            self.engine.alone(member, row)
         except RuntimeError as error:
             raise RuntimeError(f"{error}\n{remedy}") from error.__cause__
         # Off the lanes, a member alone may round differently, and succeed.
+        index = self.engine.recipe.grid.show_member(*member.first)
         raise RuntimeError(f"In this run, member {index} raised an error. {remedy}")
 
 

@@ -19,6 +19,7 @@ from shardwise._compat import forget_failed_effects
 from shardwise._jaxpr.types import PyTree
 from shardwise._regions import MemberError
 
+from ..members import Members
 from ..serialise.leaves import LeafType, Shaped, to_host
 from ..team import Team, place
 from ..tracing.recipe import MemberFunction, Recipe
@@ -102,12 +103,12 @@ class Engine:
         analysis = size and self._executable(size).memory_analysis()
         return analysis.temp_size_in_bytes if analysis else 0
 
-    def compute(self, members: range, rows: Sequence[np.ndarray], size: int) -> Batch:
+    def compute(self, members: Members, rows: Sequence[np.ndarray], size: int) -> Batch:
         """Run some members in a chunk of at most `size`."""
         if self.left_over(len(members)):
             return self._on_one_device().compute(members, rows, size)
         size = self.size_for(len(members), size)
-        mapped = _indices(members), list(rows)
+        mapped = self.recipe.indices(members), list(rows)
         if len(members) < size:
             # Spare slots repeat real members, which are sure to be sound to run.
             mapped = jax.tree.map(lambda x: np.resize(x, (size, *x.shape[1:])), mapped)
@@ -118,25 +119,28 @@ class Engine:
         execute = self.code.many if debugging else self._executable(size)
         results = self._finish(execute, *mapped, self._shared)
         (outputs, valid), raised = jax.tree.map(
-            lambda x: np.asarray(x)[: len(members)], results
+            lambda x: members.in_order(np.asarray(x)[: len(members)]), results
         )
         return Batch(outputs, valid, raised)
 
-    def replay(self, index: int) -> list[np.ndarray | jax.Array]:
+    def replay(self, member: Members) -> list[np.ndarray | jax.Array]:
         """One member's outputs, on this process alone. It raises if the member does."""
         with self.recipe.settings():
             self.recipe.journal.clear()
-            return self.alone(index, self.recipe.inputs.recall(index))
+            return self.alone(member, self.recipe.inputs.recall(member.span.start))
 
-    def alone(self, index: int, row: list[np.ndarray]) -> list[np.ndarray | jax.Array]:
+    def alone(
+        self, member: Members, row: list[np.ndarray]
+    ) -> list[np.ndarray | jax.Array]:
         """The same, given the member's inputs."""
         shared = jax.tree.map(_copy, self._shared)
-        indices = _indices(range(index, index + 1))
+        indices = self.recipe.indices(member)
         try:
             outputs, _ = self._finish(self.code.one, indices, row, shared)
         except (MemberError, CallbackError) as error:
             # Drop the index that the member has in this call.
             message = str(error).removeprefix("member 0 raised: ")
+            index = self.recipe.grid.show_member(*member.first)
             raise RuntimeError(
                 f"In this run, member {index} raised: {message}"
             ) from error.__cause__
@@ -170,8 +174,7 @@ class Engine:
         if recipe.calls_python:
             return self._compile(backend)
         signature = (
-            recipe.identities,
-            recipe.key and recipe.key.leaf,
+            recipe.signature,
             self._mesh,
             backend,
             _compiler.current_settings(),
@@ -221,11 +224,8 @@ class Engine:
             return jax.ShapeDtypeStruct((size, *shape), dtype, sharding=sharding)
 
         rows = [mapped(x.data_shape, x.dtype) for x in self.recipe.inputs.leaves]
-        return mapped((), np.uint32), rows, self._shared
-
-
-def _indices(members: range) -> np.ndarray:
-    return np.arange(members.start, members.stop, dtype=np.uint32)
+        indices = [mapped((), x.dtype) for x in self.recipe.indices(Members(range(0)))]
+        return indices, rows, self._shared
 
 
 def _copy(x: Shaped, sharding: NamedSharding | None = None) -> jax.Array:

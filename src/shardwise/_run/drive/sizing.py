@@ -9,8 +9,8 @@ MOST_MEMBERS = 2**20
 MOST_BYTES = 2**26
 # A small chunk's time is mostly overhead and noise, so it predicts only so far.
 _MOST_GROWTH = 128
-# The last members may take up to this many chunks of a size that is already compiled.
-_MOST_TAIL_CHUNKS = 16
+# About the least that any chunk costs, in Python and dispatch.
+_CALL_SECONDS = 0.0003
 # If a chunk has a large fixed cost, as of reading compressed inputs or a GPU's latency,
 # it aims at this many times that. Only a second size shows that cost, so one is tried
 # if enough chunks are still to come.
@@ -30,13 +30,16 @@ class Sizer:
         self.most = self._round(min(MOST_MEMBERS, MOST_BYTES // max(row_bytes, 1)))
         self._least = min(self._round(least), self.most)
         self._quickest = self._least_each = math.inf
+        self._latest_each = 0.0
         self._tried: set[int] = set()
         self.size = min(self._round(first), self.most, -(-n // unit) * unit)
+        # The size while members are plenty.
+        self._usual = self.size
 
     def shrink(self) -> bool:
         """Halve a size that does not fit in memory. False if it is the least."""
         before = self.size
-        self.size = self.most = self._round(self.size // 2)
+        self.size = self._usual = self.most = self._round(self.size // 2)
         self._least = min(self._least, self.size)
         return self.size < before
 
@@ -46,23 +49,48 @@ class Sizer:
         remaining: int,
         compiled: Collection[int],
         compile_seconds: float,
+        ran: int | None = None,
     ) -> None:
-        """Choose the next size, given how long the last chunk took."""
-        self._tried.add(self.size)
+        """Choose the next size, given how long the last chunk took, at size `ran`."""
+        ran = ran or self.size
+        self._tried.add(ran)
         self._quickest = min(self._quickest, seconds)
-        self._least_each = min(self._least_each, seconds / self.size)
-        fixed = self._quickest - min(self._tried) * self._least_each
-        aim = max(SECONDS, _FIXED_COSTS * fixed)
+        self._least_each = min(self._least_each, seconds / ran)
+        self._latest_each = max((seconds - self._quickest) / ran, self._least_each)
+        seconds = seconds if ran == self.size else self._seconds(self.size)
+        self._choose(seconds, remaining, compiled, compile_seconds)
+
+    def resume(
+        self, remaining: int, compiled: Collection[int], compile_seconds: float
+    ) -> None:
+        """Choose the first size for a further lot of members."""
+        self.size = self._usual
+        self._choose(self._seconds(self.size), remaining, compiled, compile_seconds)
+
+    @property
+    def _fixed(self) -> float:
+        return self._quickest - min(self._tried) * self._least_each
+
+    def _seconds(self, size: int) -> float:
+        return max(self._fixed, _CALL_SECONDS) + size * self._latest_each
+
+    def _choose(
+        self,
+        seconds: float,
+        remaining: int,
+        compiled: Collection[int],
+        compile_seconds: float,
+    ) -> None:
+        aim = max(SECONDS, _FIXED_COSTS * self._fixed)
         scale = min(aim / max(seconds, 1e-9), _MOST_GROWTH)
         ideal = self._round(min(self.size * scale, self.most, remaining))
         ideal = max(ideal, self._least)
         ready = [size for size in compiled if size <= self.most]
+        if remaining < self.size and scale * self.size >= remaining / 3:
+            self.size = self._for_the_last(remaining, ready, compile_seconds)
+            return
         if scale < 1 / 3 and ideal < self.size:
-            self.size = ideal
-        elif remaining < self.size:
-            chunks = _MOST_TAIL_CHUNKS if fixed * _MOST_TAIL_CHUNKS < SECONDS else 1
-            enough = (s for s in ready if s * chunks >= remaining)
-            self.size = min(enough, default=self.size)
+            self.size = self._usual = ideal
         elif ideal >= 4 * self.size:
             near = (s for s in ready if self.size < s <= min(2 * ideal, remaining))
             # The quickest chunk bounds what each costs whatever its size.
@@ -71,6 +99,34 @@ class Sizer:
             self.size = max(near, default=ideal if pays else self.size)
         elif len(self._tried) == 1 and remaining >= _TRIAL_CHUNKS * self.size:
             self.size = self._round(min(4 * self.size, self.most))
+        self._usual = max(self._usual, self.size)
+
+    def _for_the_last(
+        self, members: int, ready: list[int], compile_seconds: float
+    ) -> int:
+        """The size that ends soonest: a padded chunk, or several smaller ones."""
+
+        def plan(members: int, sizes: list[int]) -> tuple[float, int]:
+            """The least time with some of these rising sizes, and the first size."""
+            *smaller, size = sizes
+            whole, rest = divmod(members, size)
+            padded = (whole + bool(rest)) * self._seconds(size), size
+            if not (rest and smaller):
+                return padded
+            seconds, first = plan(rest, smaller)
+            return min(
+                padded,
+                (whole * self._seconds(size) + seconds, size if whole else first),
+            )
+
+        seconds, size = plan(
+            members, sorted({self.size, *(s for s in ready if s < self.size)})
+        )
+        snug = max(
+            self._round(2 * -(-members // self._unit) * self._unit - 1), self._least
+        )
+        pays = compile_seconds + self._seconds(snug) < seconds
+        return snug if pays and snug < self.size else size
 
     def _round(self, members: float) -> int:
         return self._unit << (max(int(members) // self._unit, 1).bit_length() - 1)

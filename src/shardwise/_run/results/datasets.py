@@ -7,9 +7,10 @@ import xarray
 from xarray.backends import BackendArray
 from xarray.core import indexing
 
+from ..grid import Grid
 from ..serialise import names
 from ..serialise.leaves import LeafType, to_host, widened
-from . import groups
+from . import gridded, groups
 from .lazy import LazyRows
 from .records import Rows
 from .statistics import Summary
@@ -18,10 +19,11 @@ from .statistics import Summary
 class _Stored(BackendArray):
     """Lets xarray index stored rows lazily, and still have them checked."""
 
-    def __init__(self, rows: LazyRows, leaf: LeafType):
+    def __init__(self, rows: LazyRows, leaf: LeafType, has_gaps: bool):
         self._rows = rows
-        self.shape = (len(rows), *leaf.data_shape)
-        self.dtype = widened(leaf.dtype)
+        self._has_gaps = has_gaps
+        self.shape = (*rows.shape, *leaf.words)
+        self.dtype = np.dtype(float) if has_gaps else widened(leaf.dtype)
 
     def __getitem__(self, key: indexing.ExplicitIndexer) -> np.ndarray:
         return indexing.explicit_indexing_adapter(
@@ -29,16 +31,31 @@ class _Stored(BackendArray):
         )
 
     def _read(self, index: tuple[object, ...]) -> np.ndarray:
+        if self._has_gaps:
+            return _with_nans(self._rows[index])
         return np.asarray(self._rows.data(index), self.dtype)
 
 
-def _variable(dimensions: list[str], leaf: LeafType, rows: Rows) -> xarray.Variable:
+def _with_nans(masked: np.ma.MaskedArray) -> np.ndarray:
+    """xarray has no masks. Like its own readers, this makes floats of such integers."""
+    return np.ma.asarray(masked).astype(float).filled(np.nan)
+
+
+def _variable(
+    dimensions: list[str], leaf: LeafType, rows: Rows, has_gaps: bool = False
+) -> xarray.Variable:
     if isinstance(rows, LazyRows):
-        data = indexing.LazilyIndexedArray(_Stored(rows, leaf))
+        data = indexing.LazilyIndexedArray(_Stored(rows, leaf, has_gaps))
+    elif isinstance(rows, np.ma.MaskedArray):
+        data = _with_nans(rows)
     else:
         data = np.asarray(to_host(rows), widened(leaf.dtype))
     attributes = {"generator": leaf.generator} if leaf.is_key else {}
     return xarray.Variable(dimensions, data, attributes)
+
+
+def _coordinates(grid: Grid) -> dict[str, object]:
+    return {name: x.astype(widened(x.dtype)) for name, x in grid.coordinates.items()}
 
 
 def of_members(
@@ -46,12 +63,25 @@ def of_members(
     leaves: Sequence[LeafType],
     rows: Sequence[Rows],
     failed: np.ndarray,
+    grid: Grid,
+    done: np.ndarray,
 ) -> xarray.Dataset:
+    """Kept outputs, given how many members each point has run."""
+    axes = grid.dimensions
+    coordinates = _coordinates(grid) | {names.FAILED: (axes, failed)}
+    if grid.shape:
+        coordinates[names.RAN] = axes, gridded.have_run(grid, done)
+        labels = names.apart_from(labels, *axes, names.RAN)
     variables = {
-        name: _variable(names.dimensions(name, leaf), leaf, x)
+        name: _variable(
+            [*axes, *names.dimensions(name, leaf)[1:]],
+            leaf,
+            gridded.masked(x, leaf, grid, done),
+            gridded.needs_mask(leaf, grid, done),
+        )
         for name, leaf, x in zip(labels, leaves, rows)
     }
-    return xarray.Dataset(variables, {names.FAILED: (names.MEMBER, failed)})
+    return xarray.Dataset(variables, coordinates)
 
 
 def of_chains(
@@ -122,16 +152,24 @@ def _of_draws(
 
 
 def of_statistics(
-    labels: Sequence[str], leaves: Sequence[LeafType], summaries: Sequence[Summary]
+    labels: Sequence[str],
+    leaves: Sequence[LeafType],
+    summaries: Sequence[Summary],
+    grid: Grid,
 ) -> xarray.Dataset:
-    def stacked(leaf: LeafType, summary: Summary) -> np.ndarray:
-        fields = [np.full(leaf.shape, np.nan) if x is None else x for x in summary]
-        return np.stack([np.asarray(x, np.asarray(summary.mean).dtype) for x in fields])
+    def stacked(summary: Summary) -> np.ndarray:
+        mean = np.asarray(summary.mean)
+        fields = [np.full(mean.shape, np.nan) if x is None else x for x in summary]
+        return np.stack([np.asarray(x, mean.dtype) for x in fields])
 
-    labels = names.apart_from(labels, "statistic")
+    (statistic,) = names.apart_from(["statistic"], *grid.coordinates)
+    axes = [statistic, *grid.coordinates]
     variables = {
-        name: (["statistic", *names.dimensions(name, leaf)[1:]], stacked(leaf, summary))
-        for name, leaf, summary in zip(labels, leaves, summaries)
+        name: ([*axes, *names.dimensions(name, leaf)[1:]], stacked(summary))
+        for name, leaf, summary in zip(
+            names.apart_from(labels, *axes), leaves, summaries
+        )
         if not leaf.is_key
     }
-    return xarray.Dataset(variables, {"statistic": list(Summary._fields)})
+    coordinates = {statistic: list(Summary._fields)} | _coordinates(grid)
+    return xarray.Dataset(variables, coordinates)

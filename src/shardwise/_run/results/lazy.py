@@ -17,7 +17,7 @@ from ..serialise.leaves import LeafType
 _Part = slice | types.EllipsisType | np.ndarray | None
 
 
-def _as_part(x: object) -> _Part:
+def as_part(x: object) -> _Part:
     if isinstance(x, slice | types.EllipsisType | None):
         return x
     if isinstance(x, SupportsIndex) and not (type(x) is bool or hasattr(x, "dtype")):
@@ -33,7 +33,7 @@ def _as_part(x: object) -> _Part:
     return array
 
 
-def _axes_taken(part: _Part) -> int:
+def axes_taken(part: _Part) -> int:
     if isinstance(part, np.ndarray):
         return part.ndim if part.dtype == bool else 1
     return int(isinstance(part, slice))
@@ -82,12 +82,12 @@ class LazyRows(NDArrayOperatorsMixin):
     def data(self, index: tuple[object, ...]) -> np.ndarray:
         """Index the stored data, in which keys have their axes of words."""
         shape = (len(self), *self._leaf.data_shape)
-        parts = list(map(_as_part, index))
-        spare = len(shape) - sum(map(_axes_taken, parts))
+        parts = list(map(as_part, index))
+        spare = len(shape) - sum(map(axes_taken, parts))
         if spare < 0:
             raise IndexError(f"Too many indices for an array of shape {self.shape}.")
         # Find the part that chooses members, read those, and leave the rest to NumPy.
-        takes = (spare if x is Ellipsis else _axes_taken(x) for x in parts)
+        takes = (spare if x is Ellipsis else axes_taken(x) for x in parts)
         at = next((i for i, axes in enumerate(takes) if axes), len(parts))
         if at == len(parts) or parts[at] is Ellipsis:
             parts.insert(at, slice(None))

@@ -3,12 +3,17 @@
 import math
 import zlib
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
 from shardwise._machine import available_memory
 
-from ..serialise.leaves import LeafType
+from ..grid import Grid
+from ..members import Members, alike
+from ..serialise.leaves import LeafType, blank
+from . import sketch
+from .goal import Goal
 from .records import Chunk, Rows
 from .statistics import Statistics
 
@@ -16,63 +21,118 @@ from .statistics import Statistics
 def require_room(
     inputs: Sequence[LeafType],
     outputs: Sequence[LeafType],
-    n: int,
+    grid: Grid,
+    goal: Goal,
+    *,
     devices: int,
     keep: bool,
+    quantiles: bool,
 ) -> None:
     """Refuse a run that cannot fit in memory, from its shapes alone."""
+    n, points = goal.n, grid.points
     row = sum(leaf.nbytes for leaf in outputs)
     chunk = devices * (row + sum(leaf.nbytes for leaf in inputs)) * min(n, 1)
     # In float64: a mean, a variance, an error, and two sums at each level of the tree.
     values = sum(math.prod(leaf.shape) for leaf in outputs if not leaf.is_key)
-    statistics = 8 * values * (3 + 2 * n.bit_length()) + 4 * row
+    statistics = points * (8 * values * (3 + 2 * n.bit_length()) + 4 * row + 32)
     limit = available_memory() * 0.9
     if chunk + statistics > limit:
+        need = (
+            f"need {(chunk + statistics) / 2**30:,.1f} GiB, which is more memory than"
+        )
         raise MemoryError(
-            "One member's inputs and outputs, with the statistics of those outputs, "
-            f"need {(chunk + statistics) / 2**30:,.1f} GiB, which is more memory than "
+            f"One member's inputs and outputs, with the statistics of those outputs, {need} "
             "this process can have. Make `member` take or return less, or use "
             "`ensemble`, which keeps no statistics."
+            if points == 1
+            else f"The statistics of {points:,} points {need} this process can have. Make "
+            "`member` return less, or sweep over parts of the grid: a point draws the "
+            "same numbers in any grid."
         )
-    if keep and chunk + statistics + n * row > limit:
-        raise _too_many(n, row)
+    if quantiles:
+        sketch.require_room(outputs, n, points)
+    if keep and chunk + statistics + points * goal.least * row > limit:
+        raise _too_many(points * goal.least, row)
 
 
 class MemoryRecord:
     """The statistics, failures and outputs of a run that has no store."""
 
-    def __init__(self, leaves: Sequence[LeafType], n: int, keep: bool):
-        self.statistics = Statistics(leaves)
-        self._leaves = leaves
-        self._rows = _allocate(leaves, n) if keep else None
+    def __init__(
+        self,
+        leaves: Sequence[LeafType],
+        grid: Grid,
+        goal: Goal,
+        *,
+        keep: bool,
+        quantiles: bool,
+    ):
+        self.statistics = Statistics(leaves, grid.shape, quantiles)
+        self._leaves, self._grid, self._most = leaves, grid, goal.n
+        # A run that may stop early takes room only as it needs it.
+        self._room = goal.least
+        self._rows = self._allocate() if keep else None
         # Compressed bitmaps stay small whether failures are rare or the rule.
-        self._failures: list[tuple[int, bytes]] = []
+        self._failures: list[tuple[Members, bytes]] = []
 
     def append(self, chunk: Chunk) -> None:
-        for kept, rows in zip(self._rows or (), chunk.outputs):
-            kept[chunk.start : chunk.start + len(rows)] = rows
+        for tile in chunk.members.tiles():
+            span = slice(tile.replicates.start, tile.replicates.stop)
+            if self._rows and span.stop > self._room:
+                self._grow(self._rows, span.stop)
+            for kept, rows in zip(self._rows or (), chunk.outputs):
+                kept[tile.points, span] = tile.of(rows).swapaxes(0, 1)
         if chunk.failed.any():
             bitmap = zlib.compress(np.packbits(chunk.failed).data, 1)
-            self._failures.append((chunk.start, bitmap))
-        self.statistics.add(chunk.outputs, chunk.failed)
+            self._failures.append((chunk.members, bitmap))
+        chunk.add_to(self.statistics)
 
     def outputs(self) -> list[Rows] | None:
         if self._rows is None:
             return None
-        done = self.statistics.done
-        return [leaf.wrap(rows[:done]) for leaf, rows in zip(self._leaves, self._rows)]
+        done = self.statistics.done_each().ravel()
+        length = int(done.max()) if self._grid.replicated else 1
+        for points, (count,) in alike(done):
+            for rows in self._rows:
+                rows[points, count:length] = blank(rows.dtype)
+        axes = self._grid.axes(length)
+        return [
+            leaf.wrap(rows[:, :length].reshape(axes + leaf.data_shape))
+            for leaf, rows in zip(self._leaves, self._rows)
+        ]
 
     def failures(self) -> Iterator[np.ndarray]:
-        for start, bitmap in self._failures:
+        for members, bitmap in self._failures:
             bits = np.unpackbits(np.frombuffer(zlib.decompress(bitmap), np.uint8))
-            yield start + np.flatnonzero(bits)
+            yield members.numbers(np.flatnonzero(bits))
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        # A pickle of 0.1.0 has only the number of each chunk's first member.
+        self._failures = [
+            (Members(range(x, 2**32)) if isinstance(x, int) else x, bitmap)
+            for x, bitmap in state["_failures"]
+        ]
 
-def _allocate(leaves: Sequence[LeafType], n: int) -> list[np.ndarray]:
-    try:
-        return [np.empty((n, *leaf.data_shape), leaf.dtype) for leaf in leaves]
-    except MemoryError:
-        raise _too_many(n, sum(leaf.nbytes for leaf in leaves)) from None
+    def _grow(self, kept: list[np.ndarray], replicates: int) -> None:
+        before, self._room = (
+            self._room,
+            min(max(replicates, 2 * self._room), self._most),
+        )
+        members = self._grid.points * self._room
+        row = sum(leaf.nbytes for leaf in self._leaves)
+        if members * row > available_memory() * 0.9:
+            raise _too_many(members, row)
+        self._rows = self._allocate()
+        for old, new in zip(kept, self._rows):
+            new[:, :before] = old
+
+    def _allocate(self) -> list[np.ndarray]:
+        axes, leaves = (self._grid.points, self._room), self._leaves
+        try:
+            return [np.empty(axes + leaf.data_shape, leaf.dtype) for leaf in leaves]
+        except MemoryError:
+            raise _too_many(math.prod(axes), sum(x.nbytes for x in leaves)) from None
 
 
 def _too_many(n: int, row_bytes: int) -> MemoryError:

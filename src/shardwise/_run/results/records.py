@@ -6,20 +6,32 @@ from typing import NamedTuple, Protocol, TypeAlias
 import jax
 import numpy as np
 
+from ..members import Members
 from .lazy import LazyRows
 from .statistics import Statistics
 
-# One output of every finished member. Only keys are held as a JAX array.
+# One output of every member, along the grid's axes. Only keys are held as a JAX array.
 Rows: TypeAlias = np.ndarray | jax.Array | LazyRows
 
 
 class Chunk(NamedTuple):
-    """Consecutive members: the rows of each leaf, and which members failed."""
+    """Some members: the rows of each leaf, and which members failed."""
 
-    start: int
+    members: Members
     inputs: list[np.ndarray]
     outputs: list[np.ndarray]
     failed: np.ndarray
+
+    @property
+    def start(self) -> int:
+        """The number of the first member."""
+        point, replicate = self.members.first
+        return replicate * self.members.total + point
+
+    def add_to(self, statistics: Statistics) -> None:
+        for tile in self.members.tiles():
+            rows, first = list(map(tile.of, self.outputs)), tile.replicates.start
+            statistics.add_block(rows, tile.of(self.failed), first, tile.points)
 
 
 class Sink(Protocol):
@@ -39,5 +51,5 @@ class Record(Protocol):
     def outputs(self) -> Sequence[Rows] | None: ...
 
     def failures(self) -> Iterator[np.ndarray]:
-        """The indices of the failed members, a few at a time."""
+        """The numbers of the failed members, a few at a time."""
         ...

@@ -9,6 +9,7 @@ from .structure import Path, Structure, paths
 
 MEMBER = "member"
 FAILED = "member_failed"
+RAN = "member_ran"
 # Separators, what Windows forbids, and the starts and ends that file systems or Zarr
 # treat specially: ".", "..", hidden files and the reserved "__".
 _UNSAFE = re.compile(r'[\x00-\x1f\x7f\ud800-\udfff%/\\:*?"<>|]|^[. ]|^_(?=_)|[. ]$')

@@ -1,6 +1,7 @@
 """A run's key, and the key that each member gets from it."""
 
-from collections.abc import Set
+import functools
+from collections.abc import Sequence, Set
 from typing import NamedTuple
 
 import jax
@@ -43,9 +44,9 @@ class RunKey(NamedTuple):
         raw = jax.ShapeDtypeStruct(self.data.shape, self.data.dtype)
         return raw if self.raw else self.leaf.abstract()
 
-    def for_member(self, data: jax.Array, index: jax.Array) -> jax.Array:
+    def for_member(self, data: jax.Array, words: Sequence[jax.Array]) -> jax.Array:
         """A member's key. `data` is traced, so that one compilation serves any key."""
-        key = jax.random.fold_in(self.leaf.wrap(data), index)
+        key = functools.reduce(jax.random.fold_in, words, self.leaf.wrap(data))
         return to_data(key) if self.raw else key
 
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence, Set
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from typing import Literal, TypeAlias
 
 import jax
@@ -19,8 +19,11 @@ from shardwise._jaxpr.editing import map_equations, with_children
 from shardwise._jaxpr.nesting import find
 from shardwise._jaxpr.types import PyTree, is_inexact
 
+from ..grid import Grid
+from ..members import Members
 from ..serialise import structure
 from ..serialise.leaves import LeafType, Shaped, to_data
+from . import points
 from .callbacks import Journal, is_error_ifs
 from .digest import Identity, identify
 from .inputs import Inputs, batches_itself
@@ -37,7 +40,7 @@ class Recipe:
     """One member, from its index and its row of inputs to its outputs.
 
     `function(index, rows, shared)` returns the data of each output leaf, and whether
-    the member is valid. `shared` holds the key and all closed-over arrays.
+    the member is valid. `shared` holds the key, the grid and all closed-over arrays.
     """
 
     def __init__(
@@ -46,8 +49,10 @@ class Recipe:
         key: RunKey | None,
         inputs: Inputs,
         valid: Validity | None,
+        grid: Grid = Grid(),  # noqa: B008
     ):
         self.key = key
+        self.grid = grid
         self.inputs = inputs
         named = [("key", key.leaf)] if key else []
         for name, leaf in [*named, *zip(inputs.names, inputs.leaves)]:
@@ -55,7 +60,9 @@ class Recipe:
 
         arguments = [key.abstract()] if key else []
         arguments += [inputs.abstract()] if inputs.given else []
-        traced, outputs = _trace(member, arguments)
+        axes = points.axes(grid)
+        types = [LeafType.of(axis.values, skip=1).abstract() for axis in axes]
+        traced, outputs = _trace(member, arguments, dict(zip(grid.coordinates, types)))
         if batches_itself(outputs):
             raise TypeError(
                 "`member` must not return a sparse matrix, or another node with its "
@@ -72,11 +79,22 @@ class Recipe:
         self.traced = {"member": traced} | ({} if valid is None else {"valid": judge})
         self.has_effects = bool(traced.effects or judge.effects)
         self.journal = Journal()
-        self.shared = (key.data if key else None, traced.consts, judge.consts)
+        self.shared = (key.data if key else None, axes, traced.consts, judge.consts)
         prepare = lambda e: self.journal.watch(with_children(e, _with_own_constants))
         runnable = (map_equations(f, prepare).jaxpr for f in (traced, judge))
         self.function = _assemble(key, inputs.leaves, *runnable)
         self._settings = [(switch, switch.value) for switch in _SWITCHES]
+
+    def indices(self, members: Members) -> list[np.ndarray]:
+        """What tells `function` which members to run, `by_point`."""
+        if not self.grid.shape:
+            return [np.arange(members.span.start, members.span.stop, dtype=np.uint32)]
+        return list(members.by_point())
+
+    @property
+    def signature(self) -> object:
+        """Equal for recipes whose `function` can be one compiled code."""
+        return self.identities, self.key and self.key.leaf, self.grid.shape
 
     @functools.cached_property
     def identities(self) -> dict[str, Identity]:
@@ -134,14 +152,15 @@ def neutral_context() -> Iterator[None]:
 
 
 def _trace(
-    f: MemberFunction, arguments: Sequence[PyTree]
+    f: MemberFunction, arguments: Sequence[PyTree], keywords: Mapping[str, PyTree]
 ) -> tuple[ClosedJaxpr, PyTree]:
     # JAX caches traces by function, so it would miss a global that has changed since.
     @functools.wraps(f, updated=())
     def afresh(*args: PyTree) -> PyTree:
-        return f(*args)
+        # JAX would sort keywords, and so change the order of the jaxpr's inputs.
+        return f(*args[: len(arguments)], **dict(zip(keywords, args[len(arguments) :])))
 
-    return jax.make_jaxpr(afresh, return_shape=True)(*arguments)
+    return jax.make_jaxpr(afresh, return_shape=True)(*arguments, *keywords.values())
 
 
 def _check_types(
@@ -168,7 +187,7 @@ def _has_no_nan(outputs: PyTree) -> jax.Array:
 
 def _trace_valid(valid: Validity, outputs: PyTree) -> ClosedJaxpr:
     try:
-        jaxpr, verdict = _trace(valid, [outputs])
+        jaxpr, verdict = _trace(valid, [outputs], {})
     except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
         raise TypeError(
             "`valid` is traced like `member`, so it must be written in JAX: use "
@@ -196,11 +215,14 @@ def _with_own_constants(closed: ClosedJaxpr) -> ClosedJaxpr:
 def _assemble(
     key: RunKey | None, row_types: Sequence[LeafType], member: Jaxpr, judge: Jaxpr
 ) -> MemberFunction:
-    def function(index: jax.Array, rows: list[jax.Array], shared: PyTree) -> PyTree:
-        key_data, member_consts, judge_consts = shared
-        keys = [key.for_member(key_data, index)] if key else []
+    def function(
+        index: list[jax.Array], rows: list[jax.Array], shared: PyTree
+    ) -> PyTree:
+        key_data, axes, member_consts, judge_consts = shared
+        values, words = points.look_up(axes, index[0]) if axes else ([], [])
+        keys = [key.for_member(key_data, [*words, index[-1]])] if key else []
         rows = [leaf.wrap(row) for leaf, row in zip(row_types, rows)]
-        outputs = eval_jaxpr(member, member_consts, *keys, *rows)
+        outputs = eval_jaxpr(member, member_consts, *keys, *rows, *values)
         (is_valid,) = eval_jaxpr(judge, judge_consts, *outputs)
         return [to_data(jnp.asarray(x)) for x in outputs], is_valid
 

@@ -1,0 +1,106 @@
+"""What a call asks for, and so which members are still to run.
+
+That follows from the statistics alone, which have the same bits on any layout. So a
+point stops at the same count however its members were cut up or interrupted.
+"""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from ..members import Members, alike
+from .statistics import Statistics, Summary
+
+# Fewer members than this say too little about their own spread.
+_FIRST_COUNT = 64
+# An event that was seen once or twice has half or more of the squared deviations in one
+# member, and one seen three times a third. Until then `stderr` is itself a guess.
+_LARGEST_SHARE = 0.4
+
+
+def next_count(done: int) -> int:
+    """The series of counts at which a point may stop: four to each doubling."""
+    step = max(_FIRST_COUNT, (1 << done.bit_length()) // 8)
+    return (done // step + 1) * step
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Goal:
+    """`n` members at each point, or fewer where every `stderr` is within tolerance.
+
+    Attributes:
+        n: The most members of a point.
+        tolerances: For each output leaf, None or an array that broadcasts to it.
+    """
+
+    n: int
+    tolerances: Sequence[np.ndarray | None] | None = None
+
+    @property
+    def least(self) -> int:
+        """How many members every point is sure to get."""
+        return self.n if self.tolerances is None else min(self.n, _FIRST_COUNT)
+
+    def to_json(self) -> list[object] | None:
+        """The tolerances."""
+        return self.tolerances and [
+            x if x is None else x.tolist() for x in self.tolerances
+        ]
+
+    @classmethod
+    def from_json(cls, n: int, tolerances: Sequence[object] | None) -> "Goal":
+        return cls(
+            n, tolerances and [x if x is None else np.array(x) for x in tolerances]
+        )
+
+    def next(self, statistics: Statistics) -> Members | None:
+        """The members to run before asking again. None if the goal is reached."""
+        done = statistics.done_each().ravel()
+        live = done < self.n
+        if self.tolerances is not None:
+            converged = self.converged(statistics)
+            for points, (count,) in alike(done):
+                if count and next_count(count - 1) == count:
+                    live[points] &= ~converged[points]
+        if not live.any():
+            return None
+        # The points that are furthest behind go on until they meet others.
+        start = int(done.min(where=live, initial=self.n))
+        stop = int(done.min(where=live & (done > start), initial=self.n))
+        if self.tolerances is not None:
+            stop = min(stop, next_count(start))
+        live &= done == start
+        points = range(len(done)) if live.all() else np.flatnonzero(live)
+        return Members.of(points, range(start, stop), len(done))
+
+    def converged(self, statistics: Statistics) -> np.ndarray:
+        """Whether each point is within every tolerance."""
+        met = np.ones(statistics.grid, bool).ravel()
+        for _, _, within in self.verdicts(statistics):
+            met &= within.reshape(len(met), within.size // len(met)).all(axis=1)
+        return met
+
+    def verdicts(
+        self, statistics: Statistics
+    ) -> Iterator[tuple[int, Summary, np.ndarray]]:
+        """Each leaf that matters, its statistics, and which of its values will do."""
+        for i, tolerance in enumerate(self.tolerances or ()):
+            if tolerance is not None:
+                summary = statistics.summary(i)
+                spare = (1,) * (np.ndim(summary.mean) - len(statistics.grid))
+                count = statistics.count_each().reshape(statistics.grid + spare)
+                within = np.less_equal(np.asarray(summary.stderr), tolerance)
+                yield i, summary, np.asarray(within & _has_varied(summary, count))
+
+
+def _has_varied(summary: Summary, count: np.ndarray) -> np.ndarray:
+    """Whether values have varied enough for their `stderr` to mean something."""
+    mean, var = np.asarray(summary.mean), np.asarray(summary.var)
+    with np.errstate(all="ignore"):
+        if summary.min is None or summary.max is None:
+            # Complex values have no extremes, and a constant's sums may round.
+            return np.sqrt(var) > 4 * np.finfo(float).eps * abs(mean)
+        low, high = (np.asarray(x, float) for x in (summary.min, summary.max))
+        furthest = np.maximum(high - mean, mean - low)
+        return (var > 0) & (furthest**2 <= _LARGEST_SHARE * var * (count - 1))
