@@ -7,12 +7,14 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn
 from shardwise import _compiler
 from shardwise._jaxpr.control import CONTROL_FLOW, callee
 from shardwise._jaxpr.nesting import variables
+from shardwise._jaxpr.sources import source_line
 from shardwise._jaxpr.types import AxisName
 
 from ..analysis.callbacks import calls_host
 from ..analysis.guards import holds_guard
 from ..analysis.hazards import skips_a_loop
 from ..analysis.pools import POOLS
+from ..analysis.products import TOO_LARGE, large_product_in
 from ..analysis.variation import collectives_in
 from .calls import by_platform
 from .checks import fault_p
@@ -29,6 +31,7 @@ class Policy(NamedTuple):
         expose: Keep each `error_if` out of kernels, so what it passes stays shared.
         ragged: Only some members get here, so each that does has its own effects.
         cpu: Whether the program is for a CPU alone.
+        gpu: Whether its kernels are for a GPU.
     """
 
     axis: AxisName
@@ -38,6 +41,7 @@ class Policy(NamedTuple):
     expose: bool = False
     ragged: bool = False
     cpu: bool = False
+    gpu: bool = False
 
 
 def cuts(eqn: JaxprEqn, axis: AxisName, backend: str) -> bool:
@@ -53,7 +57,15 @@ def is_barrier(eqn: JaxprEqn, policy: Policy) -> bool:
         return True
     if policy.xla:  # vmap would run these for members that do not reach them.
         return calls_host(eqn) or (opens(eqn) and skips_a_loop(eqn))
-    return _compiler.obstacle(eqn, insist=policy.insist) is not None
+    return obstacle(eqn, policy) is not None
+
+
+def obstacle(eqn: JaxprEqn, policy: Policy) -> _compiler.Obstacle | None:
+    """Why `eqn`, or an equation inside it, is in no kernel."""
+    found = _compiler.obstacle(eqn, insist=policy.insist)
+    if found or not policy.gpu or not (product := large_product_in(eqn)):
+        return found
+    return _compiler.Obstacle(product.primitive.name, TOO_LARGE, source_line(product))
 
 
 def opens(eqn: JaxprEqn) -> bool:

@@ -25,7 +25,7 @@ from ..analysis.pools import POOLS
 from ..analysis.variation import Given, Variation, collectives_in, meetings_in
 from ..exchange.collectives import has_rule
 from ..job import job_of
-from .barriers import Policy, find_barriers, is_barrier, opens
+from .barriers import Policy, find_barriers, is_barrier, obstacle, opens
 from .calls import flattened
 from .checks import expose_guards, fault_p
 from .scheduling import Schedule
@@ -172,7 +172,7 @@ class _Planner:
         if self.policy.xla:
             reason = _reason(eqn, self.policy.xla, eqn.primitive.name, source_line(eqn))
         else:
-            found = _compiler.obstacle(eqn, insist=self.policy.insist)
+            found = obstacle(eqn, self.policy)
             assert found is not None
             reason = _reason(eqn, found.reason, str(found.primitive), found.source)
         unsummed = (False,) * len(eqn.outvars)

@@ -6,17 +6,17 @@ outer product for each. That forfeits equal bits, which `backend="lanes"` keeps.
 
 from collections.abc import Callable
 from itertools import compress
-from math import prod
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.extend.core import ClosedJaxpr, JaxprEqn
+from jax.extend.core import ClosedJaxpr
 
 from shardwise._jaxpr.masks import Mask, invert, merge
 from shardwise._jaxpr.nesting import equations, has_effects, primitives_in
 from shardwise._jaxpr.types import avals_of, is_rbg
 from shardwise._regions import collectives_of, disturbed_by_vmap, plan_for
+from shardwise._regions.analysis.products import PRODUCTS, is_large_product
 
 from ...devices.placement import without_sharded_types
 from ...layout import Layout
@@ -26,10 +26,6 @@ from .sharing import Roles, has_opaque_rules, has_shared_rules
 
 # With more shared parameters than this, an outer product for each member is too dear.
 _MANY = 1024
-_PRODUCTS = frozenset({"dot_general", "conv_general_dilated"})
-# A product is large if all its three sizes are thick, or two are wide.
-_THICK, _WIDE = 48, 192
-_CHANNEL_PAIRS = 16 * 16
 # vmap may still make a gradient for each member, as it does in Diffrax's loop. So it
 # takes members in groups with about this many numbers, yet enough for a fast product.
 _GROUP_NUMBERS = 1 << 24
@@ -39,23 +35,6 @@ _GROUP_MEMBERS = 64
 def _parameters(jaxpr: ClosedJaxpr, roles: Roles) -> int:
     shared = compress(avals_of(jaxpr.jaxpr.invars), roles.shared_moving)
     return sum(aval.size for aval in shared)
-
-
-def _is_large_product(eqn: JaxprEqn) -> bool:
-    if eqn.primitive.name not in _PRODUCTS:
-        return False
-    operands, numbers = avals_of(eqn.invars), eqn.params["dimension_numbers"]
-    if eqn.primitive.name == "conv_general_dilated":
-        pairs = prod(operands[1].shape[axis] for axis in numbers.rhs_spec[:2])
-        groups = eqn.params["feature_group_count"] * eqn.params["batch_group_count"]
-        return pairs // groups > _CHANNEL_PAIRS
-    rows, columns = (
-        prod(n for axis, n in enumerate(x.shape) if axis not in (*summed, *batch))
-        for x, summed, batch in zip(operands, *numbers)
-    )
-    depth = prod(operands[0].shape[axis] for axis in numbers[0][0])
-    least, middle, _ = sorted((rows, columns, depth))
-    return least >= _THICK or middle >= _WIDE
 
 
 def better_left_to_jax(jaxpr: ClosedJaxpr, layout: Layout, moving: Mask) -> bool:
@@ -68,9 +47,9 @@ def better_left_to_jax(jaxpr: ClosedJaxpr, layout: Layout, moving: Mask) -> bool
     if disturbed_by_vmap(jaxpr.jaxpr):
         return False
     plan = plan_for(layout.job(jaxpr), layout.platform)
-    products = (_PRODUCTS & primitives_in(eqn) for eqn in plan.left_to_xla())
+    products = (PRODUCTS & primitives_in(eqn) for eqn in plan.left_to_xla())
     large = layout.backend == "auto" and any(
-        map(_is_large_product, equations(jaxpr.jaxpr))
+        map(is_large_product, equations(jaxpr.jaxpr))
     )
     is_faster = large or not plan.lanes or any(products)
     return is_faster and not has_stray_loop(jaxpr, layout.mapped, layout.axis)
