@@ -2,6 +2,7 @@
 
 x86 rounds it, perhaps up to that number, and then flushes what is still subnormal. Arm
 flushes first, and so gets zero. Sums and quotients never round across that edge.
+A GPU may round as IEEE does, with one digit less, and then a quotient can cross it too.
 
 The correction takes seven instructions, so a term of a sum goes without. Such a sum can
 then differ only if its other terms are nearly as small, or a huge factor comes between.
@@ -37,20 +38,22 @@ def exposed_products(graph: Graph) -> set[Node]:
     return {node for node in products if node.outs[0] in exposed}
 
 
-def _is_safe(factor: Value) -> bool:
+def _is_safe(factor: Value, gradual: bool) -> bool:
     """Whether no product with it can lie that near the edge."""
     size = abs(factor.const) if factor.const is not None else None
-    return size is not None and (size >= 1 or np.frexp(size)[0] in (0, 0.5))
+    exact = (0,) if gradual else (0, 0.5)
+    return size is not None and (size >= 1 or np.frexp(size)[0] in exact)
 
 
-def flushed_late(b: Builder, result: Element) -> Element:
+def flushed_late(b: Builder, result: Element, gradual: bool) -> Element:
     """`result`, corrected if a product or a narrowing conversion has just made it."""
     op = result.op if isinstance(result, Value) and result.dtype.kind == "f" else None
-    if op is None or op.code not in (Opcode.MUL, Opcode.CONVERT):
+    if op is None or op.code not in (Opcode.MUL, Opcode.DIV, Opcode.CONVERT):
         return result
     x, *rest = op.args
-    if op.code is Opcode.MUL and not any(map(_is_safe, op.args)):
-        twice = b.op(Opcode.MUL, b.op(Opcode.ADD, x, x), *rest)
+    product = op.code is Opcode.MUL and not any(_is_safe(a, gradual) for a in op.args)
+    if product or (gradual and op.code is Opcode.DIV):
+        twice = b.op(op.code, b.op(Opcode.ADD, x, x), *rest)
     elif x.dtype.kind == "f" and x.dtype.itemsize > result.dtype.itemsize:
         twice = b.convert(b.op(Opcode.ADD, x, x), result.dtype)
     else:
@@ -60,4 +63,8 @@ def flushed_late(b: Builder, result: Element) -> Element:
     small = b.op(Opcode.LE, b.op(Opcode.ABS, result), tiny)
     # Twice a huge factor is infinite, which would make NaN of a product with zero.
     usable = b.op(Opcode.AND, small, b.op(Opcode.EQ, twice, twice))
-    return b.select(usable, b.op(Opcode.MUL, twice, 0.5), result)
+    half = b.const(0.5, result.dtype)
+    if gradual:  # The half of what is just below twice the edge would round up to it.
+        normal = b.op(Opcode.LE, b.const(2 * tiny, half.dtype), b.op(Opcode.ABS, twice))
+        half = b.select(normal, half, b.const(0, half.dtype))
+    return b.select(usable, b.op(Opcode.MUL, twice, half), result)

@@ -61,7 +61,8 @@ def _mapping(
 ) -> Array:
     compute = partial(function, cx.b, node, **params)
     if node in cx.exposed:
-        return mapped(cx, node, lambda *xs: flushed_late(cx.b, compute(*xs)), *operands)
+        late = partial(flushed_late, cx.b, gradual=cx.core.may_be_gradual)
+        return mapped(cx, node, lambda *xs: late(compute(*xs)), *operands)
     return mapped(cx, node, compute, *operands)
 
 
