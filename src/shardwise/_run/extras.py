@@ -1,9 +1,9 @@
-"""The packages of the `store` extra, which are imported only when needed."""
+"""The packages of the optional extras, which are imported only when needed."""
 
 import importlib
 
 
-def require(*modules: str, purpose: str) -> None:
+def require(*modules: str, purpose: str, extra: str = "store") -> None:
     """Import some modules, or say how to install them."""
     for module in modules:
         try:
@@ -11,6 +11,6 @@ def require(*modules: str, purpose: str) -> None:
         except ImportError as error:
             raise ImportError(
                 f"{purpose} needs `{module}`, which could not be imported. "
-                "Install the extra shardwise[store]: in a clone, "
-                'pip install ".[store]"'
+                f"Install the extra shardwise[{extra}]: in a clone, "
+                f'pip install ".[{extra}]"'
             ) from error
