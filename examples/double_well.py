@@ -16,7 +16,10 @@ def escape_time(key, barrier, friction):
     """From rest at x = -1 in the potential barrier * (x**2 - 1)**2, at unit temperature."""
     force = lambda x, v: 4 * barrier * x * (1 - x**2) - friction * v
     drift = dfx.ODETerm(lambda t, y, _: jnp.array([y[1], force(*y)]))
-    kicks = dfx.ControlTerm(lambda t, y, _: jnp.array([0, (2 * friction) ** 0.5]), dfx.UnsafeBrownianPath((), key))
+    kicks = dfx.ControlTerm(
+        lambda t, y, _: jnp.array([0, (2 * friction) ** 0.5]),
+        dfx.UnsafeBrownianPath((), key),
+    )
     crossed = dfx.Event(lambda t, y, args, **_: y[0] > 0.5)
     terms, start = dfx.MultiTerm(drift, kicks), jnp.array([-1.0, 0.0])
     options = {"event": crossed, "adjoint": dfx.ForwardMode(), "max_steps": None}
@@ -28,7 +31,9 @@ def main(stderr=0.5, path=Path(__file__).parent / "output" / "double_well.png"):
     study = sw.sweep(escape_time, GRID, key=jr.key(0), replicates=10**6, **options)
     print(study)
     axes = Figure(layout="constrained").subplots()
-    for barrier, mean, *band in zip(GRID["barrier"], study.mean, *study.quantile([0.25, 0.75])):
+    for barrier, mean, *band in zip(
+        GRID["barrier"], study.mean, *study.quantile([0.25, 0.75])
+    ):
         axes.loglog(GRID["friction"], mean, "o-", label=f"barrier {barrier}")
         axes.fill_between(GRID["friction"], *band, alpha=0.15)
     axes.set(xlabel="friction", ylabel="time to escape: mean and quartiles")
