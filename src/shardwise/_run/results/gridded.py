@@ -83,6 +83,9 @@ class GridRows(LazyRows):
         rows, _, rest = self._gather(index)
         return rows[rest]
 
+    def of_members(self, members: np.ndarray) -> np.ndarray:
+        return self._fetch(members)
+
     def _gather(self, index: tuple[object, ...]) -> tuple[np.ndarray, np.ndarray, Any]:
         """The least box of members that holds an index, and the index within it."""
         shape = (*self._axes, *self._leaf.data_shape)

@@ -112,7 +112,7 @@ class LazyRows(NDArrayOperatorsMixin):
         # Only negative indices wrap, as the others were checked.
         members = chosen.astype(np.int64).ravel() % max(len(self), 1)
         members, places = np.unique(members, return_inverse=True)
-        return self._take(members)[*before, places.reshape(chosen.shape), *after]
+        return self.of_members(members)[*before, places.reshape(chosen.shape), *after]
 
     def _keeps_members_first(self, part: list[_Part]) -> bool:
         """NumPy moves the axes of index arrays to the front if a slice parts them."""
@@ -133,7 +133,7 @@ class LazyRows(NDArrayOperatorsMixin):
             filled += len(found)
         return rows
 
-    def _take(self, members: np.ndarray) -> np.ndarray:
+    def of_members(self, members: np.ndarray) -> np.ndarray:
         """The rows of members that are in order, reading each block once."""
         rows = np.empty((len(members), *self._leaf.data_shape), self._leaf.dtype)
         blocks, offsets = np.divmod(members, self._block)

@@ -22,6 +22,7 @@ from ..serialise.leaves import (
     refuse_masked,
     to_host,
 )
+from . import tables
 
 _SCAN_BYTES = 2**26
 # `replay` reads this much around a member's row, to see that it has not changed.
@@ -48,10 +49,11 @@ def batches_itself(tree: object) -> bool:
 
 
 class Inputs:
-    """A pytree whose leaves have `n` rows: arrays, memory maps or Zarr arrays."""
+    """A pytree whose leaves have `n` rows: arrays, memory maps, Zarr arrays, tables."""
 
     def __init__(self, tree: PyTree, n: int):
         self.given = tree is not None
+        tree, self._table = tables.read(tree)
         self.structure = structure.describe(tree)
         self.names = structure.labels("inputs", self.structure)
         sources, self._treedef = jax.tree.flatten(tree)
@@ -114,6 +116,31 @@ class Inputs:
                 )
         return [leaf[offset : offset + 1] for leaf in rows]
 
+    def as_table(self) -> object:
+        """The table that was given, or else the scalar leaves of the rows that ran."""
+        if self._table is not None:
+            return self._table
+        labels = tables.labels(self.structure)
+        return {
+            label: self._column(i)
+            for i, (label, leaf) in enumerate(zip(labels, self.leaves))
+            if not (leaf.shape or leaf.is_key)
+        }
+
+    def _column(self, i: int) -> np.ndarray:
+        """A leaf in its own type, which may be wider than the member's."""
+        name, rows = self.names[i], range(self._remembered)
+        column = np.array(self._sources[i][: len(rows)])
+        given = _read(name, column, rows, self.leaves[i])
+        for index, span in pieces(0, len(rows), self._block):
+            if zlib.crc32(as_bytes(given[span]).data) != self._checksums[i][index]:
+                raise ValueError(
+                    f"`{name}` has changed since the run, in rows {span.start} to "
+                    f"{span.stop - 1}. Restore those inputs, or give `to_dataframe` "
+                    "the columns to show, as `inputs`."
+                )
+        return column
+
 
 def _row_treedef(treedef: Any, leaves: list[LeafType], n: int) -> Any:
     """The structure that vmap gives one member: a sparse matrix records its shape."""
@@ -137,8 +164,8 @@ def _check(name: str, source: Source, n: int) -> None:
     if not all(hasattr(source, a) for a in ("shape", "dtype", "__getitem__")):
         raise TypeError(
             f"`{name}` must be an array with {n} rows, but got "
-            f"{type(source).__name__}. Convert a list with numpy.asarray and a table "
-            "with dict, and let `member` close over what all members share."
+            f"{type(source).__name__}. Convert a list with numpy.asarray, and let "
+            "`member` close over what all members share."
         )
     if not (is_numeric(source.dtype) or is_key(source)):
         raise TypeError(
