@@ -17,7 +17,7 @@ from shardwise import _compat
 from shardwise._jaxpr.nesting import constants_of, opened
 from shardwise._jaxpr.types import AnyJaxpr, Aval, avals_of, is_key
 
-from . import cpu
+from . import cpu, gpu
 from .debugging import dump
 from .ir import Mode, Program
 from .lower.arrays import SMALL
@@ -112,6 +112,24 @@ def _result(x: jax.Array, aval: Aval) -> jax.Array:
     return x
 
 
+def _prepare(
+    program_in: Callable[[Mode, int], Program], members: int
+) -> tuple[Program, Callable[..., list[jax.Array]]]:
+    """A member's program, and what runs it, given operands and the results' types."""
+    forced = current_settings()
+    if forced.gpu is not None:
+        code = gpu.generate(program_in)
+        return code.program, partial(gpu.run, code, forced.gpu, members=members)
+    kernel = cpu.prepare(
+        *(program_in, members, forced.target, forced.width, forced.threads),
+        nested=forced.nested,
+        packed=forced.packed,
+        split=forced.split,
+        cores=forced.cores,
+    )
+    return kernel.program, kernel
+
+
 def run_kernel(
     closed: AnyJaxpr, args: Sequence[ArrayLike], mapped: Sequence[bool], members: int
 ) -> tuple[list[jax.Array], Faults | None]:
@@ -139,17 +157,10 @@ def run_kernel(
         _operand(x, aval, members) if has_rows else _operand(x, aval)
         for x, aval, has_rows in zip([*consts, *args], ins, mapped, strict=True)
     ]
-    forced = current_settings()
     with _lock:
         dump("member.jaxpr", lambda: str(closed))
-        kernel = cpu.prepare(
-            *(program_in, members, forced.target, forced.width, forced.threads),
-            nested=forced.nested,
-            packed=forced.packed,
-            split=forced.split,
-            cores=forced.cores,
-        )
-    if errors := tuple(kernel.program.errors):
+        program, kernel = _prepare(program_in, members)
+    if errors := tuple(program.errors):
         types.append(jax.ShapeDtypeStruct((members, 2), np.int32))
     results = kernel(operands, types)
     faults = Faults(results.pop(), errors) if errors else None

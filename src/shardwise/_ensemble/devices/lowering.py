@@ -12,7 +12,7 @@ from jax.extend.core.primitives import jit_p
 from jax.interpreters import mlir
 
 from shardwise import _compiler
-from shardwise._compat import devices_of, manual_axes, no_mesh
+from shardwise._compat import devices_of, is_for_export, manual_axes, no_mesh
 from shardwise._jaxpr.editing import map_equations
 from shardwise._jaxpr.sources import is_known
 from shardwise._regions import Shard, execute, plan_for
@@ -26,15 +26,21 @@ mlir.register_lowering(_bare_p, lambda _, x: [x])
 
 
 def _run(
-    jaxpr: ClosedJaxpr, layout: Layout, platform: str, partitioned: bool, *args: Array
+    ctx: mlir.LoweringRuleContext, jaxpr: ClosedJaxpr, layout: Layout, *args: Array
 ) -> list[Array]:
     job = layout.job(jaxpr)
-    plan = plan_for(job, platform)
     placement, size = layout.placement, layout.size
+    platform = "/".join(ctx.platforms or ctx.module_context.platforms)
+    partitioned = devices_of(ctx) > math.prod(manual_axes(ctx).values())
+    with _compiler.settings(layout.settings):
+        plan, settings = plan_for(job, platform), layout.settings
+        if plan.lanes:
+            where = placement and placement.mesh
+            settings = _compiler.settings_for(platform, where, is_for_export(ctx))
 
     def on_device(shard: Shard, whole: bool, *args: Array) -> list[Array]:
         """`whole` says that operands and results hold all members, on each device."""
-        with no_mesh(), _compiler.settings(layout.settings):
+        with no_mesh(), _compiler.settings(settings):
             bare = map(_bare_p.bind, args)
             own = [
                 shard.own_rows(x) if m and whole else x
@@ -69,10 +75,8 @@ def lower(
     jaxpr: ClosedJaxpr,
     layout: Layout,
 ) -> Sequence[mlir.ir.Value]:
-    platforms = ctx.platforms or ctx.module_context.platforms
     if layout.backend == "xla":
         jaxpr = map_equations(jaxpr, _as_jaxs_own)
-    partitioned = devices_of(ctx) > math.prod(manual_axes(ctx).values())
-    run = functools.partial(_run, jaxpr, layout, "/".join(platforms), partitioned)
+    run = functools.partial(_run, ctx, jaxpr, layout)
     with jax.debug_key_reuse(False):  # The member was checked before it was cut up.
         return mlir.lower_fun(run)(ctx, *args)

@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.experimental import io_callback
 
 from shardwise import _compiler
 from shardwise._compat import ClosedJaxpr
@@ -41,7 +40,7 @@ def launch(
         callbacks[site - 1](np.asarray(detail))
 
     def fail() -> list[Array]:
-        io_callback(raise_first, None, codes)
+        _compiler.raise_on_host(raise_first, codes)
         return list(map(jnp.zeros_like, values))
 
     # The results pass through the branch, so that nothing uses them before it raises.

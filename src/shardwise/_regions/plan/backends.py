@@ -5,10 +5,12 @@ import functools
 import warnings
 
 import jax
-from jax.extend.core import ClosedJaxpr
+from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from shardwise import _compiler
+from shardwise._jaxpr.platforms import settled_for
 
+from ..analysis.callbacks import is_callback
 from ..analysis.pools import POOLS
 from ..analysis.variation import axes_of
 from ..job import MapJob
@@ -21,9 +23,12 @@ from .steps import Control, Exchange, Plan, Reason, Step
 def plan_for(job: MapJob, platform: str) -> Plan:
     """How `job` runs on `platform`. Raises if `backend="lanes"` cannot be met."""
     jaxpr, insist = job.jaxpr, job.backend == "lanes"
+    platform = _compiler.kernel_platform(platform)
     xla = _why_not_lanes(jaxpr, job.backend, platform)
-    recompute = job.recompute and not xla
-    policy = Policy(job.axis, insist, xla, recompute, cpu=platform == "cpu")
+    recompute, gpu = job.recompute and not xla, platform == "cuda" and not xla
+    policy = Policy(job.axis, insist, xla, recompute, cpu=platform == "cpu", gpu=gpu)
+    if gpu:  # A kernel would take the CPU's branch.
+        jaxpr = settled_for(jaxpr, platform)
     # Kernels keep members apart by themselves, even with collectives between them.
     if xla or any(is_barrier(eqn, policy) and not axes_of(eqn) for eqn in jaxpr.eqns):
         jaxpr = separated(jaxpr, job.axis, platform, results=True)
@@ -32,7 +37,7 @@ def plan_for(job: MapJob, platform: str) -> Plan:
         # These members are a chunk of a longer run, which must not show in its results.
         jaxpr = separated(jaxpr, job.axis, platform, results=False)
         plan = _planned(jaxpr, job, policy)
-    for reason in _refusals(plan) if insist else ():
+    for reason in _refusals(plan, gpu) if insist else ():
         what = (
             f"`{reason.primitive}` at {reason.source}"
             if reason.primitive
@@ -45,9 +50,22 @@ def plan_for(job: MapJob, platform: str) -> Plan:
     return plan
 
 
-def _refusals(plan: Plan) -> list[Reason]:
+def _refusals(plan: Plan, gpu: bool) -> list[Reason]:
     controls = (step.reason for step in plan.walk() if isinstance(step, Control))
-    return [*(reason for reason, _ in plan.in_xla()), *filter(None, controls)]
+    regions = (
+        reason
+        for reason, jaxpr in plan.in_xla()
+        if not (gpu and all(map(_is_for_xla_on_a_gpu, jaxpr.eqns)))
+    )
+    return [*regions, *filter(None, controls)]
+
+
+def _is_for_xla_on_a_gpu(eqn: JaxprEqn) -> bool:
+    """Whether only a GPU keeps `eqn` out of kernels.
+
+    Nothing but `backend="lanes"` gives a GPU kernels, so it must allow for these.
+    """
+    return is_callback(eqn) or _compiler.obstacle(eqn, insist=True) is None
 
 
 def _planned(jaxpr: ClosedJaxpr, job: MapJob, policy: Policy) -> Plan:
@@ -65,8 +83,14 @@ def _is_pool(step: Step) -> bool:
 def _why_not_lanes(jaxpr: ClosedJaxpr, backend: str, platform: str) -> str | None:
     if backend == "xla":
         return 'backend="xla" was asked for'
+    if platform == "cuda":
+        if backend != "lanes":
+            return 'a GPU gets kernels only with backend="lanes"'
+        return _compiler.too_large(jaxpr.jaxpr)
+    if "/" in platform:
+        return f"a kernel is for one platform, and this program is for {platform}"
     if platform != "cpu":
-        return f"lanes run on CPUs, and this is a {platform} device"
+        return f"lanes run on CPUs and NVIDIA's GPUs, and this is a {platform} device"
     if not getattr(jax.config, "jax_cpu_flush_subnormals", True):
         return "lanes flush subnormals, and `jax_cpu_flush_subnormals` is off"
     reason = _compiler.unsupported_platform()

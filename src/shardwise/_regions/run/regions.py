@@ -12,8 +12,8 @@ from shardwise import _compiler
 from shardwise._jaxpr.editing import prune
 from shardwise._jaxpr.interpreter import run_jaxpr
 from shardwise._jaxpr.masks import Mask, invert, merge
-from shardwise._jaxpr.nesting import primitives_in
-from shardwise._jaxpr.types import aval_of, avals_of
+from shardwise._jaxpr.nesting import primitives_in, walk
+from shardwise._jaxpr.types import aval_of, avals_of, is_inexact
 
 from ..analysis.pools import DECLARATION
 from ..exchange.shard import Block, Shard, first_row
@@ -30,6 +30,10 @@ _EXACT = frozenset(
     | {"eq", "ne", "lt", "le", "gt", "ge", "and", "or", "not", "neg"}
 )
 _COUNTING = frozenset({"add", "sub", "mul", "min", "max"})  # Exact for integers.
+# Of those, these see or make subnormals and NaNs, which XLA on a GPU treats otherwise.
+_READING = frozenset(
+    {"convert_element_type", "eq", "ne", "lt", "le", "gt", "ge", "neg"}
+)
 
 
 def run_region(
@@ -68,7 +72,13 @@ def _kernel(jaxpr: ClosedJaxpr, mapped: Mask, log: FaultLog) -> Compute:
 def _is_exact(eqn: JaxprEqn) -> bool:
     if eqn.primitive.name in _COUNTING:
         return aval_of(eqn.outvars[0]).dtype.kind in "iu"
+    if _compiler.current_settings().gpu and any(map(_reads_floats, walk(eqn))):
+        return False
     return primitives_in(eqn) <= _EXACT
+
+
+def _reads_floats(eqn: JaxprEqn) -> bool:
+    return eqn.primitive.name in _READING and is_inexact(aval_of(eqn.invars[0]))
 
 
 def _run_shared(
