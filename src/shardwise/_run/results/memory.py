@@ -76,6 +76,11 @@ class MemoryRecord:
         self._failures: list[tuple[Members, bytes]] = []
 
     def append(self, chunk: Chunk) -> None:
+        self.insert(chunk)
+        chunk.add_to(self.statistics)
+
+    def insert(self, chunk: Chunk) -> None:
+        """Keep the rows and failures of members whose statistics come by themselves."""
         for tile in chunk.members.tiles():
             span = slice(tile.replicates.start, tile.replicates.stop)
             if self._rows and span.stop > self._room:
@@ -85,7 +90,6 @@ class MemoryRecord:
         if chunk.failed.any():
             bitmap = zlib.compress(np.packbits(chunk.failed).data, 1)
             self._failures.append((chunk.members, bitmap))
-        chunk.add_to(self.statistics)
 
     def outputs(self) -> list[Rows] | None:
         if self._rows is None:
