@@ -12,6 +12,11 @@ their `tiles`. A bad kernel may crash, so child processes do the work.
 
 Two more kinds run only when named, and compare whole programs under `sw.jit` with what
 they mean. `programs` compiles them. `plans` does not, and is many times quicker.
+
+    python tools/fuzz.py 0 399 --gpu
+
+This needs no GPU. It compares each member's bits on lanes with those of its GPU
+kernels, on a simulated grid and as emulated PTX, and has `ptxas` assemble them.
 """
 
 import argparse
@@ -28,13 +33,20 @@ os.environ.update(SHARDWISE_CACHE_DIR="", JAX_PLATFORMS="cpu")
 
 import jax
 from support import fuzz, whole
+from support.grid import assembler
 
 SEEDS_PER_PROCESS = 100
 SECONDS_PER_BATCH = 600
 FUZZERS = {kind: fuzzer for fuzzer in (fuzz, whole) for kind in fuzzer.KINDS}
 
 
-def work(seeds, kinds, following, failures):
+def disagreements(batch, kind, gpu):
+    if gpu:
+        return fuzz.gpu_disagreements(batch, assembler.ARCHITECTURES, kind)
+    return FUZZERS[kind].disagreements(batch, kind=kind)
+
+
+def work(seeds, kinds, gpu, following, failures):
     faulthandler.enable()
     # Collecting garbage and noting source lines would take a tenth of the time.
     gc.set_threshold(200_000)
@@ -44,7 +56,7 @@ def work(seeds, kinds, following, failures):
         os.environ["SHARDWISE_CHECKS"] = str(1 - number % 2)
         faulthandler.dump_traceback_later(SECONDS_PER_BATCH, exit=True)
         for kind in kinds:
-            for seed, report in FUZZERS[kind].disagreements(batch, kind=kind).items():
+            for seed, report in disagreements(batch, kind, gpu).items():
                 print(f"Seed {seed} of {kind} failed:\n{report}", flush=True)
                 failures.value += 1
         following.value = batch.stop
@@ -56,9 +68,14 @@ def main():
     parser.add_argument("last", type=int)
     parser.add_argument("--show", action="store_true", help="print each program too")
     parser.add_argument("--kind", choices=FUZZERS, action="append")
+    parser.add_argument("--gpu", action="store_true", help="check the GPU's kernels")
     options = parser.parse_args()
     seeds = range(options.first, options.last + 1)
     kinds = options.kind or fuzz.KINDS
+    if options.gpu and not set(kinds) <= set(fuzz.KINDS):
+        parser.error(f"--gpu takes only these kinds: {', '.join(fuzz.KINDS)}")
+    if options.gpu and not assembler.ptxas():
+        parser.error("--gpu needs ptxas: pip install nvidia-cuda-nvcc-cu12")
     for seed, kind in product(seeds, kinds) if options.show else ():
         print(FUZZERS[kind].describe(seed, kind))
 
@@ -69,7 +86,8 @@ def main():
     most = SEEDS_PER_PROCESS * (20 if kinds == ["plans"] else 1)
     while following.value < seeds.stop:
         share = range(following.value, seeds.stop)[:most]
-        child = context.Process(target=work, args=(share, kinds, following, failures))
+        arguments = share, kinds, options.gpu, following, failures
+        child = context.Process(target=work, args=arguments)
         child.start()
         child.join()
         if child.exitcode:

@@ -1,10 +1,13 @@
 """Compares random members on lanes with `jax.vmap`, and across layouts."""
 
 import traceback
+from itertools import product
 
 import jax
 import numpy as np
 from jax.extend import core
+from support.grid.assembler import assemble
+from support.grid.cases import assert_gpu_has_the_cpus_bits, assert_same_bytes, code_of
 from support.lanes import assert_same_bits, on_lanes, plain, under_vmap
 
 from .programs import random_case
@@ -93,11 +96,30 @@ def _check(seeds, layouts, kind):
             )
 
 
+def _check_gpu(seeds, architectures, kind):
+    cases = [random_case(seed, kind)[0] for seed in seeds]
+    # Where arithmetic mixes with marked NaNs that are only moved, none is settled.
+    assert_same = assert_same_bits if kind == "constants" else assert_same_bytes
+    assert_gpu_has_the_cpus_bits(*cases, assert_same=assert_same)
+    for case, architecture in product(cases, architectures):
+        for kernel in code_of(case).kernels:
+            assemble(kernel, architecture)
+
+
 def disagreements(seeds, layouts=(), kind="whole"):
     """A report for each seed of a batch that fails. `layouts` add to their own."""
+    return _failures(seeds, lambda seeds: _check(seeds, layouts, kind))
+
+
+def gpu_disagreements(seeds, architectures=(), kind="whole"):
+    """The same for GPU kernels beside lanes. `ptxas` assembles for `architectures`."""
+    return _failures(seeds, lambda seeds: _check_gpu(seeds, architectures, kind))
+
+
+def _failures(seeds, check):
     with _precision(seeds[0]):
         try:
-            _check(seeds, layouts, kind)
+            check(seeds)
         except Exception:
             if len(seeds) == 1:
                 return {seeds[0]: traceback.format_exc(limit=-3)}
@@ -105,5 +127,5 @@ def disagreements(seeds, layouts=(), kind="whole"):
             return {}
     found = {}
     for seed in seeds:
-        found |= disagreements([seed], layouts, kind)
+        found |= _failures([seed], check)
     return found or {seeds[0]: "Its batch failed, but no seed of it fails alone."}

@@ -1,12 +1,15 @@
-"""Runs GPU kernels without a GPU: `settings(gpu=SIMULATED)`.
+"""Runs GPU kernels without a GPU: `settings(gpu=SIMULATED)` or `EMULATED`.
 
-`simulation` runs the LLVM module that becomes PTX. `calls` gives each of the grid's
-threads a thread of the CPU, and `arena` lays out their memory.
+`simulation` runs the LLVM module that becomes PTX. `emulation` runs the PTX itself, by
+the meanings in `instructions`, and is slower. For both, `calls` takes a launch from
+XLA, `arena` lays out its memory, and `host` gives each GPU thread a thread of the CPU.
+`assembler` hands the PTX to NVIDIA's own `ptxas`.
 """
 
 from .calls import CpuGrid
+from .emulation import emulated
 from .simulation import simulated
 
-SIMULATED = CpuGrid(simulated)
+SIMULATED, EMULATED = CpuGrid(simulated), CpuGrid(emulated)
 
-__all__ = ["SIMULATED", "CpuGrid"]
+__all__ = ["EMULATED", "SIMULATED", "CpuGrid"]

@@ -1,4 +1,4 @@
-"""The memory of one launch: every buffer between guard zones, and all of it poisoned."""
+"""The memory of one launch: every buffer between guard zones, and all poisoned."""
 
 import ctypes
 

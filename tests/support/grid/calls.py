@@ -1,4 +1,4 @@
-"""A `gpu.Device` whose launches are FFI calls on the CPU, with a real launch's buffers."""
+"""A `gpu.Device` that launches by an FFI call on the CPU, with a real one's buffers."""
 
 import ctypes
 import threading

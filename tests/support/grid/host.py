@@ -1,12 +1,12 @@
 """Builds a GPU kernel, which has been rewritten for the CPU, and runs it on a grid.
 
-The text defines `@body(ptr %parameters, ptr %thread)`, and may call what is here.
+The text defines `i64 @body(ptr %parameters, ptr %thread)`, and may call what is here.
 """
 
 import ctypes
 import threading
 from functools import cache
-from itertools import count
+from itertools import count, product
 from string import Template
 
 import llvmlite.binding as llvm
@@ -55,7 +55,7 @@ declare i32 @sched_yield()
 
 define void @run(ptr %parameters, ptr %thread) {
   call void @set_flushing(i1 $flushing)
-  call void @body(ptr %parameters, ptr %thread)
+  call i64 @body(ptr %parameters, ptr %thread)
   call void @set_flushing(i1 false)
   ret void
 }
@@ -126,20 +126,17 @@ class Built:
         signature = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.POINTER(Thread))
         self.function = signature(self.library["run"])
 
-    def run(self, grid, memory: arena.Arena):
-        total = grid.blocks * grid.threads
+    def run(self, grid, memory: arena.Arena, first_block=0):
         space = memory.bytes.ctypes.data, memory.bytes.size, memory.users.ctypes.data
+        places = list(product(range(grid.blocks), range(grid.threads)))
         records = [
-            Thread(
-                k // grid.threads, grid.threads, k % grid.threads, k, total, *space, k
-            )
-            for k in reversed(range(total))
+            Thread(first_block + block, grid.threads, place, k, len(places), *space, k)
+            for k, (block, place) in enumerate(places)
         ]
+        pointers = memory.pointers.ctypes.data
         threads = [
-            threading.Thread(
-                target=self.function, args=(memory.pointers.ctypes.data, r)
-            )
-            for r in records
+            threading.Thread(target=self.function, args=(pointers, record))
+            for record in reversed(records)  # A GPU promises no order either.
         ]
         for thread in threads:
             thread.start()

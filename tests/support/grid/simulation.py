@@ -13,6 +13,7 @@ _REPLACED = {
     ),
     r"@llvm\.nvvm\.activemask\(\)": "@together(ptr %thread)",
     r"atomicrmw add (ptr %\w+),.*": r"\g<0>\ncall void @meet(ptr %thread, \1)",
+    '"=l,0"': '"=r,0"',  # a register of 64 bits
     # The CPU flushes float64 too, so LLVM must not fold as if it did not.
     '"denormal-fp-math-f32"': '"denormal-fp-math"',
 }
@@ -34,9 +35,9 @@ def simulated(kernel):
     ]
     lines = [
         f"{before}define internal void @{name}({listed}, ptr %thread) #1 {{{after}",
-        "define internal void @body(ptr %parameters, ptr %thread) {",
+        "define internal i64 @body(ptr %parameters, ptr %thread) {",
         *loads,
         f"call void @{name}({', '.join(f'ptr %p{k}' for k in places)}, ptr %thread)",
-        "ret void\n}",
+        "ret i64 0\n}",
     ]
     return Built("\n".join(lines), flushing=True)

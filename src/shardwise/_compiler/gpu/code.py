@@ -1,6 +1,7 @@
 """Makes a member's GPU kernels, as LLVM modules and as PTX. It needs no GPU."""
 
 import hashlib
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -28,8 +29,7 @@ MOST_THREADS = 128  # in a block; so few leave each thread all 255 registers
 _ARCHITECTURE = "sm_70"
 # For each version of PTX, the pointers that fit in a kernel's parameters.
 _PARAMETERS = {"+ptx70": 4096 // 8, "+ptx81": 32764 // 8}
-# Lowering for one AVX-512 vector gives products their largest tiles, of 32 registers.
-_VECTOR_BYTES = 64
+_VECTOR_BYTES = 8  # By this size, lowering knows a GPU's thread: see `lower.cores`.
 # Only float32 can be flushed by the hardware. LLVM gets no fast-math flag, so it gives
 # each instruction a rounding, which bars the assembler from fusing it with another.
 _FLUSHED = 'nounwind "denormal-fp-math-f32"="preserve-sign"'
@@ -49,7 +49,9 @@ class Kernel:
 
     @cached_property
     def ptx(self) -> str:
-        return jit.assembly(self.llvm, self.target)
+        # LLVM numbers calls through the whole process, but JAX's persistent cache and
+        # the driver's go by the text.
+        return re.sub(r" // callseq .*", "", jit.assembly(self.llvm, self.target))
 
 
 class _Made(NamedTuple):

@@ -4,7 +4,8 @@ On a CPU, arithmetic reads a subnormal as zero and gives none, while a move or a
 of sign keeps every bit. PTX differs from that in these ways:
 
 - `.ftz` flushes only float32, so float64 is flushed here, by integer operations.
-- With `.ftz`, LLVM's `neg` and `abs` flush too. Without it, they may change a NaN.
+- `neg` and `abs` are arithmetic: they flush, and give any NaN. So signs are changed by
+  integer operations, from which LLVM is kept from making those instructions again.
 - LLVM expands `frem` to `x - trunc(x / y) * y`, which is inexact.
 """
 
@@ -67,7 +68,7 @@ class GpuWriter(Writer):
         bits = self._bits(x)
         small = self.compare("eq", self.binary("and", bits, 0x7FF << 52), 0)
         bits = self.select(small, self.binary("and", bits, _sign_bit(x)), bits)
-        return self._noted(self.cast("bitcast", bits, x.dtype))
+        return self._noted(super().cast("bitcast", bits, x.dtype))
 
     def _read(self, x: Operand) -> Operand:
         """`x`, as an operand of arithmetic."""
@@ -120,6 +121,9 @@ class GpuWriter(Writer):
         return self._noted(super().select(which, yes, no), normal)
 
     def cast(self, instruction: str, x: Operand, dtype: np.dtype) -> Operand:
+        if instruction == "bitcast" and dtype.kind == "f" and x.text.startswith("%"):
+            register = "r" if dtype.itemsize == 4 else "l"
+            x = x._replace(text=self.let(f'call {x.type} asm "", "={register},0"({x})'))
         # A subnormal float64 becomes zero in every narrower type, flushed or not.
         converted = instruction != "bitcast" and dtype.kind == "f"
         return self._noted(super().cast(instruction, x, dtype), converted)
@@ -128,15 +132,22 @@ class GpuWriter(Writer):
         x = args[0]
         if x.dtype.kind != "f":
             return super().intrinsic(name, *args)
-        if name in ("copysign", "arithmetic.fence"):
-            return self._noted(super().intrinsic(name, *args), self._is_normal(x))
+        if name == "arithmetic.fence":
+            return self._noted(super().intrinsic(name, x), self._is_normal(x))
+        if name == "copysign":
+            size = self.binary("and", self._bits(x), ~_sign_bit(x))
+            sign = self.binary("and", self._bits(args[1]), _sign_bit(x))
+            signed = self.cast("bitcast", self.binary("or", size, sign), x.dtype)
+            return self._noted(signed, self._is_normal(x))
         read = list(map(self._read, args))
         if name == "fabs":
             cheap = super().intrinsic(name, *read)
             return self._with_sign(x, "and", ~_sign_bit(x), cheap)
         if name in ("minimum", "maximum"):
             # PTX's own order the zeros and drop a NaN. LLVM would order them again.
-            number = self._noted(super().intrinsic(f"{name}num", *read))
+            # If it saw the same operand twice, it would return that, unflushed.
+            hidden = super().intrinsic("arithmetic.fence", read[0])
+            number = self._noted(super().intrinsic(f"{name}num", hidden, read[1]))
             return self.select(self.compare("uno", *read), x.like(np.nan), number)
         normal = name in _SAFE or (name == "fma" and _any_at_least(args[2:], _LARGE))
         return self._result(super().intrinsic(name, *read), normal)
