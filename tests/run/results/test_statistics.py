@@ -159,5 +159,23 @@ def test_a_share_with_gaps_has_the_statistics_of_its_members():
         statistics.add([rows[start : start + 4]], np.zeros(4, bool), start)
     own = rows[np.r_[4:8, 16:20, 32:36]]
     assert_allclose(statistics.summary(0)[:2], [own.mean(), own.var(ddof=1)])
+    statistics.add([rows[:4]], np.zeros(4, bool), 4)
     with pytest.raises(ValueError, match="twice"):
-        statistics.add([rows[:4]], np.zeros(4, bool), 4)
+        statistics.summary(0)
+
+
+def test_points_may_come_in_any_groups():
+    rng = np.random.default_rng(7)
+    rows, failed = rng.normal(size=(13, 20)), rng.random((13, 20)) < 0.2
+    whole = Statistics([LeafType.of(rows, skip=2)], (20,))
+    pieces, scattered = [], whole.empty()
+    whole.add_block([rows], failed, 0, np.s_[:])
+    for first in range(13):
+        groups = rng.integers(3, size=20)
+        groups = groups if first % 2 else np.sort(groups)
+        pieces += [(first, np.flatnonzero(groups == i)) for i in range(3)]
+    for i in rng.permutation(len(pieces)):
+        first, points = pieces[i]
+        at = np.s_[first : first + 1, points]
+        scattered.add_block([rows[at]], failed[at], first, points)
+    assert state(scattered) == state(whole)

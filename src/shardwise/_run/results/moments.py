@@ -9,12 +9,11 @@ of members has one state, and a point's first ``m`` leave a node for each set bi
 depends on the memory layout.
 """
 
-import collections
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, TypeAlias
 
 import jax.numpy as jnp
 import numpy as np
@@ -27,8 +26,9 @@ _TILE = 2**18
 _TILE_ROWS = 2**8
 # Below this many columns, NumPy is faster with its inner loop along the members.
 _NARROW = 64
-# No tree has more nodes that wait for a sibling, if its members are consecutive.
-_ONE_TREE = 64
+
+# A node's height, and which of that height it is.
+Place: TypeAlias = tuple[int, int]
 
 
 class Moments(NamedTuple):
@@ -49,23 +49,32 @@ class Moments(NamedTuple):
 
 
 class Nodes(NamedTuple):
-    """Nodes of one height. An id has the point in its high half and `k` in its low."""
+    """The nodes at one place in the trees of some points, which rise."""
 
-    ids: np.ndarray
+    points: np.ndarray
     size: np.ndarray
     leaves: list[Moments]
 
     def combined(self, f: Callable[..., np.ndarray], *others: "Nodes") -> "Nodes":
         """Apply `f` to each array, and the same array of the others."""
-        ids, sizes, leaves = zip(self, *others)
-        return Nodes(f(*ids), f(*sizes), [Moments(*map(f, *x)) for x in zip(*leaves)])
+        points, sizes, leaves = zip(self, *others)
+        moments = [Moments(*map(f, *x)) for x in zip(*leaves)]
+        return Nodes(f(*points), f(*sizes), moments)
 
     def take(self, index: np.ndarray | slice) -> "Nodes":
         return self.combined(lambda x: x[index])
 
+    def followed_by(self, *others: "Nodes") -> "Nodes":
+        return (
+            self.combined(lambda *xs: np.concatenate(xs), *others) if others else self
+        )
+
     @property
-    def points(self) -> np.ndarray:
-        return (self.ids >> 32).astype(np.intp)
+    def index(self) -> np.ndarray | slice:
+        """The points, as a slice if they make one, since that is much quicker."""
+        first, last = int(self.points[0]), int(self.points[-1])
+        is_range = last - first + 1 == len(self.points)
+        return slice(first, last + 1) if is_range else self.points
 
 
 class _Sums(NamedTuple):
@@ -81,11 +90,6 @@ class _Sums(NamedTuple):
 
 def is_complex(leaf: LeafType) -> bool:
     return jnp.issubdtype(leaf.dtype, jnp.complexfloating)
-
-
-def member_ids(points: np.ndarray, within: np.ndarray | int) -> np.ndarray:
-    """Numbers that sort by the point first."""
-    return points.astype(np.uint64) << 32 | np.asarray(within, np.uint64)
 
 
 def canonical(x: np.ndarray) -> np.ndarray:
@@ -111,7 +115,7 @@ def _add(left: _Sums, right: _Sums) -> _Sums:
     return _Sums(size, left.total + right.total, squares)
 
 
-def _joined(left: Nodes, right: Nodes, ids: np.ndarray) -> Nodes:
+def _joined(left: Nodes, right: Nodes) -> Nodes:
     def join(a: Moments, b: Moments) -> Moments:
         _, total, squares = _add(
             _Sums(left.size[:, None], a.total, a.squares),
@@ -120,8 +124,9 @@ def _joined(left: Nodes, right: Nodes, ids: np.ndarray) -> Nodes:
         low, high = np.minimum(a.low, b.low), np.maximum(a.high, b.high)
         return Moments(total, squares, low, high)
 
-    leaves = list(map(join, left.leaves, right.leaves))
-    return Nodes(ids, left.size + right.size, leaves)
+    with np.errstate(all="ignore"):
+        leaves = list(map(join, left.leaves, right.leaves))
+    return Nodes(left.points, left.size + right.size, leaves)
 
 
 def _aligned_spans(start: int, stop: int, longest: int) -> Iterator[tuple[int, int]]:
@@ -135,7 +140,8 @@ def _aligned_spans(start: int, stop: int, longest: int) -> Iterator[tuple[int, i
 
 def _subtrees(leaf: LeafType, rows: np.ndarray, failed: np.ndarray) -> Moments:
     """A node for each point of `rows[replicate, point]`, made a tile at a time."""
-    (length, points), found = failed.shape, Moments.empty(leaf, failed.shape[1])
+    (length, points), none = failed.shape, Moments.empty(leaf, 0)
+    found = Moments(*(np.empty((points, x.shape[1]), x.dtype) for x in none))
     columns = found.total.shape[1]
     rows = rows.reshape(length, points, math.prod(leaf.shape))
     if is_complex(leaf):
@@ -167,9 +173,8 @@ class Forest:
 
     def __init__(self, leaves: Sequence[LeafType]):
         self._leaves = leaves
-        self._levels: dict[int, Nodes] = {}
-        self._new: dict[int, list[Nodes]] = collections.defaultdict(list)
-        self._new_count = 0
+        # Each place's nodes, in pieces that are put together only when needed.
+        self._places: dict[Place, list[Nodes]] = {}
 
     def add(
         self,
@@ -189,72 +194,80 @@ class Forest:
                     for leaf, x in zip(self._leaves, rows)
                 ]
             size = length - failed[span].sum(0, dtype=np.float64)
-            nodes = Nodes(member_ids(points, start // length), size, leaves)
-            self.graft({length.bit_length() - 1: nodes})
+            place = length.bit_length() - 1, start // length
+            self.graft(place, Nodes(points, size, leaves))
 
-    def graft(self, levels: Mapping[int, Nodes]) -> None:
-        """Take in nodes of other members, by height."""
-        for height, nodes in levels.items():
-            self._new[height].append(nodes)
-            self._new_count += len(nodes.ids)
-        # Pairing copies the nodes of every point, so it waits for as many new ones.
-        held = sum(len(nodes.ids) for nodes in self._levels.values())
-        if self._new_count + _ONE_TREE >= held:
-            self.levels()
+    def graft(self, place: Place, nodes: Nodes) -> None:
+        """Take in nodes of other members, and join those that have a sibling."""
+        height, k = place
+        while (height, k ^ 1) in self._places:
+            siblings = self._whole((height, k ^ 1))
+            ours, theirs = _shared(nodes.points, siblings.points)
+            pair = nodes.take(ours), siblings.take(theirs)
+            if not len(pair[0].points):
+                break
+            del self._places[height, k ^ 1]
+            self._keep((height, k), *_without(nodes, ours))
+            self._keep((height, k ^ 1), *_without(siblings, theirs))
+            nodes = _joined(pair[k & 1], pair[1 - (k & 1)])
+            height, k = height + 1, k >> 1
+        self._keep((height, k), nodes)
 
-    def levels(self) -> dict[int, Nodes]:
-        """The nodes whose siblings are missing, in order of height and of id."""
-        while self._new:
-            parts = self._new.pop(height := min(self._new))
-            parts += [self._levels.pop(height)] if height in self._levels else []
-            single, parents = _paired(parts)
-            if len(single.ids):
-                self._levels[height] = single
-            if len(parents.ids):
-                self._new[height + 1].append(parents)
-        self._new_count = 0
-        return dict(sorted(self._levels.items()))
+    def places(self) -> dict[Place, Nodes]:
+        """The nodes whose siblings are missing, in order of place."""
+        return {place: self._whole(place) for place in sorted(self._places)}
 
     def counts(self, points: int) -> tuple[np.ndarray, np.ndarray]:
         """How many members each point has, and how many of those are valid."""
         done, count = np.zeros((2, points), np.int64)
-        for height, nodes in self.levels().items():
-            np.add.at(done, nodes.points, 1 << height)
-            np.add.at(count, nodes.points, nodes.size.astype(np.int64))
+        for (height, _), nodes in self.places().items():
+            done[nodes.index] += 1 << height
+            count[nodes.index] += nodes.size.astype(np.int64)
         return done, count
 
     def roots(self, leaf: int, points: int) -> tuple[np.ndarray, Moments]:
         """Each point's count and moments: its nodes are joined from the lowest up."""
         found = Moments.empty(self._leaves[leaf], points)
         root = Nodes(np.arange(points), np.zeros(points), [found])
-        for nodes in self.levels().values():
+        for nodes in self.places().values():
             nodes = nodes._replace(leaves=[nodes.leaves[leaf]])
-            while len(nodes.ids):  # Only members with gaps need a second turn.
-                is_last = np.diff(nodes.points, append=points) > 0
-                last, nodes = nodes.take(is_last), nodes.take(~is_last)
-                with np.errstate(all="ignore"):
-                    joined = _joined(last, root.take(last.points), last.points)
-                root.combined(functools.partial(_put, last.points), joined)
+            if root.size[nodes.index].any():
+                nodes = _joined(nodes, root.take(nodes.index))
+            root.combined(functools.partial(_put, nodes.index), nodes)
         return root.size, found
 
+    def _keep(self, place: Place, *pieces: Nodes) -> None:
+        for nodes in pieces:
+            if len(nodes.points):
+                self._places.setdefault(place, []).append(nodes)
 
-def _put(index: np.ndarray, into: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    def _whole(self, place: Place) -> Nodes:
+        nodes, *others = self._places[place]
+        if others:
+            nodes = nodes.followed_by(*others)
+            if not (nodes.points[:-1] < nodes.points[1:]).all():
+                nodes = nodes.take(np.argsort(nodes.points, kind="stable"))
+                if not np.diff(nodes.points).all():
+                    raise ValueError("A member was given to the statistics twice.")
+            self._places[place] = [nodes]
+        return nodes
+
+
+def _put(index: np.ndarray | slice, into: np.ndarray, rows: np.ndarray) -> np.ndarray:
     into[index] = rows
     return into
 
 
-def _paired(parts: Sequence[Nodes]) -> tuple[Nodes, Nodes]:
-    """Of nodes of one height, those with no sibling, and the parents of the others."""
-    nodes, *others = parts
-    if others:
-        nodes = nodes.combined(lambda *xs: np.concatenate(xs), *others)
-    order = np.argsort(nodes.ids, kind="stable")
-    differences = nodes.ids[order[:-1]] ^ nodes.ids[order[1:]]
-    if not differences.all():
-        raise ValueError("A member was given to the statistics twice.")
-    (at,) = np.nonzero(differences == 1)
-    left, right = nodes.take(order[at]), nodes.take(order[at + 1])
-    ids = member_ids(left.points, left.ids.astype(np.uint32) >> 1)
-    with np.errstate(all="ignore"):
-        parents = _joined(left, right, ids)
-    return nodes.take(np.delete(order, np.concatenate([at, at + 1]))), parents
+def _shared(a: np.ndarray, b: np.ndarray) -> Sequence[np.ndarray | slice]:
+    """Where the points that two rising lists share are in each."""
+    ends = max(a[0], b[0]), min(a[-1], b[-1]) + 1
+    ours, theirs = (slice(*np.searchsorted(x, ends).tolist()) for x in (a, b))
+    if np.array_equal(a[ours], b[theirs]):
+        return ours, theirs
+    return np.intersect1d(a, b, assume_unique=True, return_indices=True)[1:]
+
+
+def _without(nodes: Nodes, index: np.ndarray | slice) -> list[Nodes]:
+    if isinstance(index, slice):
+        return [nodes.take(np.s_[: index.start]), nodes.take(np.s_[index.stop :])]
+    return [nodes.combined(lambda x: np.delete(x, index, axis=0))]

@@ -17,11 +17,12 @@ from shardwise._machine import available_memory
 from ..serialise.leaves import LeafType, widened
 from . import order
 from .bins import MOST_BINS, Bins, Distribution
-from .moments import member_ids
 
 SAMPLE = 2**14
 # As many members again may wait to be binned, and sorting them takes two copies.
 _WORKING_COPIES = 6
+# Values decoded at a time.
+_PIECE = 2**18
 
 
 def most_bytes(leaves: Sequence[LeafType], members: int) -> int:
@@ -42,9 +43,9 @@ def require_room(leaves: Sequence[LeafType], members: int, points: int) -> None:
         raise MemoryError(
             f"The outputs are too wide for quantiles=True: a sketch of {values:,} "
             f"values{where} takes up to {size / 2**30:,.1f} GiB, and this process has "
-            f"room for one of {limit / _WORKING_COPIES / 2**30:,.1f} GiB. Make `member` "
-            "return fewer values, or leave out `quantiles` and pass store=PATH: kept "
-            "outputs give exact quantiles, however large they are."
+            f"room for one of {limit / _WORKING_COPIES / 2**30:,.1f} GiB. Make "
+            "`member` return fewer values, or leave out `quantiles` and pass "
+            "store=PATH: kept outputs give exact quantiles, however large they are."
         )
 
 
@@ -111,7 +112,7 @@ class Sketch:
         """Take in `rows[leaf][replicate, point]`, from replicate `first` on."""
         within = _scrambled(np.arange(first, first + len(failed)))
         members = _Members(
-            member_ids(points[:, None], within).ravel(),
+            (points[:, None].astype(np.uint64) << 32 | within).ravel(),
             [
                 order.encode(x.swapaxes(0, 1).reshape(failed.size, columns))
                 for x, columns in zip(rows, self._columns)
@@ -125,21 +126,24 @@ class Sketch:
         for members in (other._loose, *other._new):
             self._take_in(members)
 
-    def loose(self, leaf: int) -> tuple[np.ndarray, np.ndarray]:
-        """The point and the values of every member of the points that have no bins."""
+    def binned(self) -> list[int]:
+        """The points that have more valid members than their sample."""
         self._settle()
-        values = order.decode(self._loose.codes[leaf], self._dtypes[leaf])
-        return self._loose.points, values
+        return sorted(self._binned)
 
-    def distributions(
-        self, leaf: int, points: range, columns: range
-    ) -> Iterator[tuple[int, int, Distribution]]:
-        """Each of these points that has bins, with each of these columns."""
+    def loose(self, leaf: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """The point and the values of each member of the other points, in pieces."""
         self._settle()
-        for point, (sample, bins) in self._binned.items():
-            for column in columns if point in points else ():
-                parts = bins[leaf][column], sample.codes[leaf][:, column]
-                yield point, column, Distribution(*parts, self._dtypes[leaf])
+        step = max(_PIECE // max(self._columns[leaf], 1), 1)
+        for start in range(0, len(self._loose.ids), step):
+            piece = self._loose.take(slice(start, start + step))
+            yield piece.points, order.decode(piece.codes[leaf], self._dtypes[leaf])
+
+    def distribution(self, leaf: int, point: int, column: int) -> Distribution:
+        """Of a point that is `binned`."""
+        sample, bins = self._binned[point]
+        parts = bins[leaf][column], sample.codes[leaf][:, column]
+        return Distribution(*parts, self._dtypes[leaf])
 
     def _take_in(self, members: _Members) -> None:
         self._new.append(members)
@@ -190,8 +194,7 @@ class Sketch:
 
     def to_arrays(self, names: Sequence[str]) -> dict[str, np.ndarray]:
         """The whole state in one order, given a name for each leaf."""
-        self._settle()
-        points = sorted(self._binned)
+        points = self.binned()
         binned = [self._binned[point] for point in points]
         members = _Members.joined([self._loose, *(x.sample for x in binned)])
         members = members.take(np.argsort(members.ids))

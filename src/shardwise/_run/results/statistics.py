@@ -5,13 +5,13 @@ can be added, and sets merged, in any pieces and any order.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from ..serialise.leaves import LeafType, widened
-from .moments import Forest, Moments, Nodes, canonical, is_complex
+from .moments import Forest, Moments, Nodes, Place, canonical, is_complex
 from .order import has_order
 from .sketch import Sketch
 
@@ -76,13 +76,13 @@ class Statistics:
     ) -> None:
         """Take in `rows[leaf][replicate, point]`, but for the members that failed.
 
-        The replicates are those from `first` on. Points are numbered in C order.
+        The replicates are those from `first` on. The points rise, in C order.
         """
         if not failed.size:
             return
         if isinstance(points, slice):
             points = np.arange(*points.indices(math.prod(self.grid)))
-        first = int(first)
+        first, points = int(first), np.asarray(points, np.int64)
         self._forest.add([rows[i] for i in self._numeric], failed, first, points)
         if self.sketch:
             self.sketch.add([rows[i] for i in self.ordered], failed, first, points)
@@ -93,7 +93,8 @@ class Statistics:
         """Take in the statistics of other members."""
         if (self.grid, self.quantiles) != (other.grid, other.quantiles):
             raise ValueError("Only statistics of the same kind can be merged.")
-        self._forest.graft(other._forest.levels())
+        for place, nodes in other._forest.places().items():
+            self._forest.graft(place, nodes)
         if self.sketch and other.sketch:
             self.sketch.merge(other.sketch)
         self.done += other.done
@@ -120,20 +121,10 @@ class Statistics:
     def to_arrays(self) -> dict[str, np.ndarray]:
         """The whole state, under the names that the store's format gives it."""
         arrays = {"members": np.array([self.done, self.count], np.int64)}
-        levels = self._forest.levels()
-        if not (self.grid or self.quantiles):
-            found = {height: nodes.ids.tolist() for height, nodes in levels.items()}
-            if found == _first_members(self.done):
-                return arrays | self._to_stacks(list(levels.values())[::-1])
-        arrays["grid"] = np.array(self.grid, np.int64)
-        arrays["heights"] = np.array(list(levels), np.int64)
-        for height, nodes in levels.items():
-            level = {"ids": nodes.ids, "size": nodes.size}
-            for i, moments in zip(self._numeric, nodes.leaves):
-                level |= {
-                    f"{i}/{k}": canonical(x) for k, x in moments._asdict().items()
-                }
-            arrays |= {f"nodes/{height}/{name}": x for name, x in level.items()}
+        places = self._forest.places()
+        if not (self.grid or self.quantiles) and list(places) == _first(self.done):
+            return arrays | self._to_stacks(list(places.values())[::-1])
+        arrays |= self._to_levels(places)
         if self.sketch:
             sketch = self.sketch.to_arrays(list(map(str, self.ordered)))
             arrays |= {f"sketch/{name}": x for name, x in sketch.items()}
@@ -148,28 +139,52 @@ class Statistics:
         self = cls(leaves, grid, quantiles="sketch/ids" in arrays)
         self.done, self.count = arrays["members"].tolist()
         read = self._from_levels if "grid" in arrays else self._from_stacks
-        levels = read(arrays)
-        for nodes in levels.values():
+        for place, nodes in read(arrays):
             for i, moments in zip(self._numeric, nodes.leaves):
                 types = [(x.dtype, x.shape[1:]) for x in Moments.empty(leaves[i], 0)]
                 if [(x.dtype, x.shape[1:]) for x in moments] != types:
                     raise ValueError(f"These are no statistics of {leaves[i]}.")
-        self._forest.graft(levels)
+            self._forest.graft(place, nodes)
         if self.sketch:
             names = (name for name in arrays if name.startswith("sketch/"))
             sketch = {name.removeprefix("sketch/"): arrays[name] for name in names}
             self.sketch.restore(list(map(str, self.ordered)), sketch)
         return self
 
-    def _from_levels(self, arrays: Mapping[str, np.ndarray]) -> dict[int, Nodes]:
-        def nodes(level: str) -> Nodes:
+    def _to_levels(self, places: Mapping[Place, Nodes]) -> dict[str, np.ndarray]:
+        """The nodes of each height, with ids that hold the point and then `k`."""
+        heights = sorted({height for height, _ in places})
+        arrays = {"grid": np.array(self.grid, np.int64)}
+        arrays["heights"] = np.array(heights, np.int64)
+        for height in heights:
+            nodes = Nodes.followed_by(
+                *(
+                    x._replace(points=x.points.astype(np.uint64) << 32 | k)
+                    for (h, k), x in places.items()
+                    if h == height
+                )
+            )
+            level = {"ids": nodes.points, "size": nodes.size}
+            for i, moments in zip(self._numeric, nodes.leaves):
+                level |= {
+                    f"{i}/{k}": canonical(x) for k, x in moments._asdict().items()
+                }
+            arrays |= {f"nodes/{height}/{name}": x for name, x in level.items()}
+        return arrays
+
+    def _from_levels(
+        self, arrays: Mapping[str, np.ndarray]
+    ) -> Iterator[tuple[Place, Nodes]]:
+        for height in arrays["heights"].tolist():
+            level = f"nodes/{height}"
             leaves = [
                 Moments(*(arrays[f"{level}/{i}/{name}"] for name in Moments._fields))
                 for i in self._numeric
             ]
-            return Nodes(arrays[f"{level}/ids"], arrays[f"{level}/size"], leaves)
-
-        return {h: nodes(f"nodes/{h}") for h in arrays["heights"].tolist()}
+            points, ks = np.divmod(arrays[f"{level}/ids"], 2**32)
+            nodes = Nodes(points.astype(np.int64), arrays[f"{level}/size"], leaves)
+            for k in np.unique(ks).tolist():
+                yield (height, k), nodes.take(ks == k)
 
     def _to_stacks(self, stack: Sequence[Nodes]) -> dict[str, np.ndarray]:
         """A plain run's first members need no ids, and one pair of extremes."""
@@ -189,9 +204,10 @@ class Statistics:
                 arrays[f"{i}/{depth}/squares"] = node.squares[0]
         return arrays
 
-    def _from_stacks(self, arrays: Mapping[str, np.ndarray]) -> dict[int, Nodes]:
-        levels = {}
-        for depth, (height, ids) in enumerate(_first_members(self.done).items()):
+    def _from_stacks(
+        self, arrays: Mapping[str, np.ndarray]
+    ) -> Iterator[tuple[Place, Nodes]]:
+        for depth, place in enumerate(_first(self.done)[::-1]):
             # Where all leaves are keys, only the count of all the nodes is recorded.
             size, leaves = np.array([0.0 if depth else float(self.count)]), []
             for i in self._numeric:
@@ -201,13 +217,12 @@ class Statistics:
                 leaves.append(
                     Moments(*sums, *(extremes[:, None] if len(extremes) else unmet))
                 )
-            levels[height] = Nodes(np.array(ids, np.uint64), size, leaves)
-        return levels
+            yield place, Nodes(np.zeros(1, np.int64), size, leaves)
 
 
-def _first_members(n: int) -> dict[int, list[int]]:
-    """The ids of the nodes that a plain run's first members leave, highest first."""
-    return {h: [(n >> h) - 1] for h in range(n.bit_length())[::-1] if n >> h & 1}
+def _first(n: int) -> list[Place]:
+    """The places of the nodes that a point's first members leave."""
+    return [(h, (n >> h) - 1) for h in range(n.bit_length()) if n >> h & 1]
 
 
 def _summary(leaf: LeafType, sizes: np.ndarray, root: Moments) -> Summary:
