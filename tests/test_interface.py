@@ -39,6 +39,9 @@ SIGNATURES = {
     "open_run": "(store)",
     "save": "(path, tree)",
     "load": "(path, *, like=None, force=False)",
+    "Result.histogram": "(self, bins)",
+    "Result.quantile": "(self, q)",
+    "Result.to_dataframe": "(self, *, inputs=None, library=None)",
     "Result.replay": "(self, i)",
     "Result.to_xarray": "(self, *, chains=False)",
     "random.audit": "(f, /, *args, **kwargs)",
@@ -74,8 +77,8 @@ def test_random_adds_only_these_names_to_those_of_jax():
 def test_a_result_has_these_attributes():
     result = sw.run(jax.random.uniform, 2, key=jax.random.key(0))
     expected = (
-        "complete converged count done failed grid max mean min n outputs replay "
-        "reproducible stderr to_xarray var"
+        "complete converged count done failed grid histogram max mean min n outputs "
+        "quantile replay reproducible stderr to_dataframe to_xarray var"
     )
     assert public(dir(result)) == set(expected.split())
 

@@ -63,7 +63,7 @@ def run(
         n: The number of members, at most `2**32`.
         key: Member `i` gets `jax.random.fold_in(key, i)`.
         inputs: A pytree of arrays, memory maps or Zarr arrays, each with `n` rows.
-            Member `i` gets row `i`.
+            Member `i` gets row `i`. A pandas or Polars DataFrame's row is a dict.
         keep: Whether to keep every member's outputs, or only the statistics.
         quantiles: Keep a sketch of each output, so that `quantile` and `histogram`
             work without `keep`.
@@ -254,6 +254,7 @@ def _study(
             reproducible=reproducible,
             treedef=recipe.treedef,
             recompute=engine.replay,
+            inputs=recipe.inputs.as_table,
         )
     for message in shortfalls.describe(record, grid, goal, tree):
         # Past this function and its caller, to the user's line.

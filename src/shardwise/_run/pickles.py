@@ -6,7 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .results import lazy, memory, result
+from .grid import Grid
+from .results import lazy, memory
+from .results.result import Result
 from .results.statistics import Statistics, Summary
 from .serialise.leaves import LeafType
 
@@ -43,6 +45,15 @@ class _Statistics:
         _become(self, Statistics.from_arrays(leaves, arrays))
 
 
+class _Result:
+    def __setstate__(self, state: dict[str, object]) -> None:
+        is_complete = state["done"] == state["n"]
+        new = Result.__new__(Result)
+        vars(new).update(state, converged=None, _grid=Grid(), _inputs=dict)
+        vars(new).update(_is_complete=is_complete)
+        _become(self, new)
+
+
 def _become(old: object, new: object) -> None:
     old.__dict__, old.__class__ = vars(new), type(new)
 
@@ -57,7 +68,7 @@ _MOVED = {
     "lazy": lazy,
     "leaves": _module(Leaf=LeafType),
     "memory": memory,
-    "result": result,
+    "result": _module(Result=_Result),
     "statistics": _module(
         Statistics=_Statistics,
         Summary=Summary,

@@ -1,9 +1,11 @@
 """`Result`: what a run has computed."""
 
+import contextlib
+import copy
 import functools
-import math
-from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+import itertools
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 from jax.typing import ArrayLike
@@ -15,16 +17,20 @@ from ..grid import Grid
 from ..members import Members
 from ..serialise import names, structure
 from ..serialise.leaves import LeafType
-from . import gridded
+from . import display, gridded, quantiles
 from .goal import Goal
+from .kept import Kept
+from .lazy import LazyRows
+from .order import has_order
 from .records import Record
+from .sources import GLIMPSE, KeptValues, SketchedValues
 from .statistics import Summary
 
 if TYPE_CHECKING:
     import xarray
 
-_TABLE_ROWS = 12
-_ROWS_PER_LEAF = 4
+# Showing a result reads about this many of its store's blocks, however large it is.
+_SHOWN_BLOCKS = 48
 
 
 class Result:
@@ -43,11 +49,6 @@ class Result:
             depends on the chunks, the mesh or interruptions.
     """
 
-    # For a pickle of 0.1.0, which lacks them.
-    _grid = Grid()
-    _is_complete: bool | None = None
-    converged: np.ndarray | bool | None = None
-
     def __init__(
         self,
         record: Record,
@@ -59,6 +60,7 @@ class Result:
         reproducible: bool,
         treedef: Any = None,
         recompute: Callable[[Members], Sequence[ArrayLike]] | None = None,
+        inputs: Callable[[], object] = dict,
     ):
         def by_point(x: np.ndarray) -> Any:
             return x.reshape(grid.shape) if grid.shape else x.item()
@@ -80,16 +82,16 @@ class Result:
         self._treedef = treedef
         self._recompute = recompute
         self._rows = record.outputs()
-        self._summaries = [record.statistics.summary(i) for i in range(len(leaves))]
+        self._inputs = inputs
 
     @property
     def complete(self) -> bool:
         """Whether nothing is left to run: each point has `n` members, or converged."""
-        return self.done == self.n if self._is_complete is None else self._is_complete
+        return self._is_complete
 
     @property
     def grid(self) -> dict[str, np.ndarray]:
-        """The values along each axis of a sweep, as they were given. Empty for a run."""
+        """The values along each axis of a sweep, as given. Empty for a run."""
         return {name: x.copy() for name, x in self._grid.coordinates.items()}
 
     @property
@@ -160,7 +162,69 @@ class Result:
             )
         return self._unflatten([rows[index] for rows in self._rows])
 
-    def to_xarray(self, *, chains: bool = False) -> "xarray.Dataset":
+    def quantile(self, q: ArrayLike | Sequence[float]) -> PyTree:
+        """Quantiles over members: like `mean`, with the shape of `q` in front.
+
+        With kept outputs they are those of `numpy.quantile`, but right where its
+        arithmetic overflows or meets an infinity. Otherwise they come from the sketch
+        of `quantiles=True`. Keys and complex values have None.
+
+        Args:
+            q: A number from 0 to 1, or an array of them.
+        """
+        levels, is_weak = quantiles.read_q(q), type(q) is float
+        return self._of_each(
+            "quantile", levels.shape, lambda x: x.quantiles(levels, is_weak)
+        )
+
+    def histogram(self, bins: ArrayLike | Sequence[float]) -> PyTree:
+        """How many members are in each bin: like `mean`, with the bins in front.
+
+        With kept outputs these are the counts of `numpy.histogram`. Otherwise they
+        come from the sketch of `quantiles=True`. Keys and complex values have None.
+
+        Args:
+            bins: The edges, rising. A bin has its left edge, and the last has both.
+        """
+        edges = quantiles.read_edges(bins)
+        return self._of_each(
+            "histogram", (len(edges) - 1,), lambda x: x.histograms(edges)
+        )
+
+    def to_dataframe(
+        self,
+        *,
+        inputs: object = None,
+        library: Literal["pandas", "polars"] | None = None,
+    ) -> Any:
+        """A row for each member that ran: its inputs, and its scalar outputs.
+
+        A sweep's inputs are its grid and `replicate`. The last column, `member_failed`,
+        marks the members in `failed`. An output named like an input gets a suffix.
+
+        Args:
+            inputs: A DataFrame or a dict of columns, with a row for each of a run's
+                `n` members, to show in place of its own. A store holds no inputs.
+            library: By default that of the inputs if they are a table, else pandas.
+        """
+        if self._rows is None:
+            raise ValueError(
+                "`to_dataframe` has a row for each member, so run with keep=True. For "
+                "a table of the statistics, call `to_xarray().to_dataframe()`."
+            )
+        if inputs is not None and self._grid.shape:
+            raise ValueError("`inputs` is for a run. A sweep's table shows its grid.")
+        extras.require("narwhals", purpose="`to_dataframe`", extra="tables")
+        from . import frames
+
+        if inputs is None:
+            table = frames.as_table(self._inputs())
+        else:
+            frames.require_rows(table := frames.as_table(inputs), self.n)
+        outputs = list(zip(self._names, self._leaves, self._rows))
+        return frames.of_members(self._kept(), outputs, table, library)
+
+    def to_xarray(self, *, chains: bool = False) -> "xarray.Dataset | xarray.DataTree":
         """The outputs as an `xarray.Dataset`, with a variable for each leaf.
 
         Variables have a `member` dimension, and the coordinate `member_failed`. A
@@ -170,7 +234,9 @@ class Result:
 
         Args:
             chains: Name the dimensions as ArviZ wants them: members are `chain`, and
-                each leaf's first axis is `draw`. Keys and scalars are left out.
+                each leaf's first axis is `draw`. Keys and scalars are left out. If
+                outputs lie under `posterior`, `sample_stats` or another of ArviZ's
+                group names, the result is a tree of those groups.
         """
         extras.require("xarray", purpose="`to_xarray`")
         from . import datasets
@@ -196,6 +262,31 @@ class Result:
         )
 
     def __repr__(self) -> str:
+        return self._table(display.TEXT_ROWS).text()
+
+    def _repr_html_(self) -> str:
+        table = self._table(display.HTML_ROWS)
+        blocks = _SHOWN_BLOCKS // max(len({row.leaf for row in table.rows}), 1)
+        samples, is_partial = [], False
+        for leaf, rows in itertools.groupby(table.rows, lambda row: row.leaf):
+            cells = [(row.point, row.column) for row in rows]
+            found = [np.empty(0)] * len(cells)
+            # A store that is damaged or gone still has its statistics to show.
+            with contextlib.suppress(OSError):
+                if source := self._sketched(leaf) or self._source(leaf):
+                    found = source.glimpse(cells, blocks)
+                    counts = (source.counts[point] for point, _ in cells)
+                    is_partial |= any(len(x) < n for x, n in zip(found, counts))
+            samples += found
+        note = f"Each histogram shows at most {GLIMPSE:,} members." * is_partial
+        return table.html(samples, note)
+
+    def _table(self, rows: int) -> display.Table:
+        outputs = list(zip(self._names, self._leaves, self._summaries))
+        counts = np.ravel(self.count)
+        return display.Table.of(self._title(), outputs, self._grid, counts, rows)
+
+    def _title(self) -> str:
         grid, done, count = self._grid, np.sum(self.done), np.sum(self.count)
         most = self.n * grid.points
         members = f"{done:,}" + ("" if done == most else f" of {most:,}")
@@ -211,25 +302,64 @@ class Result:
             notes.append(f"not converged{where}" if missed else "converged")
         notes += [] if self.complete else ["unfinished"]
         notes += [] if self.reproducible else ["bits may depend on layout"]
-        rows = [["", "mean", "stderr", "min", "max"]]
-        for name, leaf, summary in zip(self._names, self._leaves, self._summaries):
-            rows += _table_rows(name, grid.shape + leaf.shape, summary)
-        hidden = grid.points * sum(
-            math.prod(x.shape) for x in self._leaves if not x.is_key
-        )
-        rows = rows[: 1 + _TABLE_ROWS]
-        hidden -= len(rows) - 1
-        widths = [max(map(len, column)) for column in zip(*rows)]
-        lines = [
-            "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])])
-            for row in rows
-        ]
-        more = [f"and {hidden:,} more"] if hidden else []
-        return "\n".join([", ".join(notes), *lines, *more])
+        return ", ".join(notes)
 
     def __getstate__(self) -> object:
-        # Compiled code cannot be pickled.
-        return self.__dict__ | {"_recompute": None}
+        # Compiled code cannot be pickled. Inputs go along where the outputs do, if
+        # they can still be read as they were.
+        inputs = dict
+        if self._rows and not any(isinstance(x, LazyRows) for x in self._rows):
+            with contextlib.suppress(OSError, RuntimeError, ValueError):
+                inputs = functools.partial(copy.copy, self._inputs())
+        return self.__dict__ | {"_recompute": None, "_inputs": inputs}
+
+    @functools.cached_property
+    def _summaries(self) -> list[Summary]:
+        return list(map(self._record.statistics.summary, range(len(self._leaves))))
+
+    def _kept(self) -> Kept:
+        return Kept(self._grid, np.ravel(self.done), self._record.failures)
+
+    def _sketched(self, i: int) -> SketchedValues | None:
+        leaf, statistics = self._leaves[i], self._record.statistics
+        if statistics.sketch is None or not has_order(leaf):
+            return None
+        at = statistics.ordered.index(i)
+        return SketchedValues(leaf, np.ravel(self.count), statistics.sketch, at)
+
+    def _source(self, i: int) -> KeptValues | SketchedValues | None:
+        """The best that is known of a leaf's distribution."""
+        if self._rows is None or not has_order(leaf := self._leaves[i]):
+            return self._sketched(i)
+        return KeptValues(leaf, np.ravel(self.count), self._kept(), self._rows[i])
+
+    def _of_each(
+        self,
+        method: str,
+        front: tuple[int, ...],
+        compute: Callable[[quantiles.Values], np.ndarray],
+    ) -> PyTree:
+        """Something of each leaf's distribution, which has some axes in front."""
+        if self._leaves and not any(map(has_order, self._leaves)):
+            found = ", ".join(dict.fromkeys(map(str, self._leaves)))
+            raise TypeError(
+                f"`{method}` needs an output of real numbers, but keys and complex "
+                f"values have no order, and the outputs are {found}. Make `member` "
+                "return, say, `z.real` or `abs(z)`."
+            )
+        if self._rows is None and not self._record.statistics.quantiles:
+            raise ValueError(
+                f"`{method}` needs the outputs or a sketch of them, but this result "
+                "has neither. Run with quantiles=True, or with keep=True."
+            )
+
+        def of(i: int) -> np.ndarray | None:
+            if (source := self._source(i)) is None:
+                return None
+            shape = front + self._grid.shape + source.leaf.shape
+            return compute(source.values()).reshape(shape)[()]
+
+        return self._unflatten(list(map(of, range(len(self._leaves)))))
 
     def _unflatten(self, leaves: Sequence[object]) -> PyTree:
         if self._treedef is None:
@@ -238,14 +368,3 @@ class Result:
 
     def _statistic(self, name: str) -> PyTree:
         return self._unflatten([getattr(s, name) for s in self._summaries])
-
-
-def _table_rows(
-    name: str, shape: tuple[int, ...], summary: Summary
-) -> Iterator[list[str]]:
-    columns = (summary.mean, 6), (summary.stderr, 2), (summary.min, 6), (summary.max, 6)
-    shown = 0 if summary.mean is None else min(math.prod(shape), _ROWS_PER_LEAF)
-    for position in range(shown):
-        at = np.unravel_index(position, shape)
-        cells = ["" if x is None else f"{x[at].item():.{d}g}" for x, d in columns]
-        yield [name + (f"[{','.join(map(str, at))}]" if at else ""), *cells]
