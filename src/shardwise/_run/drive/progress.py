@@ -6,7 +6,8 @@ import signal
 import sys
 import threading
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from typing import Protocol
 
 import numpy as np
 from tqdm import TqdmWarning
@@ -16,14 +17,19 @@ from ..serialise import names, structure
 from ..tracing.recipe import Recipe
 
 
+class Show(Protocol):
+    def __call__(self, statistics: Statistics | None, done: int | None = None) -> None:
+        """Several processes know how many members are done before they merge them."""
+
+
 @contextlib.contextmanager
 def progress_bar(
     recipe: Recipe, done: int, n: int, wanted: bool
-) -> Iterator[Callable[[Statistics], None]]:
+) -> Iterator[Show]:
     """A function that shows the statistics so far, if anyone is there to see them."""
     is_terminal = getattr(sys.stderr, "isatty", bool)()
     if not (wanted and done < n and (is_terminal or _in_notebook())):
-        yield lambda statistics: None
+        yield lambda statistics, done=None: None
         return
     with warnings.catch_warnings():
         # Without ipywidgets, a notebook gets the text bar, which serves as well.
@@ -32,9 +38,11 @@ def progress_bar(
 
     with tqdm(total=n, initial=done, unit=" members", unit_scale=n >= 1000) as bar:
 
-        def show(statistics: Statistics) -> None:
-            bar.set_postfix_str(estimate(recipe, statistics), refresh=False)
-            bar.update(statistics.done - bar.n)
+        def show(statistics: Statistics | None, done: int | None = None) -> None:
+            if statistics is not None:
+                bar.set_postfix_str(estimate(recipe, statistics), refresh=False)
+                done = statistics.done if done is None else done
+            bar.update((done or 0) - bar.n)
 
         yield show
 
