@@ -1,7 +1,9 @@
 """Benchmarks and random members as GPU kernels. The tools go through many more."""
 
 import jax
+import jax.numpy as jnp
 import pytest
+from jax import lax
 from support import fuzz
 from support.grid.assembler import ARCHITECTURES, assemble, ptxas
 from support.grid.cases import (
@@ -27,6 +29,16 @@ def test_ptxas_assembles_each_workload_and_it_has_the_cpus_bits(name, record_pro
         *_, usage = (assemble(kernel, architecture) for kernel in code.kernels)
         record_property(architecture, usage)
         assert usage.registers > 0
+
+
+@needs_ptxas
+def test_the_assemblers_work_does_not_grow_with_an_arrays_size():
+    def size(n):
+        step = lambda i, x: x.T * 3 + jnp.cumsum(x[::-1].ravel()).reshape(n, n)
+        case = case_of(lambda x: lax.fori_loop(0, 6, step, x), jnp.ones((2, n, n), int))
+        return assemble(code_of(case).members, "sm_90").code
+
+    assert max(map(size, (10, 16, 100))) < 2 * size(1000)
 
 
 @pytest.mark.parametrize("kind", fuzz.KINDS)

@@ -18,6 +18,7 @@ class Usage(NamedTuple):
     registers: int
     stack: int
     spilled: int
+    code: int  # of the whole module
 
 
 @cache
@@ -35,13 +36,14 @@ def assemble(kernel, architecture):
         Path(folder, "kernel.ptx").write_text(kernel.ptx, encoding="ascii")
         options = "--verbose", "--warning-as-error", f"--gpu-name={architecture}"
         done = subprocess.run(
-            [ptxas(), *options, "kernel.ptx"],
+            [ptxas(), *options, "--output-file=kernel.cubin", "kernel.ptx"],
             cwd=folder,
             capture_output=True,
             text=True,
             check=False,
         )
-    assert done.returncode == 0, done.stderr
+        assert done.returncode == 0, done.stderr
+        size = Path(folder, "kernel.cubin").stat().st_size
 
     def most(pattern):
         return max(map(int, re.findall(pattern, done.stderr)))
@@ -50,4 +52,5 @@ def assemble(kernel, architecture):
         most(r"Used (\d+) registers"),
         most(r"(\d+) bytes stack frame"),
         most(r"(\d+) bytes spill stores"),
+        size,
     )

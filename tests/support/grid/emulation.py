@@ -106,6 +106,8 @@ class _Function(Writer):
             return constant(int(operand), I64)
         if found := re.fullmatch(r"%(ctaid|ntid|tid)\.x", operand):
             return self.field(found[1])
+        if operand == "%nctaid.y":
+            return constant(1, I64)
         if operand in self.addresses:
             text = f"ptrtoint ptr {self.addresses[operand]} to i64"
             return Operand(self.let(text), I64)

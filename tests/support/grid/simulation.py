@@ -11,6 +11,7 @@ _REPLACED = {
         f"{found[1]}.wide = call i64 @field(ptr %thread, i64 {FIELDS[found[2]]})\n"
         f"{found[1]} = trunc i64 {found[1]}.wide to i32"
     ),
+    r"call i32 @llvm\.nvvm\.read\.ptx\.sreg\.nctaid\.y\(\)": "add i32 1, 0",
     r"@llvm\.nvvm\.activemask\(\)": "@together(ptr %thread)",
     r"atomicrmw add (ptr %\w+),.*": r"\g<0>\ncall void @meet(ptr %thread, \1)",
     '"=l,0"': '"=r,0"',  # a register of 64 bits

@@ -9,7 +9,7 @@ from ..llvm.memory import SCRATCH, Memory
 from ..llvm.text import I32, I64, Operand, constant, type_name
 from ..llvm.values import Values
 from ..llvm.worker import row_type
-from .numbers import GpuWriter
+from .loops import GpuWriter
 from .placement import MOST_UNROLLED, Placement
 
 SHARED = "%shared"

@@ -42,7 +42,7 @@ def _sign_bit(x: Operand) -> int:
     return 1 << 8 * x.dtype.itemsize - 1
 
 
-class GpuWriter(Writer):
+class FloatWriter(Writer):
     def __init__(self) -> None:
         super().__init__()
         self._normal: set[Operand] = set()  # These are never subnormal.
@@ -128,6 +128,18 @@ class GpuWriter(Writer):
         converted = instruction != "bitcast" and dtype.kind == "f"
         return self._noted(super().cast(instruction, x, dtype), converted)
 
+    def _extreme(self, name: str, x: Operand, y: Operand) -> Operand:
+        # For a CPU, LLVM drops a bound at infinity, and so does not flush.
+        for kept, bound in (x, y), (y, x):
+            if bound == bound.like(np.inf if name == "minimum" else -np.inf):
+                return kept
+        x, y = self._read(x), self._read(y)
+        # Here it would also drop the operation if it saw the same operand twice.
+        hidden = super().intrinsic("arithmetic.fence", x)
+        # PTX's `min` and `max` put -0 below 0, but prefer a number to a NaN.
+        number = self._noted(super().intrinsic(f"{name}num", hidden, y))
+        return self.select(self.compare("uno", x, y), x.like(np.nan), number)
+
     def intrinsic(self, name: str, *args: Operand) -> Operand:
         x = args[0]
         if x.dtype.kind != "f":
@@ -139,15 +151,11 @@ class GpuWriter(Writer):
             sign = self.binary("and", self._bits(args[1]), _sign_bit(x))
             signed = self.cast("bitcast", self.binary("or", size, sign), x.dtype)
             return self._noted(signed, self._is_normal(x))
+        if name in ("minimum", "maximum"):
+            return self._extreme(name, *args)
         read = list(map(self._read, args))
         if name == "fabs":
             cheap = super().intrinsic(name, *read)
             return self._with_sign(x, "and", ~_sign_bit(x), cheap)
-        if name in ("minimum", "maximum"):
-            # PTX's own order the zeros and drop a NaN. LLVM would order them again.
-            # If it saw the same operand twice, it would return that, unflushed.
-            hidden = super().intrinsic("arithmetic.fence", read[0])
-            number = self._noted(super().intrinsic(f"{name}num", hidden, read[1]))
-            return self.select(self.compare("uno", *read), x.like(np.nan), number)
         normal = name in _SAFE or (name == "fma" and _any_at_least(args[2:], _LARGE))
         return self._result(super().intrinsic(name, *read), normal)

@@ -2,7 +2,7 @@
 
 Every parameter is a pointer: one for each operand, then one for each result. The queue
 is two words, the member count and how many were asked for. No thread ever waits for
-another, so a kernel is right on any grid, in whatever order its blocks run.
+another, so a kernel is right on any one-dimensional grid, in any order of its blocks.
 """
 
 from collections.abc import Callable, Iterable

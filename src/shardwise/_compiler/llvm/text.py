@@ -132,6 +132,10 @@ class Writer:
         weights = ', !prof !{!"branch_weights", i32 1, i32 100000}' if rare else ""
         self.do(f"br {condition}, label %{yes}, label %{no}{weights}")
 
+    def bound(self, stop: Operand) -> Operand:
+        """Where a counted loop ends, as the back end's optimisers should see it."""
+        return stop
+
     def reserve(self) -> int:
         """A line to be filled in later, for the phis at the head of a loop."""
         self.lines.append("")
