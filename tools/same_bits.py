@@ -62,7 +62,7 @@ def makers(seeds):
         yield name, True, partial(rule_cases.build, name, [{}])
     for function, dtype in product(accuracy.FUNCTIONS, FLOATS):
         if hasattr(lax, function.name):
-            name = f"{function.name}-{dtype.__name__}"
+            name = f"{function.name}-{dtype.__name__} on {function.domain}"
             yield name, dtype is np.float64, partial(function_case, function, dtype)
     for n, dtype in zip((35, 30), FLOATS):
         yield f"dense-{n}", dtype is np.float64, partial(dense_case, n, dtype)
