@@ -1,4 +1,8 @@
-"""How long a damped particle takes to leave a double well, by barrier and friction."""
+"""How long a damped particle takes to leave a double well, by barrier and friction.
+
+It starts at rest at x = -1 in the potential barrier * (x**2 - 1)**2, at temperature 1.
+Each point of the grid runs until its mean time is precise enough.
+"""
 
 from pathlib import Path
 
@@ -13,28 +17,22 @@ GRID = {"barrier": [1, 2, 3], "friction": [0.125, 0.25, 0.5, 1, 2, 4, 8]}
 
 
 def escape_time(key, barrier, friction):
-    """From rest at x = -1 in the potential barrier * (x**2 - 1)**2, at unit temperature."""
-    force = lambda x, v: 4 * barrier * x * (1 - x**2) - friction * v
-    drift = dfx.ODETerm(lambda t, y, _: jnp.array([y[1], force(*y)]))
-    kicks = dfx.ControlTerm(
-        lambda t, y, _: jnp.array([0, (2 * friction) ** 0.5]),
-        dfx.UnsafeBrownianPath((), key),
-    )
-    crossed = dfx.Event(lambda t, y, args, **_: y[0] > 0.5)
-    terms, start = dfx.MultiTerm(drift, kicks), jnp.array([-1.0, 0.0])
+    force = lambda x, v: jnp.array([v, 4 * barrier * x * (1 - x**2) - friction * v])
+    kick = lambda t, y, _: jnp.array([0, jnp.sqrt(2 * friction)])
+    noise = dfx.ControlTerm(kick, dfx.UnsafeBrownianPath((), key))
+    sde = dfx.MultiTerm(dfx.ODETerm(lambda t, y, _: force(*y)), noise)
+    start, crossed = jnp.array([-1.0, 0]), dfx.Event(lambda t, y, args, **_: y[0] > 0.5)
     options = {"event": crossed, "adjoint": dfx.ForwardMode(), "max_steps": None}
-    return dfx.diffeqsolve(terms, dfx.Heun(), 0, 2**14, 2**-5, start, **options).ts[0]
+    return dfx.diffeqsolve(sde, dfx.Heun(), 0, 2**14, 2**-5, start, **options).ts[0]
 
 
-def main(stderr=0.5, path=Path(__file__).parent / "output" / "double_well.png"):
+def main(stderr=0.25, path=Path(__file__).parent / "output" / "double_well.png"):
     options = {"until_stderr": stderr, "quantiles": True, "keep": False}
     study = sw.sweep(escape_time, GRID, key=jr.key(0), replicates=10**6, **options)
-    print(study)
     axes = Figure(layout="constrained").subplots()
-    for barrier, mean, *band in zip(
-        GRID["barrier"], study.mean, *study.quantile([0.25, 0.75])
-    ):
-        axes.loglog(GRID["friction"], mean, "o-", label=f"barrier {barrier}")
+    quartiles = study.quantile([0.25, 0.75])
+    for barrier, mean, *band in zip(GRID["barrier"], study.mean, *quartiles):
+        axes.loglog(GRID["friction"], mean, "o-", base=2, label=f"barrier {barrier}")
         axes.fill_between(GRID["friction"], *band, alpha=0.15)
     axes.set(xlabel="friction", ylabel="time to escape: mean and quartiles")
     axes.legend()
@@ -44,4 +42,4 @@ def main(stderr=0.5, path=Path(__file__).parent / "output" / "double_well.png"):
 
 
 if __name__ == "__main__":
-    main()
+    print(main())
