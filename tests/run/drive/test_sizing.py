@@ -73,3 +73,17 @@ def test_a_size_that_did_not_fit_is_not_tried_again():
     assert [sizer.shrink() for _ in range(4)] == [True, True, True, False]
     sizer.update(1e-3, 10**6, {8, 16, 32, 64}, 0.0)
     assert sizer.size == 8
+
+
+def test_many_small_lots_pay_for_a_larger_size_together():
+    sizer, sizes = Sizer(1, 64, 64, 4, 64), []
+    for lot in range(100):
+        left = 4100
+        if lot:
+            sizer.resume(left, set(sizes), 1.0)
+        while left > 0:
+            sizes.append(sizer.size)
+            left -= sizer.size
+            sizer.update(1e-3 + sizer.size * 1e-5, max(left, 0), set(sizes), 1.0)
+    assert len(set(sizes)) == 2 and len(sizes) < 1500
+    assert sum(sizes) < 1.05 * 100 * 4100

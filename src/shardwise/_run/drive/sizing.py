@@ -31,6 +31,7 @@ class Sizer:
         self._least = min(self._round(least), self.most)
         self._quickest = self._least_each = math.inf
         self._latest_each = 0.0
+        self._since_growth = 0
         self._tried: set[int] = set()
         self.size = min(self._round(first), self.most, -(-n // unit) * unit)
         # The size while members are plenty.
@@ -54,6 +55,7 @@ class Sizer:
         """Choose the next size, given how long the last chunk took, at size `ran`."""
         ran = ran or self.size
         self._tried.add(ran)
+        self._since_growth += ran
         self._quickest = min(self._quickest, seconds)
         self._least_each = min(self._least_each, seconds / ran)
         self._latest_each = max((seconds - self._quickest) / ran, self._least_each)
@@ -95,11 +97,14 @@ class Sizer:
             near = (s for s in ready if self.size < s <= min(2 * ideal, remaining))
             # The quickest chunk bounds what each costs whatever its size.
             overhead = min(self._quickest + _HANDOVER_SECONDS, seconds)
-            pays = overhead * remaining / self.size > compile_seconds
+            # Members may come in lots of which none pays alone, so those gone count too.
+            members = remaining + self._since_growth * (self.size == self._usual)
+            pays = overhead * members / self.size > compile_seconds
             self.size = max(near, default=ideal if pays else self.size)
         elif len(self._tried) == 1 and remaining >= _TRIAL_CHUNKS * self.size:
             self.size = self._round(min(4 * self.size, self.most))
-        self._usual = max(self._usual, self.size)
+        if self.size > self._usual:
+            self._usual, self._since_growth = self.size, 0
 
     def _for_the_last(
         self, members: int, ready: list[int], compile_seconds: float

@@ -5,6 +5,7 @@ point stops at the same count however its members were cut up or interrupted.
 """
 
 import dataclasses
+import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -56,6 +57,8 @@ class Goal:
 
     def next(self, statistics: Statistics) -> Members | None:
         """The members to run before asking again. None if the goal is reached."""
+        if statistics.done == self.n * math.prod(statistics.grid):
+            return None
         done = statistics.done_each().ravel()
         live = done < self.n
         if self.tolerances is not None:
