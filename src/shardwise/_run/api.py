@@ -4,7 +4,6 @@ import hashlib
 import os
 import warnings
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import jax
@@ -14,15 +13,15 @@ from numpy.typing import ArrayLike
 
 from shardwise._jaxpr.types import PyTree
 
-from . import arguments, extras, shortfalls
+from . import arguments, shortfalls
 from .drive.chunks import Chunker
 from .drive.driver import Driver
 from .drive.engine import Backend, Engine
 from .grid import Grid
+from .places import Place, locate
 from .results.goal import Goal
 from .results.memory import MemoryRecord, require_room
 from .results.result import Result
-from .serialise.files import as_path
 from .team import Team
 from .tracing import points
 from .tracing.inputs import Inputs
@@ -69,10 +68,10 @@ def run(
             work without `keep`.
         until_stderr: Stop before `n` once every output's `stderr` is at most this. It
             may be a prefix of the outputs, with None for those that do not matter.
-        store: A folder to record the run in. The same call continues where it
-            stopped, and a larger `n` extends it.
+        store: A folder, or an `s3://`, `gs://` or `az://` URL, to record the run in.
+            The same call continues where it stopped, and a larger `n` extends it.
         chunk: Members at a time. By default it is chosen from time and memory.
-        mesh: Split each chunk over these devices. If they belong to several
+        mesh: Split the members over these devices. If they belong to several
             processes, all of those must make the same call.
         backend: As for `ensemble`.
         valid: A JAX function from one member's outputs to a boolean. Invalid members
@@ -161,13 +160,13 @@ def open_run(store: str | os.PathLike[str]) -> Result:
     Custom pytree nodes come back as dictionaries. The store is not changed or locked,
     so a run may be writing it: the result is its state at this moment.
     """
-    record = _open(_store_path(store))
+    record = _open(locate(store))
     return Result(
         record,
         record.structure,
         record.leaves,
-        grid=Grid(),
-        goal=Goal(record.manifest["n"]),
+        grid=record.grid,
+        goal=record.goal,
         reproducible=record.reproducible,
     )
 
@@ -200,7 +199,7 @@ def _study(
     mesh, keep, quantiles = options.mesh, bool(options.keep), bool(options.quantiles)
     chunk = arguments.chunk_size(options.chunk)
     arguments.check_options(mesh, options.valid, options.on_error)
-    path = None if options.store is None else _store_path(options.store)
+    place = None if options.store is None else locate(options.store)
     with neutral_context():
         seed = None if key is None else RunKey.of(key)
         recipe = Recipe(member, seed, Inputs(inputs, n), options.valid, grid)
@@ -215,20 +214,19 @@ def _study(
                 grid,
                 goal,
                 devices=1 if mesh is None else len(mesh.local_devices),
-                keep=keep and path is None,
+                keep=keep and place is None,
                 quantiles=quantiles,
             )
         engine = Engine(member, recipe, mesh, options.backend)
         if not engine.team.alone:
             _require_same_call(engine, goal, options._replace(chunk=chunk))
-        is_recording, is_staged = (
-            options.on_error == "record",
-            goal.tolerances is not None,
-        )
+        is_recording = options.on_error == "record"
+        is_staged = goal.tolerances is not None or not engine.team.alone
+        chunk = chunk and engine.team.portion(chunk)
         chunker = Chunker(engine, chunk, record=is_recording, staged=is_staged)
-        driver = Driver(chunker, goal, options.progress)
+        driver = Driver(chunker, goal, keep, options.progress)
         _warn_of_xla(engine)
-        if path is None:
+        if place is None:
             with engine.team.together():
                 record = MemoryRecord(
                     leaves, grid, goal, keep=keep, quantiles=quantiles
@@ -238,12 +236,10 @@ def _study(
                 raise KeyboardInterrupt
             reproducible = engine.reproducible
         else:
-            if grid.shape or quantiles:
-                raise NotImplementedError("A store cannot yet hold a grid or a sketch.")
-            if driver.into_store(path, keep=keep, force=options.force):
-                raise KeyboardInterrupt(f"Repeat the call to resume from {path}.")
+            if driver.into_store(place, quantiles=quantiles, force=options.force):
+                raise KeyboardInterrupt(f"Repeat the call to resume from {place}.")
             with engine.team.together():
-                record = _open(path)
+                record = _open(place)
             reproducible = record.reproducible
         result = Result(
             record,
@@ -274,6 +270,7 @@ def _require_same_call(engine: Engine, goal: Goal, options: _Options) -> None:
             for name, values in grid.coordinates.items()
         ],
         "until_stderr": goal.to_json(),
+        "keep": bool(options.keep),
         "quantiles": bool(options.quantiles),
         "chunk": options.chunk,
         "store": options.store is None,
@@ -285,15 +282,10 @@ def _require_same_call(engine: Engine, goal: Goal, options: _Options) -> None:
     engine.team.require_same({name: [repr(x).encode()] for name, x in call.items()})
 
 
-def _store_path(store: object) -> Path:
-    extras.require("zarr", "filelock", "google_crc32c", purpose="A store")
-    return as_path(store, "store")
-
-
-def _open(path: Path) -> "Store":
+def _open(place: Place) -> "Store":
     from .store import Store
 
-    return Store.open(path)
+    return Store.open(place)
 
 
 def _warn_of_xla(engine: Engine) -> None:

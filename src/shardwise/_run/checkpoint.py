@@ -149,7 +149,7 @@ def _storable(data: np.ndarray) -> np.ndarray:
     return data if native else data.view(f"u{data.dtype.itemsize}")
 
 
-def _read(source: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+def _read(source: Path) -> archive.Contents:
     problem = f"{source} is damaged, or was not written by `save`."
     if source.is_dir():
         raise ValueError(
@@ -157,7 +157,8 @@ def _read(source: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
             "To open a run's store, use `open_run`."
         )
     try:
-        header, arrays = archive.read(source)
+        with source.open("rb") as file:
+            header, arrays = archive.read(file)
     except archive.DamagedError as error:
         raise ValueError(problem) from error
     if "shardwise_checkpoint" not in header:

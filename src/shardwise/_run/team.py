@@ -1,5 +1,6 @@
 """The processes that share a set of devices, and how they stay in step."""
 
+import collections
 import contextlib
 import functools
 import zlib
@@ -8,11 +9,28 @@ from typing import Any, cast
 
 import jax
 import numpy as np
+from jax.errors import JaxRuntimeError
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 # The types that an error keeps on other processes. Any other becomes the first.
-_SHARED_ERRORS = (RuntimeError, ValueError, TypeError, OSError, MemoryError)
-_MESSAGE_BYTES = 1023
+_SHARED_ERRORS = (
+    RuntimeError,
+    ValueError,
+    TypeError,
+    OSError,
+    MemoryError,
+    ImportError,
+)
+_MESSAGE_LENGTH = 4000
+_LEAST_BYTES = 2**12
+_LOST = (
+    "This process has lost contact with another. A store keeps what was finished: "
+    "repeat the call, on any number of processes, to resume."
+)
+
+
+class LostProcessError(RuntimeError):
+    """An exchange has failed, so the processes can no longer be kept in step."""
 
 
 # One function for every gather, so that JAX's cache finds its compilation.
@@ -36,33 +54,44 @@ def gather(array: jax.Array) -> np.ndarray:
 
 
 class Team:
-    """The processes that own `devices`, or this one alone. The first one leads."""
+    """The processes that own `devices`, or this one alone. The first one leads.
+
+    Attributes:
+        rank: This process's place among them.
+        weights: How many of the devices each has.
+    """
 
     def __init__(self, devices: Iterable[Any] = ()):
         # Every process must pick the same devices, even from a set.
-        delegates = {d.process_index: d for d in sorted(devices, key=lambda d: d.id)}
-        self._delegates = [delegates[index] for index in sorted(delegates)]
+        devices = sorted(set(devices), key=lambda d: (d.process_index, d.id))
+        delegates = {d.process_index: d for d in devices}
+        self._delegates = list(delegates.values())
+        self._is_broken = False
         self.alone = len(delegates) <= 1
-        self.leads = self.alone or jax.process_index() == min(delegates)
+        self.rank = 0 if self.alone else list(delegates).index(jax.process_index())
+        self.leads = self.rank == 0
+        counts = collections.Counter(d.process_index for d in devices)
+        self.weights = list(counts.values()) or [1]
+
+    def portion(self, count: int) -> int:
+        """This process's part of so many, by its devices, and rounded up."""
+        return -(-count * self.weights[self.rank] // sum(self.weights))
 
     def exchange(self, values: Sequence[int]) -> np.ndarray:
         """Every process's values, one row each, with the leader's first."""
-        row = np.array([values], np.uint32)
-        if self.alone:
-            return row
-        mesh = Mesh(np.array(self._delegates), ("process",))
-        sharding = NamedSharding(mesh, PartitionSpec("process"))
-        return gather(place(row.repeat(mesh.size, axis=0), sharding))
-
-    def broadcast(self, values: Sequence[int]) -> list[int]:
-        """The leader's values, however many they are."""
-        if self.alone:
-            return list(values)
-        count = int(self.exchange([len(values)])[0, 0])
-        mine = np.array(values if self.leads else [0] * count, np.int64)
         # JAX may have no 64-bit integers, and a count of members can need 33 bits.
-        words = self.exchange(mine.view(np.uint32).tolist())[0] if count else mine
-        return np.ascontiguousarray(words).view(np.int64).tolist()
+        return self._gather(np.array(values, np.int64).view(np.uint8)).view(np.int64)
+
+    def share(self, content: bytes) -> list[bytes]:
+        """Every process's bytes, however many they are."""
+        lengths = self.exchange([len(content)])[:, 0].tolist()
+        if not (longest := max(lengths)):
+            return [b""] * len(lengths)
+        # All must send as many, and each size is compiled, so there are few sizes.
+        step = max(1 << longest.bit_length() >> 4, _LEAST_BYTES)
+        row = np.zeros(-(-longest // step) * step, np.uint8)
+        row[: len(content)] = np.frombuffer(content, np.uint8)
+        return [x[:length].tobytes() for x, length in zip(self._gather(row), lengths)]
 
     def require_same(
         self, arguments: Mapping[str, Iterable[bytes | memoryview]]
@@ -92,22 +121,41 @@ class Team:
         """
         try:
             yield
-        except Exception as error:
-            self._share(error)
+        except LostProcessError:
             raise
-        if error := self._share(None):
+        except Exception as error:
+            self._first_error(error)
+            raise
+        if error := self._first_error(None):
             raise error
 
-    def _share(self, error: Exception | None) -> Exception | None:
+    def _gather(self, row: np.ndarray) -> np.ndarray:
+        if self.alone:
+            return row[None]
+        if not self._is_broken:
+            mesh = Mesh(np.array(self._delegates), ("process",))
+            rows = np.broadcast_to(row, (mesh.size, len(row)))
+            try:
+                return gather(
+                    place(rows, NamedSharding(mesh, PartitionSpec("process")))
+                )
+            # JAX reports a failed computation as a ValueError once its call is cached.
+            except (JaxRuntimeError, ValueError) as error:
+                self._is_broken = True  # Another attempt might wait for ever.
+                raise LostProcessError(_LOST) from error
+        raise LostProcessError(_LOST)
+
+    def _first_error(self, error: Exception | None) -> Exception | None:
         if self.alone:
             return None
-        kinds = (isinstance(error, kind) for kind in _SHARED_ERRORS)
-        kind = next((i for i, matches in enumerate(kinds) if matches), 0)
-        text = b"" if error is None else (str(error) or repr(error)).encode()
-        # A collective needs the same size from every process.
-        text = text[:_MESSAGE_BYTES].ljust(_MESSAGE_BYTES, b"\0")
-        for device, row in zip(self._delegates, self.exchange([kind, *text])):
-            if message := bytes(row[1:].tolist()).rstrip(b"\0"):
-                where = f"On process {device.process_index}: "
-                return _SHARED_ERRORS[row[0]](where + message.decode(errors="ignore"))
+        report = b""
+        if error is not None:
+            kinds = (isinstance(error, kind) for kind in _SHARED_ERRORS)
+            kind = next((i for i, matches in enumerate(kinds) if matches), 0)
+            text = (str(error) or repr(error))[:_MESSAGE_LENGTH]
+            report = bytes([kind]) + text.encode(errors="replace")
+        for device, found in zip(self._delegates, self.share(report)):
+            if found:
+                message = f"On process {device.process_index}: {found[1:].decode()}"
+                return _SHARED_ERRORS[found[0]](message)
         return None

@@ -130,7 +130,7 @@ def test_opening_nothing_makes_nothing(store):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda a: a.update(shardwise_format=3), "version 3, which is newer"),
+        (lambda a: a.update(shardwise_format=4), "version 4, which is newer"),
         (lambda a: a.update(shardwise_format=1), "does not match its checksum"),
         (lambda a: a.update(shardwise_checksum=7), "does not match its checksum"),
         (lambda a: a.pop("shardwise_checksum"), "missing or damaged"),

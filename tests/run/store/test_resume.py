@@ -144,7 +144,7 @@ def test_a_full_disk_leaves_the_store_as_it_was(store, monkeypatch, existing):
     if existing:
         resume(store, existing)
     before = snapshot(store)
-    monkeypatch.setattr(os, "fsync", failing(os.fsync, 2))
+    monkeypatch.setattr(os, "fsync", failing(os.fsync, 1))
     with pytest.raises(OSError, match="No space left"):
         resume(store)
     assert snapshot(store) == before

@@ -13,7 +13,7 @@ from shardwise._regions import MemberError
 
 from ..members import Members
 from ..results.records import Chunk
-from ..serialise.leaves import as_bytes, blank
+from ..serialise.leaves import blank
 from .engine import Batch, CallbackError, Engine
 from .sizing import QUICK_SECONDS, Sizer
 
@@ -54,8 +54,12 @@ class Chunker:
         )
         self._sizer: Sizer | None = None
 
+    @property
+    def filling(self) -> int:
+        """How many members fill every core's lanes."""
+        return _LANES * max(available_cores(), self.engine.devices)
+
     def chunks(self, members: Members) -> Iterator[Chunk]:
-        """Every process of the engine's team must take the same chunks."""
         return (
             self._timed(members)
             if self.chunk is None
@@ -76,14 +80,13 @@ class Chunker:
         else:
             sizer = self._sizer
             sizer.resume(len(members), code.by_size, code.compile_seconds)
-            sizer.size = self._agreed(sizer.size)
         budget = available_memory() // 4
         held: list[Chunk] = []
         held_seconds = 0.0
         while members:
             count = self._count(len(members), sizer.size)
             too_big = engine.working_memory(engine.size_for(count, sizer.size)) > budget
-            if self._agreed(too_big) and sizer.shrink():
+            if too_big and sizer.shrink():
                 continue
             start = time.perf_counter()
             held.append(self._compute(members[:count], sizer.size))
@@ -91,7 +94,6 @@ class Chunker:
             members = members[count:]
             ran = engine.size_for(count, sizer.size)
             sizer.update(seconds, len(members), code.by_size, code.compile_seconds, ran)
-            sizer.size = self._agreed(sizer.size)
 
             # Recording has a fixed cost, so quick chunks are handed over together.
             held_seconds += seconds
@@ -99,14 +101,14 @@ class Chunker:
             may_wait = (
                 waiting + sizer.size <= sizer.most and held_seconds < QUICK_SECONDS
             )
-            if not (members and self._agreed(may_wait)):
+            if not (members and may_wait):
                 yield join(held)
                 held, held_seconds = [], 0.0
 
     def _new_sizer(self, members: int) -> Sizer:
         engine = self.engine
         leaves = [*engine.recipe.inputs.leaves, *engine.recipe.leaves]
-        first = self._agreed(_LANES * max(available_cores(), engine.devices))
+        first = self.filling
         # On lanes, fewer members than fill them all would take just as long.
         least = first if engine.reproducible else 1
         row_bytes = sum(leaf.nbytes for leaf in leaves)
@@ -124,16 +126,9 @@ class Chunker:
             return 1 << (left.bit_length() - 1)
         return min(left, size)
 
-    def _agreed(self, value: int) -> int:
-        """The leader's value: processes differ in their clocks and their memory."""
-        return int(self.engine.team.exchange([value])[0, 0])
-
     def _compute(self, members: Members, size: int) -> Chunk:
-        recipe, team = self.engine.recipe, self.engine.team
-        with team.together():
-            inputs = recipe.inputs.read(members.span.start, members.span.stop)
-        if inputs:
-            team.require_same({"inputs": (as_bytes(x).data for x in inputs)})
+        recipe = self.engine.recipe
+        inputs = recipe.inputs.read(members.span.start, members.span.stop)
         try:
             outputs, valid, raised = self._attempt(members, inputs, size)
         finally:
@@ -149,9 +144,6 @@ class Chunker:
         try:
             batch = engine.compute(members, inputs, size)
         except (MemberError, CallbackError):
-            # Other processes cannot be told to retry from the middle of a computation.
-            if not engine.team.alone:
-                raise
             batch = self._isolate(members, inputs)
             if not batch.raised.any():  # No member fails alone, so none is to blame.
                 raise

@@ -1,24 +1,24 @@
-"""The loop over chunks, in which recording one overlaps computing the next."""
+"""One call's members, from its chunker into its record."""
 
 import collections
 import contextlib
+import threading
 import warnings
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-import numpy as np
-
 from ..members import Members
+from ..places import Place
 from ..results.goal import Goal
+from ..results.memory import MemoryRecord
 from ..results.records import Chunk, Sink
-from ..team import Team
-from .chunks import Chunker, join
-from .progress import deferred_interrupt, progress_bar
+from .chunks import Chunker
+from .overlap import overlap
+from .progress import Show, deferred_interrupt, progress_bar
+from .rounds import Rounds
 
 if TYPE_CHECKING:
-    from ..store import StoreWriter
+    from ..store import Block, StoreWriter
 
 
 class Driver(NamedTuple):
@@ -26,47 +26,20 @@ class Driver(NamedTuple):
 
     chunker: Chunker
     goal: Goal
+    keep: bool
     progress: bool
 
-    def into(self, sink: Sink | None) -> bool:
-        """Run what a sink lacks of the goal. A process with no sink only computes."""
-        recipe, team = self.chunker.engine.recipe, self.chunker.engine.team
-        done = sink.statistics.done if sink else 0
-        most = self.goal.n * recipe.grid.points
-        with (
-            progress_bar(recipe, done, most, self.progress and team.leads) as show,
-            deferred_interrupt() as interrupt,
-        ):
+    def into(self, record: MemoryRecord) -> bool:
+        with self._watching(0) as watch:
+            if self.chunker.engine.team.alone:
+                more = lambda: self.goal.next(record.statistics)
+                return self._alone(record, more, *watch)
+            return Rounds(self.chunker, self.goal, self.keep, *watch).into_memory(
+                record
+            )
 
-            def record(chunk: Chunk) -> None:
-                recipe.inputs.remember(chunk.start, chunk.inputs)
-                if sink is not None:
-                    sink.append(chunk)
-                    show(sink.statistics)
-
-            def stop_requested() -> bool:
-                # All must stop at the same chunk, whichever process had the signal.
-                return bool(team.exchange([interrupt.is_set()]).any())
-
-            while not stop_requested() and (members := self._next(sink)):
-                _overlap(self.chunker.chunks(members), record, stop_requested, team)
-        return stop_requested()
-
-    def _next(self, sink: Sink | None) -> Members | None:
-        """The leader's next members, as only it is sure to have the statistics."""
-        team = self.chunker.engine.team
-        members = self.goal.next(sink.statistics) if sink else None
-        if team.alone:
-            return members
-        span = members.span if members else range(0)
-        start, stop, *points = team.broadcast(
-            [span.start, span.stop, *(members.points if members else ())]
-        )
-        total = self.chunker.engine.recipe.grid.points
-        return Members(range(start, stop), np.array(points), total) if points else None
-
-    def into_store(self, path: Path, *, keep: bool, force: bool) -> bool:
-        """Repair and continue the run in a store. Only the leader touches it."""
+    def into_store(self, place: Place, *, quantiles: bool, force: bool) -> bool:
+        """Repair and continue what is in a store. Only the leader takes its lock."""
         from .. import store
 
         engine, writer = self.chunker.engine, None
@@ -74,50 +47,70 @@ class Driver(NamedTuple):
         with contextlib.ExitStack() as stack:
             with team.together():
                 if team.leads:
-                    writing = store.writing(path, recipe, self.goal.n, keep, force)
+                    options = {
+                        "keep": self.keep,
+                        "quantiles": quantiles,
+                        "force": force,
+                    }
+                    writing = store.writing(place, recipe, self.goal, **options)
                     writer = stack.enter_context(writing)
                 damaged = writer.damaged() if writer else []
             self._repair(writer, damaged)
             with team.together():
                 if writer:
                     writer.begin(engine.reproducible)
-            (done,) = team.broadcast([writer.statistics.done if writer else 0])
+            done = int(team.exchange([writer.statistics.done if writer else 0])[0, 0])
             with team.together():
                 if not writer:  # The leader has read these, to check them.
                     collections.deque(recipe.inputs.scan(done), maxlen=0)
-            interrupted = self.into(writer)
+            with self._watching(done) as watch:
+                if writer and team.alone:
+                    interrupted = self._alone(writer, writer.next, *watch)
+                else:
+                    rounds = Rounds(self.chunker, self.goal, self.keep, *watch)
+                    interrupted = rounds.into_store(place, writer)
+            with team.together():
+                stack.close()  # The last commit may be made here.
         if writer and (damaged or writer.lost_progress) and not interrupted:
             what = (
                 f"{len(damaged)} of its chunks" if damaged else "its record of progress"
             )
-            message = f"The store at {path} was damaged. This run recomputed {what}."
+            message = f"The store at {place} was damaged. This run recomputed {what}."
             warnings.warn(message, RuntimeWarning, stacklevel=4)
         return interrupted
 
-    def _repair(self, writer: "StoreWriter | None", damaged: list[range]) -> None:
+    @contextlib.contextmanager
+    def _watching(self, done: int) -> Iterator[tuple[threading.Event, Show]]:
+        recipe, team = self.chunker.engine.recipe, self.chunker.engine.team
+        most = self.goal.n * recipe.grid.points
+        with (
+            progress_bar(recipe, done, most, self.progress and team.leads) as show,
+            deferred_interrupt() as interrupt,
+        ):
+            yield interrupt, show
+
+    def _alone(
+        self,
+        sink: Sink,
+        more: Callable[[], Members | None],
+        interrupt: threading.Event,
+        show: Show,
+    ) -> bool:
+        def record(chunk: Chunk) -> None:
+            self.chunker.engine.recipe.inputs.remember(chunk.start, chunk.inputs)
+            sink.append(chunk)
+            show(sink.statistics)
+
+        while not interrupt.is_set() and (members := more()):
+            overlap(self.chunker.chunks(members), record, interrupt.is_set)
+        return interrupt.is_set()
+
+    def _repair(self, writer: "StoreWriter | None", damaged: Sequence["Block"]) -> None:
+        """The leader does it alone. The others wait a block at a time, never long."""
         team = self.chunker.engine.team
-        bounds = team.broadcast([x for r in damaged for x in (r.start, r.stop)])
-        for start, stop in zip(bounds[::2], bounds[1::2]):
-            block = join(list(self.chunker.chunks(Members(range(start, stop)))))
+        for i in range(team.exchange([len(damaged)])[0, 0]):
             with team.together():
                 if writer:
-                    writer.repair(block)
-
-
-def _overlap(
-    chunks: Iterator[Chunk],
-    record: Callable[[Chunk], None],
-    stop_requested: Callable[[], bool],
-    team: Team,
-) -> None:
-    with ThreadPoolExecutor(1, "shardwise") as pool:
-        pending = pool.submit(lambda: None)
-        for chunk in chunks:
-            # Waiting here keeps at most two chunks in memory, however slow the disk.
-            with team.together():
-                pending.result()
-            pending = pool.submit(record, chunk)
-            if stop_requested():
-                break
-        with team.together():
-            pending.result()
+                    lots = writer.members_of(damaged[i])
+                    chunks = [x for lot in lots for x in self.chunker.chunks(lot)]
+                    writer.repair(damaged[i], chunks)

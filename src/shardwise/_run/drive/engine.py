@@ -58,7 +58,10 @@ _CODE = weakref.WeakKeyDictionary()
 
 
 class Engine:
-    """Runs any members of a recipe that was traced from `member`."""
+    """Runs any members of a recipe that was traced from `member`.
+
+    Members are independent, so it uses only this process's devices of the mesh.
+    """
 
     def __init__(
         self,
@@ -66,17 +69,20 @@ class Engine:
         recipe: Recipe,
         mesh: Mesh | None,
         backend: Backend,
+        shared: PyTree = None,
     ):
-        devices = () if mesh is None else mesh.devices.ravel()
-        self.team = Team(devices)
+        self.team = Team(() if mesh is None else mesh.devices.ravel())
+        devices = [] if mesh is None else mesh.local_devices
         self.devices = len(devices) or 1
         # Members are split over all devices, whatever the mesh's axes and their types.
-        self._mesh = None if mesh is None else Mesh(devices, ("member",))
+        self._mesh = None if mesh is None else Mesh(np.array(devices), ("member",))
         self.recipe = recipe
-        self._shared = jax.tree.map(lambda x: _copy(x, self._sharding()), recipe.shared)
+        # The recipe's arrays may span processes, so only all together can read those.
+        shared = recipe.shared if shared is None else shared
+        self._shared = jax.tree.map(lambda x: _copy(x, self._sharding()), shared)
         self.code = self._find_code(member, backend)
         self._on_one_device = functools.cache(
-            lambda: Engine(member, recipe, None, backend)
+            functools.partial(Engine, member, recipe, None, backend, self._shared)
         )
 
     @property
@@ -92,10 +98,9 @@ class Engine:
 
         An uneven split ends in a gather. If a callback raises on one device, the others
         wait for it there until XLA aborts the process. Members with no effects are
-        padded instead, and several processes would each repeat the effects.
+        padded instead.
         """
-        is_apart = self.recipe.has_effects and self.team.alone
-        return members % self.devices if is_apart else 0
+        return members % self.devices if self.recipe.has_effects else 0
 
     def working_memory(self, size: int) -> int:
         """The bytes that a chunk of `size` members needs, beside its rows."""
@@ -197,10 +202,7 @@ class Engine:
             f, _IN_AXES, mesh=self._mesh, backend=backend
         )
         report = many.explain(*self._arguments(self.devices))
-        # Every process keeps the statistics, so every process needs every row.
-        jit = functools.partial(jax.jit, out_shardings=self._sharding())
-        jit = jax.jit if self.team.alone else jit
-        return Code(jit(lambda *args: many(*args)), one, report)
+        return Code(jax.jit(lambda *args: many(*args)), one, report)
 
     def _executable(self, size: int) -> jax.stages.Compiled:
         code = self.code

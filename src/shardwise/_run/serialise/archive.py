@@ -7,12 +7,12 @@ import lzma
 import zipfile
 import zlib
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from tokenize import TokenError
-from typing import IO, Any, TypeVar
+from typing import IO, Any, TypeAlias, TypeVar
 
 import numpy as np
 
+Contents: TypeAlias = tuple[dict[str, Any], dict[str, np.ndarray]]
 _T = TypeVar("_T")
 _HEADER = "header.json"
 # What zipfile, json and NumPy's header parser raise on bytes that are not theirs.
@@ -48,19 +48,27 @@ def write(
                 np.lib.format.write_array(entry, array, allow_pickle=False)
 
 
-def read(path: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+def pack(header: Mapping[str, object], arrays: Mapping[str, np.ndarray]) -> bytes:
+    write(file := io.BytesIO(), header, arrays)
+    return file.getvalue()
+
+
+def read(file: IO[bytes]) -> Contents:
     """The header and the arrays of an archive. A failed read is no `DamagedError`."""
-    with path.open("rb") as file:
-        source = _Source(file)
-        try:
-            with zipfile.ZipFile(source) as archive:
-                header = json.loads(archive.read(_HEADER))
-                names = header.pop("arrays")
-                return header, {name: _read_array(archive, name) for name in names}
-        except _UNREADABLE as error:
-            if source.failure:
-                raise source.failure from None
-            raise DamagedError(f"{path} cannot be read: {error}") from error
+    source = _Source(file)
+    try:
+        with zipfile.ZipFile(source) as archive:
+            header = json.loads(archive.read(_HEADER))
+            names = header.pop("arrays")
+            return header, {name: _read_array(archive, name) for name in names}
+    except _UNREADABLE as error:
+        if source.failure:
+            raise source.failure from None
+        raise DamagedError(f"The archive cannot be read: {error}") from error
+
+
+def unpack(content: bytes) -> Contents:
+    return read(io.BytesIO(content))
 
 
 class _Source(io.RawIOBase):

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import shutil
 import uuid
 from collections.abc import Iterator
@@ -16,6 +17,11 @@ _CREATE = os.O_WRONLY | os.O_CREAT | os.O_EXCL | getattr(os, "O_BINARY", 0)
 _TO_SYNC = os.O_RDWR if os.name == "nt" else os.O_RDONLY
 
 
+def is_url(text: str) -> bool:
+    """Even one that has lost a slash to `pathlib`. A drive of Windows is none."""
+    return bool(re.search(r"://|^\s*[A-Za-z][\w+.-]+:[/\\]|^(s3|gs|az):", text))
+
+
 def as_path(value: object, argument: str) -> Path:
     """A local path with its links followed, which no change of directory moves."""
     if not isinstance(value, str | os.PathLike):
@@ -23,9 +29,10 @@ def as_path(value: object, argument: str) -> Path:
             f"`{argument}` must be a path, as a string or a pathlib.Path, but got "
             f"{type(value).__name__}."
         )
-    if "://" in str(value) or value == "":
+    if is_url(str(value)) or value == "":
+        found = "a URL" if value else "''"  # A URL may hold a password.
         raise ValueError(
-            f"`{argument}` must be a path on a mounted file system, but got {value!r}."
+            f"`{argument}` must be a path on a mounted file system, but got {found}."
         )
     return Path(os.path.realpath(Path(value).expanduser()))
 
@@ -105,7 +112,7 @@ def _sync(path: Path, flags: int = _TO_SYNC) -> None:
 
 
 @contextlib.contextmanager
-def explaining_failure(path: Path, remedy: str) -> Iterator[None]:
+def explaining_failure(path: object, remedy: str) -> Iterator[None]:
     """Say what could not be written, and what to do, keeping the error's number."""
     try:
         yield

@@ -32,12 +32,12 @@ def dimensions(name: str, leaf: LeafType) -> list[str]:
 
 def variables(tree: Structure) -> list[str]:
     """A distinct name for each leaf."""
-    return _distinct(map(label, paths(tree)), (), str)
+    return apart_from(map(label, paths(tree)))
 
 
 def apart_from(names: Iterable[str], *dimensions: str) -> list[str]:
     """Variables' names, changed where a dataset has a dimension of that name."""
-    return _distinct(names, dimensions, str)
+    return _distinct(names, (MEMBER, *dimensions), str)
 
 
 def folders(names: Iterable[str], reserved: Iterable[str], fold: bool) -> list[str]:
@@ -65,7 +65,7 @@ def _distinct(
 ) -> list[str]:
     names = list(names)
     wanted = set(names)
-    taken = {same(name) for name in (MEMBER, FAILED, *reserved)}
+    taken = {same(name) for name in (FAILED, *reserved)}
     chosen = []
     for name in names:
         # A variable may not be named like an axis of another.

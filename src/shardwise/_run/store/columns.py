@@ -8,118 +8,129 @@ import dataclasses
 import functools
 import json
 import math
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any
 
 import google_crc32c
+import numcodecs
 import numpy as np
 import zarr
 from zarr.abc.buffer import Buffer
-from zarr.codecs import BytesCodec, Crc32cCodec
+from zarr.codecs import BytesCodec, Crc32cCodec, TransposeCodec, ZstdCodec
 
-from ..serialise import files, names
-from ..serialise.archive import DamagedError
+from ..places import Place
+from ..serialise import names
 from ..serialise.leaves import LeafType, as_bytes, blank, widened
+from .layout import Block, Layout
 
 METADATA = "zarr.json"
+# Where a sweep's points have stopped, its blocks are mostly blank. This level squeezes
+# those, and passes over noise at about the speed of a copy.
+_ZSTD_LEVEL = -1
 
 
 @dataclasses.dataclass(frozen=True)
 class Column:
-    """The rows of one leaf, `block` to a file. A sparse column omits zero blocks."""
+    """The rows of one leaf, a block to a file. A sparse column omits zero blocks.
 
-    folder: Path
+    A block's rows are in order of member number, in memory and in its file.
+    """
+
+    name: str
     leaf: LeafType
-    block: int
+    layout: Layout
+    dimensions: Sequence[str]
     attributes: dict[str, str]
     sparse: bool = False
 
     @functools.cached_property
-    def _dtype(self) -> np.dtype:
+    def dtype(self) -> np.dtype:
         return widened(self.leaf.dtype).newbyteorder("<")
 
     @functools.cached_property
-    def _row_bytes(self) -> int:
-        return math.prod(self.leaf.data_shape) * self._dtype.itemsize
+    def _bytes(self) -> int:
+        return self.layout.rows * math.prod(self.leaf.data_shape) * self.dtype.itemsize
 
     @functools.cached_property
     def _template(self) -> dict[str, object]:
         written: dict[str, Buffer] = {}  # Zarr takes a dictionary for a store.
-        shape = self.leaf.data_shape
+        layout, shape = self.layout, self.leaf.data_shape
+        order = list(range(len(layout.chunk) + len(shape)))
+        if layout.replicated:  # Members are numbered by replicate first.
+            order.insert(0, order.pop(len(layout.shape)))
+        squeezed = [ZstdCodec(level=_ZSTD_LEVEL)] if layout.shape else []
         zarr.create_array(
             written,
-            shape=(0, *shape),
-            chunks=(self.block, *(max(size, 1) for size in shape)),
-            dtype=self._dtype,
-            fill_value=blank(self._dtype),
+            shape=(*layout.lengths(0), *shape),
+            chunks=(*layout.chunk, *(max(size, 1) for size in shape)),
+            dtype=self.dtype,
+            fill_value=blank(self.dtype),
+            filters=None if order == sorted(order) else [TransposeCodec(order=order)],
             serializer=BytesCodec(endian="little"),
-            compressors=[Crc32cCodec()],
-            filters=None,
+            compressors=[*squeezed, Crc32cCodec()],
             chunk_key_encoding={"name": "default", "separator": "/"},
-            dimension_names=names.dimensions(self.folder.name, self.leaf),
+            dimension_names=[
+                *self.dimensions,
+                *names.dimensions(self.name, self.leaf)[1:],
+            ],
             attributes={**self.attributes},
             zarr_format=3,
         )
         return json.loads(written[METADATA].to_bytes())
 
-    def metadata(self, rows: int) -> dict[str, object]:
-        """The array's `zarr.json` once it has this many rows."""
-        return self._template | {"shape": [rows, *self.leaf.data_shape]}
+    def metadata(self, length: int) -> dict[str, object]:
+        """The array's `zarr.json` once some point has this many replicates."""
+        shape = [*self.layout.lengths(length), *self.leaf.data_shape]
+        return self._template | {"shape": shape}
 
     def matches(self, metadata: dict[str, Any] | None, rows: int) -> bool:
-        """Whether a `zarr.json`, by any version of Zarr, describes this array."""
+        """Whether a `zarr.json`, by any version of Zarr, describes this run's array."""
+        if metadata is None:
+            return False
+        block = metadata["chunk_grid"]["configuration"]["chunk_shape"][0]
         return (
-            metadata is not None
-            and metadata["shape"] == [rows, *self.leaf.data_shape]
-            and metadata["data_type"] == self._dtype.name
-            and metadata["chunk_grid"]["configuration"]["chunk_shape"][0] == self.block
+            metadata["shape"] == [rows, *self.leaf.data_shape]
+            and metadata["data_type"] == self.dtype.name
+            and block == self.layout.rows
             and self.attributes.items() <= metadata["attributes"].items()
         )
 
-    def path(self, index: int) -> Path:
-        return self.folder.joinpath("c", str(index), *"0" * len(self.leaf.data_shape))
+    def file(self, block: Block) -> str:
+        at = (*block.at, *[0] * len(self.leaf.data_shape))
+        return "/".join([self.name, "c", *map(str, at)])
+
+    def blank(self) -> np.ndarray:
+        """The rows of a block that has no members."""
+        shape = (self.layout.rows, *self.leaf.data_shape)
+        return np.full(shape, blank(self.dtype), self.dtype)
 
     def checksum(self, rows: np.ndarray) -> int:
-        return google_crc32c.value(as_bytes(rows.astype(self._dtype, copy=False)))
+        return google_crc32c.value(as_bytes(rows.astype(self.dtype, copy=False)))
 
-    def stage(self, staged: files.Transaction, index: int, rows: np.ndarray) -> int:
-        """Stage a block that starts with these rows, and return their checksum."""
-        data = as_bytes(rows.astype(self._dtype, copy=False))
-        checksum = google_crc32c.value(data)
-        # A sparse block that exists must be replaced, even by zeros.
-        needed = data.size and (
-            not self.sparse or rows.any() or files.status(self.path(index))
-        )
-        if needed:
-            missing = (self.block - len(rows), *self.leaf.data_shape)
-            padding = as_bytes(np.full(missing, blank(self._dtype), self._dtype))
-            trailer = google_crc32c.extend(checksum, padding).to_bytes(4, "little")
-            with staged.open(self.path(index)) as file:
-                file.writelines([data.data, padding.data, trailer])
-        return checksum
+    def encode(self, rows: np.ndarray) -> list[bytes | memoryview]:
+        """The parts of the file of a block, given all its rows."""
+        data = as_bytes(rows.astype(self.dtype, copy=False))
+        if self.layout.shape:
+            data = np.frombuffer(numcodecs.Zstd(_ZSTD_LEVEL).encode(data), np.uint8)
+        return [data.data, _trailer(data)]
 
-    def find(self, index: int, rows: int) -> np.ndarray | None:
-        """The first rows of a block, if its file is sound by its own checksum."""
-        content, size = files.contents(self.path(index)), self.block * self._row_bytes
-        if content is None and (self.sparse or not size):
-            return np.zeros((rows, *self.leaf.data_shape), self._dtype)
-        if content is None or len(content) != size + 4:
+    def find(self, place: Place, block: Block) -> np.ndarray | None:
+        """All the rows of a block, if its file is sound by its own checksum."""
+        content = place.read(self.file(block)) if self._bytes else None
+        if content is None:
+            return self.blank() if self.sparse or not self._bytes else None
+        data = np.frombuffer(content, np.uint8)[:-4]
+        if not data.size or _trailer(data) != content[-4:]:
             return None
-        data = np.frombuffer(content, np.uint8, size)
-        if google_crc32c.value(data).to_bytes(4, "little") != content[size:]:
+        if self.layout.shape:
+            try:
+                data = np.frombuffer(numcodecs.Zstd().decode(data), np.uint8)
+            except RuntimeError:  # A sound file, but of some other array.
+                return None
+        if data.size != self._bytes:
             return None
-        return data.view(self._dtype).reshape(self.block, *self.leaf.data_shape)[:rows]
+        return data.view(self.dtype).reshape(self.layout.rows, *self.leaf.data_shape)
 
-    def read(self, index: int, rows: int, checksum: int) -> np.ndarray:
-        """The first rows of a block, which must have this checksum."""
-        values, path = self.find(index, rows), self.path(index)
-        if values is None or self.checksum(values) != checksum:
-            exists = files.status(path)
-            problem = "does not match its checksum" if exists else "is missing"
-            first = index * self.block
-            raise DamagedError(
-                f"The store is damaged: {path} (members {first} to {first + rows - 1}) "
-                f"{problem}. Repeat the call to `run` that made it, which recomputes "
-                "damaged chunks."
-            )
-        return values.astype(self.leaf.dtype, copy=False)
+
+def _trailer(data: np.ndarray) -> bytes:
+    return google_crc32c.value(data).to_bytes(4, "little")

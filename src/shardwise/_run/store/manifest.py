@@ -5,18 +5,22 @@ import hashlib
 import importlib.metadata
 import json
 import platform
-from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 
+from ..places import Place
 from ..serialise import names, structure
 from ..serialise.leaves import LeafType, widened
 from ..tracing.recipe import Recipe
+from . import coordinates
 from .first_digest import first_digest
 
 Manifest = dict[str, Any]
 
+# The newest format.
+FORMAT = 3
 # A block of the widest leaf has at most this many rows and, but for one row, bytes.
 BLOCK_ROWS = 2**16
 BLOCK_BYTES = 2**20
@@ -30,6 +34,29 @@ def checksum(content: object) -> str:
     """SHA-256 of some JSON, however it was laid out."""
     text = json.dumps(content, sort_keys=True, separators=(",", ":"))
     return hashlib.sha256(text.encode()).hexdigest()
+
+
+def version(stored: Manifest) -> int:
+    """The oldest format that can say all this, so that earlier releases may read it."""
+    return FORMAT if "grid" in stored or "quantiles" in stored else 2
+
+
+def progress(done: np.ndarray, is_sweep: bool) -> Manifest:
+    """The fields that say how many replicates each point has."""
+    if not is_sweep:
+        return {"done": int(done.max())}
+    starts = np.flatnonzero(np.diff(done, prepend=-1))
+    runs = zip(done[starts].tolist(), np.diff(starts, append=len(done)).tolist())
+    text = " ".join(f"{count}x{points}" for count, points in runs)
+    return {"done": int(done.max()), "done_at": text}
+
+
+def done_at(stored: Manifest) -> np.ndarray:
+    """The inverse of `progress`."""
+    if "done_at" not in stored:
+        return np.array([stored["done"]], np.int64)
+    runs = np.array([run.split("x") for run in stored["done_at"].split()], np.int64)
+    return np.repeat(*runs.T)
 
 
 def identify(recipe: Recipe, keep: bool) -> Manifest:
@@ -46,7 +73,7 @@ def identify(recipe: Recipe, keep: bool) -> Manifest:
         "keep": keep,
         "function": recipe.digest("member"),
         "valid": recipe.digest("valid"),
-    }
+    } | ({"grid": coordinates.describe(recipe.grid)} if recipe.grid.shape else {})
 
 
 def create(recipe: Recipe, keep: bool, reserved: list[str], fold: bool) -> Manifest:
@@ -59,13 +86,23 @@ def create(recipe: Recipe, keep: bool, reserved: list[str], fold: bool) -> Manif
     fit = min(BLOCK_BYTES // max([1, *sizes]), _ALL_BLOCKS_BYTES // max(sum(sizes), 1))
     rows = min(max(fit, 1), BLOCK_ROWS)
     variables = names.variables(recipe.structure) if keep else []
-    return identify(recipe, keep) | {
-        "block": 1 << (rows.bit_length() - 1),
-        "arrays": names.folders(variables, reserved, fold),
-        "n": 0,
-        "done": 0,
-        "history": [],
-    }
+    dimensions, axes = recipe.grid.dimensions, {}
+    if recipe.grid.shape:
+        # An axis's coordinates are the array of its name, so outputs yield to axes.
+        variables = names.apart_from(variables, *dimensions, names.RAN)
+        reserved = [*reserved, names.RAN]
+        axes["dimensions"] = dimensions = names.folders(dimensions, reserved, fold)
+    return (
+        identify(recipe, keep)
+        | axes
+        | {
+            "block": 1 << (rows.bit_length() - 1),
+            "arrays": names.folders(variables, [*reserved, *dimensions], fold),
+            "n": 0,
+            "done": 0,
+            "history": [],
+        }
+    )
 
 
 def history_entry(recipe: Recipe, reproducible: bool) -> dict[str, object]:
@@ -88,14 +125,21 @@ def _version(library: str) -> str | None:
 
 
 def check(
-    path: Path, stored: Manifest, version: int, recipe: Recipe, keep: bool, force: bool
+    place: Place,
+    stored: Manifest,
+    version: int,
+    recipe: Recipe,
+    keep: bool,
+    force: bool,
 ) -> None:
     """Raise unless a call continues the run that is stored."""
+    if other := coordinates.difference(place, stored.get("grid"), recipe.grid):
+        raise ValueError(f"The store at {place} was made with {other}. {ELSEWHERE}")
     called = identify(recipe, keep)
     for field, subject, show in _FIXED:
         if (old := show(stored[field])) != (new := show(called[field])):
             raise ValueError(
-                f"The store at {path} was made with {subject}: it has {old}, but this "
+                f"The store at {place} was made with {subject}: it has {old}, but this "
                 f"call has {new}. {ELSEWHERE}"
             )
     if force:
@@ -103,7 +147,7 @@ def check(
     for name, identity in recipe.identities.items():
         if identity.unproven and stored["done"]:
             raise ValueError(
-                f"The store at {path} may have been made with another function: "
+                f"The store at {place} may have been made with another function: "
                 f"`{name}` has {' and '.join(identity.unproven)}, which cannot be "
                 "proved unchanged. If it still computes the same thing, pass "
                 f"force=True. {ELSEWHERE}"
@@ -114,11 +158,30 @@ def check(
             is_same = stored[field] == first_digest(recipe.traced[name])
         if not is_same:
             raise ValueError(
-                f"The store at {path} was made with {subject}: its code, a value that "
+                f"The store at {place} was made with {subject}: its code, a value that "
                 "it closes over, a JAX setting or a library has changed. "
                 f"{_upgrades(stored, version)}If it still computes the same thing, "
                 f"pass force=True. {ELSEWHERE}"
             )
+
+
+def check_count(place: Place, stored: Manifest, done: int, n: int) -> None:
+    if n < done:
+        unit, name = ("replicates",) * 2 if "grid" in stored else ("members", "n")
+        raise ValueError(
+            f"The store at {place} has {done} {unit} already, but {name}={n}. A store "
+            "can only grow. To read it, use `open_run`."
+        )
+
+
+def check_growth(place: Place, stored: Manifest, n: int, quantiles: bool) -> None:
+    """Raise unless a store can be brought to what a call asks for."""
+    check_count(place, stored, stored["done"], n)
+    if quantiles and stored["done"] and not (stored["keep"] or "quantiles" in stored):
+        raise ValueError(
+            f"The store at {place} was made without quantiles=True, and has no outputs "
+            f"to make a sketch from (keep=False). {ELSEWHERE}"
+        )
 
 
 def _upgrades(stored: Manifest, version: int) -> str:

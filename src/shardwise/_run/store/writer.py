@@ -1,61 +1,65 @@
 """Creating, checking, repairing and extending a store, one transaction at a time."""
 
 import contextlib
-import hashlib
-import json
-import os
-from collections.abc import Iterator
-from pathlib import Path
+import time
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from ..members import Members
+from ..places import PRIVATE, Place, Transaction
+from ..results.goal import Goal
 from ..results.records import Chunk
 from ..results.statistics import Statistics
-from ..serialise import archive, files
+from ..serialise import archive
 from ..serialise.archive import DamagedError
-from ..tracing.inputs import pieces
 from ..tracing.recipe import Recipe
-from . import lock, manifest
-from .columns import METADATA, Column
+from . import deputy, manifest, recovery
+from .blocks import BlockWriter, explaining_failure
+from .columns import METADATA
 from .input_digests import InputDigests
-from .reader import FORMAT, PRIVATE, PROGRESS, Store, find
+from .layout import Block
+from .publishing import Publisher
+from .reader import PROGRESS, Store, find
 
-_GROUP = {"zarr_format": 3, "node_type": "group", "attributes": {}}
-_REMEDY = (
-    "The store still holds every chunk that was finished. Once the disk has room and "
-    "can be written, repeat the call to resume."
-)
+# A record of progress that is larger than this, as with many points or sketches, is not
+# written for each chunk, but so that it takes this part of the time.
+LARGE_PROGRESS = 2**22
+_COMMITTING = 0.1
 
 
 @contextlib.contextmanager
 def writing(
-    path: Path, recipe: Recipe, n: int, keep: bool, force: bool
+    place: Place,
+    recipe: Recipe,
+    goal: Goal,
+    *,
+    keep: bool,
+    quantiles: bool,
+    force: bool,
 ) -> Iterator["StoreWriter"]:
     """Hold a store's lock, once sure that this call continues the run in it."""
-    find(path)  # Refuse a stranger's folder before putting a lock in it.
-    private = path / PRIVATE
+
+    def found() -> Store | None:
+        if store := find(place):
+            stored = store.manifest
+            manifest.check(place, stored, store.version, recipe, keep, force)
+            manifest.check_growth(place, stored, goal.n, quantiles)
+        return store
+
+    found()  # Refuse a stranger's folder, or another run, before touching its lock.
     with contextlib.ExitStack() as stack:
-        with files.explaining_failure(path, _REMEDY):
-            private.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(lock.locked(private))
-        store = find(path)
-        if store is None:
-            stack.callback(_remove_if_unused, private)
-            # This finds the folder just made only if the file system ignores case.
-            fold = (path / PRIVATE.upper()).exists()
-            fresh = manifest.create(recipe, keep, [PRIVATE, METADATA], fold)
-            store = Store(path, fresh)
-        manifest.check(path, store.manifest, store.version, recipe, keep, force)
-        staged = stack.enter_context(contextlib.closing(files.Transaction(private)))
-        yield StoreWriter(store, staged, recipe, n, force)
-
-
-def _remove_if_unused(private: Path) -> None:
-    """A first call that fails leaves nothing behind."""
-    with contextlib.suppress(OSError):
-        if os.listdir(private) == [lock.NATIVE]:
-            (private / lock.NATIVE).unlink()
-            private.rmdir()
+        with explaining_failure(place):
+            token = stack.enter_context(place.claim())
+        if (store := found()) is None:
+            reserved, fold = [PRIVATE, METADATA], place.ignores_case()
+            store = Store(place, manifest.create(recipe, keep, reserved, fold))
+        if quantiles:
+            store.manifest["quantiles"] = True
+        staged = stack.enter_context(contextlib.closing(place.transaction(token)))
+        writer = StoreWriter(store, staged, token, recipe, goal, force)
+        stack.callback(writer.finish)
+        yield writer
 
 
 class StoreWriter:
@@ -68,241 +72,214 @@ class StoreWriter:
     def __init__(
         self,
         store: Store,
-        staged: files.Transaction,
+        staged: Transaction,
+        token: str,
         recipe: Recipe,
-        n: int,
+        goal: Goal,
         force: bool,
     ):
-        self._store = store
-        self._staged = staged
-        self._recipe = recipe
-        self._n = n
+        self._store, self._staged, self._token = store, staged, token
+        self._recipe, self._goal = recipe, goal
+        self._publisher = Publisher(store, recipe.grid)
+        self._blocks = BlockWriter(store, staged)
         self.lost_progress = False
         try:
             store.load_progress()
         except DamagedError:
             self.lost_progress = True
-        # How many members the store has, whatever its record of progress says.
-        self._length = max(store.done, store.manifest["done"])
-        if n < self._length:
-            raise ValueError(
-                f"The store at {store.path} has {self._length} members already, but "
-                f"n={n}. A run can only grow. To read it, use `open_run`."
-            )
-        # The rows of each column's unfinished block, which every commit rewrites.
-        self._tails: list[np.ndarray] = []
+        # The members that the store has, whatever its record of progress says.
+        self._held = np.maximum(store.done_at, manifest.done_at(store.manifest))
+        manifest.check_count(store.place, store.manifest, int(self._held.max()), goal.n)
         self._rows_changed = False
-        self._is_recorded = store.done == self._length
+        self._is_recorded = not self._is_behind
+        self._is_put_off, self._due = False, 0.0
         digests = store.manifest.get("digests")
         # Format 1 has no second record of the inputs, so only the rows can vouch.
         self._compares_rows = recipe.inputs.given and not (digests or force)
-        if not (digests and store.done < self._length and self._recover(digests)):
+        if not (digests and self._is_behind and self._recover(digests)):
             self._input_digests = self._check_inputs()
 
     @property
     def statistics(self) -> Statistics:
         return self._store.statistics
 
-    def damaged(self) -> list[range]:
-        """The members of each block that is missing or fails its checksum."""
-        found = []
-        for index, members in self._store.spans():
-            try:
-                self._read_block(index)
-            except DamagedError:
-                found.append(members)
-        return found
+    def damaged(self) -> list[Block]:
+        """The blocks that are missing or fail their checksum."""
+        store = self._store
 
-    def repair(self, block: Chunk) -> None:
-        """Rewrite one of the blocks that were `damaged`."""
-        store, columns = self._store, self._columns_of(block)
-        index = block.start // store.block
-        with files.explaining_failure(store.path, _REMEDY):
-            for column, known, rows in zip(store.columns, store.checksums, columns):
-                checksum = column.stage(self._staged, index, rows)
-                # Until `begin` commits the new checksum, the block counts as damaged.
-                self._rows_changed |= checksum != known[index]
-                known[index] = checksum
+        def if_damaged(block: Block) -> Block | None:
+            try:
+                for column in range(len(store.columns)):
+                    store.rows(column, block)
+            except DamagedError:
+                return block
+            return None
+
+        blocks = store.layout.begun(store.done_at)
+        return list(filter(None, store.each(if_damaged, blocks)))
+
+    def members_of(self, block: Block) -> list[Members]:
+        tiles = block.tiles(self._store.done_at)
+        return [Members.of(*tile, block.total) for tile in tiles]
+
+    def repair(self, block: Block, chunks: Sequence[Chunk]) -> None:
+        """Rewrite a block that was `damaged`, given the `members_of` it."""
+        store, known = self._store, self._store.checksums[:, block.number].copy()
+        with explaining_failure(store.place):
+            self._blocks.replace(block, chunks)
             self._staged.commit()
+        # Until `begin` commits the new checksums, the block counts as damaged.
+        self._rows_changed |= bool((store.checksums[:, block.number] != known).any())
 
     def begin(self, reproducible: bool) -> None:
         """Record this call in the store, unless the store has all that it asks for."""
-        store = self._store
-        if self._rows_changed:
+        store, stored = self._store, self._store.manifest
+        lacks_sketch = stored.get("quantiles") and not store.statistics.quantiles
+        if is_stale := bool(self._rows_changed or lacks_sketch):
             self._recount()
-        index, rows = divmod(store.done, store.block)
-        self._tails = self._read_block(index) if rows else []
+        if self._is_behind:
+            self._blocks = recovery.CatchingUp(
+                store, self._staged, self._held, strict=self._compares_rows
+            )
 
         # `function` changes with `force`, so progress is tied to the first one.
-        store.manifest.setdefault("origin", store.manifest["function"])
-        store.manifest |= manifest.identify(self._recipe, store.manifest["keep"])
-        store.manifest["n"] = self._n
-        if store.done < self._n or self._rows_changed:
-            history = store.manifest["history"] if store.done else []
+        stored.setdefault("origin", stored["function"])
+        stored |= manifest.identify(self._recipe, stored["keep"])
+        stored["n"] = self._goal.n
+        stored["until_stderr"] = self._goal.to_json()
+        if stored["until_stderr"] is None:
+            del stored["until_stderr"]
+        if self.next() or self._rows_changed:
+            history = stored["history"] if store.statistics.done else []
             entry = manifest.history_entry(self._recipe, reproducible)
             if not history or history[-1] | entry != history[-1]:
-                history = [*history, {"from": store.done} | entry]
-            store.manifest["history"] = history
-        for leftover in (store.path / PRIVATE).glob(f".*{files.STAGED_SUFFIX}"):
-            leftover.unlink()
-        is_stale = self._rows_changed or not self._is_recorded
-        if store.done >= self._length and (is_stale or not self._is_published()):
-            with files.explaining_failure(store.path, _REMEDY):
-                self._commit()
+                history = [*history, {"from": store.statistics.done} | entry]
+            stored["history"] = history
+        if not self._is_behind and (
+            is_stale
+            or not self._is_recorded
+            or not self._publisher.is_current(self._digests())
+        ):
+            self._commit()
+
+    def next(self) -> Members | None:
+        """The members to add before asking again."""
+        lacking = recovery.lacking(self._store.done_at, self._held)
+        return lacking or self._goal.next(self.statistics)
 
     def append(self, chunk: Chunk) -> None:
         """Add the next members. They count once the store has no others."""
-        store, columns = self._store, self._columns_of(chunk)
-        stop = chunk.start + len(chunk.failed)
-        caught_up = stop >= self._length
-        with files.explaining_failure(store.path, _REMEDY):
-            for index, span in pieces(chunk.start, stop, store.block):
-                block = [rows[span] for rows in columns]
-                if self._tails:
-                    block = [np.concatenate(pair) for pair in zip(self._tails, block)]
-                unfinished = len(block[-1]) < store.block
-                self._tails = [rows.copy() for rows in block if unfinished]
-                if caught_up or not unfinished:
-                    for column, known, x in zip(store.columns, store.checksums, block):
-                        known[index:] = [self._stage_block(column, index, x, chunk)]
-            self._input_digests.add(chunk.inputs)
-            store.statistics.add(chunk.outputs, chunk.failed)
-            if caught_up:
-                self._commit()
+        self.insert(chunk)
+        self.note_inputs(chunk.inputs)
+        chunk.add_to(self.statistics)
+        self.checkpoint()
 
-    def _stage_block(
-        self, column: Column, index: int, rows: np.ndarray, chunk: Chunk
-    ) -> int:
-        """Stage a block unless the store has it, and return its checksum."""
-        first = index * column.block
-        held = min(self._length - first, len(rows)) if chunk.start < self._length else 0
-        if held > 0 and (found := column.find(index, held)) is not None:
-            if column.checksum(found) == (checksum := column.checksum(rows[:held])):
-                if held == len(rows):
-                    return checksum
-            elif self._compares_rows and not column.sparse:
-                raise ValueError(
-                    f"The store at {self._store.path} has no record of the inputs of "
-                    f"members {first} to {first + held - 1}, and this call gives them "
-                    "other outputs than the stored ones. If its inputs are the same, "
-                    "pass force=True, which replaces those outputs."
-                )
-        return column.stage(self._staged, index, rows)
+    def insert(self, chunk: Chunk) -> None:
+        """Take the rows of the next members, but not their statistics."""
+        self._is_put_off = False
+        with explaining_failure(self._store.place):
+            self._blocks.insert(chunk)
 
-    def _columns_of(self, chunk: Chunk) -> list[np.ndarray]:
-        return [*(chunk.outputs if self._store.manifest["keep"] else ()), chunk.failed]
+    def adopt(self, members: Members, checksums: np.ndarray) -> None:
+        """The same for members that a deputy has written."""
+        self._is_put_off = False
+        with explaining_failure(self._store.place):
+            self._blocks.adopt(members, checksums)
 
-    def _read_block(self, index: int) -> list[np.ndarray]:
-        return [self._store.read(i, index) for i in range(len(self._store.columns))]
+    def note_inputs(self, rows: Sequence[np.ndarray]) -> None:
+        self._is_put_off = False
+        self._input_digests.add(rows)
+
+    def checkpoint(self) -> None:
+        """Say that rows, inputs and statistics are now of the same members."""
+        if self._is_behind:
+            return
+        self._is_put_off = True
+        is_catching_up = isinstance(self._blocks, recovery.CatchingUp)
+        if is_catching_up or time.monotonic() >= self._due:
+            self.finish()
+        if is_catching_up:
+            self._blocks = BlockWriter(self._store, self._staged)
+
+    def finish(self) -> None:
+        """Commit the last checkpoint, if it was put off and nothing came since."""
+        if self._is_put_off:
+            self._is_put_off = False
+            self._commit()
+
+    def brief(self, members: Members) -> archive.Contents:
+        """What lets any process be a `Deputy` for some of the next members."""
+        # Rows that replace stored ones must not arrive before the others have.
+        token = None if self._is_behind else self._token
+        return deputy.brief(self._store, token, members)
+
+    @property
+    def _is_behind(self) -> bool:
+        return bool((self._store.done_at < self._held).any())
 
     def _recover(self, digests: dict[str, str]) -> bool:
         """Make the record of progress again, if the manifest and the blocks suffice."""
-        store, inputs = self._store, self._digest_inputs(self._length)
-        if _sha256(inputs.to_array()) != digests["inputs"]:
-            raise self._other_inputs(0, self._length)
-        checksums = store.manifest["keep"] and self._survey(digests["rows"])
-        if checksums:
-            store.checksums, self._input_digests = checksums, inputs
-            store.statistics = self._count(self._length)
-        return bool(checksums)
-
-    def _survey(self, digest: str) -> list[list[int]] | None:
-        """The checksums of the blocks, if all are those that the manifest describes."""
-        checksums: list[list[int]] = [[] for _ in self._store.columns]
-        for index, members in self._store.spans(self._length):
-            for column, known in zip(self._store.columns, checksums):
-                if (rows := column.find(index, len(members))) is None:
-                    return None
-                known.append(column.checksum(rows))
-        return checksums if _sha256(np.array(checksums, "<u4")) == digest else None
+        store, length = self._store, int(self._held.max())
+        inputs = self._digest_inputs(length)
+        if recovery.sha256(inputs.to_array()) != digests["inputs"]:
+            raise self._other_inputs(0, length)
+        if not store.manifest["keep"]:
+            return False
+        if (checksums := recovery.survey(store, self._held, digests["rows"])) is None:
+            return False
+        store.checksums, store.done_at = checksums, self._held.copy()
+        store.statistics, self._input_digests = recovery.recount(store), inputs
+        return True
 
     def _check_inputs(self) -> InputDigests:
-        store, digests = self._store, self._digest_inputs(self._store.done)
-        if self._recipe.inputs.leaves and store.done:
+        store, done = self._store, self.statistics.done
+        digests = self._digest_inputs(done)
+        if self._recipe.inputs.leaves and done:
             differs = (digests.to_array() != store.input_digests).any(axis=1)
             if differs.any():
-                first = int(differs.argmax()) * store.block
-                raise self._other_inputs(first, min(first + store.block, store.done))
+                first = int(differs.argmax()) * store.layout.rows
+                raise self._other_inputs(first, min(first + store.layout.rows, done))
         return digests
 
     def _digest_inputs(self, stop: int) -> InputDigests:
-        digests = InputDigests(self._store.block)
+        digests = InputDigests(self._store.layout.rows)
         for rows in self._recipe.inputs.scan(stop):
             digests.add(rows)
         return digests
 
     def _other_inputs(self, start: int, stop: int) -> ValueError:
         return ValueError(
-            f"The store at {self._store.path} was made with other inputs: rows {start} "
-            f"to {stop - 1} are not all the same. {manifest.ELSEWHERE}"
+            f"The store at {self._store.place} was made with other inputs: rows "
+            f"{start} to {stop - 1} are not all the same. {manifest.ELSEWHERE}"
         )
 
     def _recount(self) -> None:
         """Off the lanes, a recomputed block may differ from the one that was lost."""
         store = self._store
         if store.manifest["keep"]:
-            store.statistics = self._count(store.done)
+            store.statistics = recovery.recount(store)
         else:  # There are no rows to count, so every member runs again.
             store.reset()
-            self._input_digests = InputDigests(store.block)
+            self._input_digests = InputDigests(store.layout.rows)
 
-    def _count(self, length: int) -> Statistics:
-        store, statistics = self._store, Statistics(self._store.leaves)
-        for index, members in store.spans(length):
-            *outputs, failed = (
-                column.read(index, len(members), known[index])
-                for column, known in zip(store.columns, store.checksums)
-            )
-            statistics.add(outputs, failed)
-        return statistics
-
-    def _metadata(self) -> dict[Path, bytes]:
-        """Zarr's metadata files. The root's is first, as it makes a folder a store."""
-        store = self._store
-        arrays = {c.folder.name: c.metadata(store.done) for c in store.columns}
-        digests = {
-            "rows": _sha256(np.array(store.checksums, "<u4")),
-            "inputs": _sha256(self._input_digests.to_array()),
+    def _digests(self) -> dict[str, str]:
+        return {
+            "rows": recovery.sha256(self._store.checksums.astype("<u4")),
+            "inputs": recovery.sha256(self._input_digests.to_array()),
         }
-        state = store.manifest | {"done": store.done, "digests": digests}
-        root = _GROUP | {
-            "attributes": {
-                "shardwise_format": FORMAT,
-                "shardwise": state,
-                "shardwise_checksum": manifest.checksum([FORMAT, state]),
-            },
-            "consolidated_metadata": {
-                "kind": "inline",
-                "must_understand": False,
-                "metadata": arrays,
-            },
-        }
-        nodes = {"": root, PRIVATE: _GROUP} | arrays
-        return {store.path / name / METADATA: _encode(x) for name, x in nodes.items()}
-
-    def _is_published(self) -> bool:
-        """Whether other readers of Zarr see the members that are done."""
-        return all(files.contents(at) == x for at, x in self._metadata().items())
 
     def _commit(self) -> None:
-        store = self._store
-        for path, content in self._metadata().items():
-            if path.parent.name != PRIVATE or files.contents(path) != content:
-                with self._staged.open(path) as file:
-                    file.write(content)
-        arrays = store.statistics.to_arrays() | {
-            "checksums": np.array(store.checksums, np.uint32),
-            "inputs": self._input_digests.to_array(),
-        }
-        # Staged last, so moved last: this file is the commit.
-        with self._staged.open(store.path / PRIVATE / PROGRESS) as file:
-            archive.write(file, {"run": store.name}, arrays)
-        self._staged.commit()
-
-
-def _sha256(array: np.ndarray) -> str:
-    return hashlib.sha256(array.tobytes()).hexdigest()
-
-
-def _encode(content: object) -> bytes:
-    return json.dumps(content, indent=2).encode() + b"\n"
+        store, start = self._store, time.monotonic()
+        arrays = store.statistics.to_arrays()
+        with explaining_failure(store.place):
+            self._blocks.flush()
+            self._staged.barrier()
+            self._publisher.stage(self._staged, self._digests())
+            arrays["checksums"] = store.checksums
+            arrays["inputs"] = self._input_digests.to_array()
+            progress = archive.pack({"run": store.name}, arrays)
+            # It arrives last: this file is the commit.
+            self._staged.put(f"{PRIVATE}/{PROGRESS}", [progress])
+            self._staged.commit()
+        if len(progress) > LARGE_PROGRESS:
+            self._due = start + (time.monotonic() - start) / _COMMITTING

@@ -1,0 +1,61 @@
+"""The server and the credentials for S3, from where the AWS command line finds them.
+
+obstore reads no profiles, so botocore does the finding.
+"""
+
+import datetime
+import errno
+import os
+from typing import TYPE_CHECKING
+
+import botocore.session
+from botocore.configprovider import ConfiguredEndpointProvider
+from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError
+
+if TYPE_CHECKING:
+    from obstore.store import S3Config, S3Credential, S3CredentialProvider
+
+# botocore renews temporary credentials at least this long before they expire.
+_FRESH = datetime.timedelta(minutes=10)
+
+
+def settings(url: str) -> "tuple[S3Config, S3CredentialProvider | None]":
+    try:
+        return _find()
+    except (BotoCoreError, ClientError) as error:
+        # Its text may quote a file of credentials, or a program that prints them.
+        kind = type(error).__name__
+    raise PermissionError(
+        errno.EACCES,
+        f"There are no usable credentials for {url} ({kind}). Set AWS_ACCESS_KEY_ID "
+        "and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE, or AWS_SKIP_SIGNATURE=true to read "
+        "a public bucket",
+    )
+
+
+def _find() -> "tuple[S3Config, S3CredentialProvider | None]":
+    session = botocore.session.Session()
+    endpoints = ConfiguredEndpointProvider(
+        session.full_config, session.get_scoped_config(), "s3"
+    )
+    config: S3Config = {}
+    if endpoint := endpoints.provide() or os.environ.get("AWS_ENDPOINT"):
+        config["endpoint"] = endpoint
+    if region := os.environ.get("AWS_REGION") or session.get_config_variable("region"):
+        config["region"] = region
+    if os.environ.get("AWS_SKIP_SIGNATURE", "").lower() in ("true", "1"):
+        return config, None
+    if (credentials := session.get_credentials()) is None:
+        raise NoCredentialsError
+
+    def current() -> "S3Credential":
+        frozen = credentials.get_frozen_credentials()
+        return {
+            "access_key_id": frozen.access_key,
+            "secret_access_key": frozen.secret_key,
+            "token": frozen.token,
+            "expires_at": datetime.datetime.now(datetime.UTC) + _FRESH,
+        }
+
+    current()  # A login that has expired is best reported from here.
+    return config, current
