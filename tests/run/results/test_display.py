@@ -62,11 +62,13 @@ def test_names_stay_text():
     )
 
 
-def test_no_colour_is_fixed_so_that_any_theme_suits():
+def test_text_has_the_themes_colour_and_bars_suit_any_theme():
     text = result_of(np.arange(9.0))._repr_html_()
-    assert re.findall(r'(?:color|background|fill|stroke)[:=]"?(\w+)', text) == [
-        "currentColor"
-    ]
+    (colour,) = re.findall(r'(?:color|background|fill|stroke)[:=]"?#?(\w+)', text)
+    # Luminance and contrast as the Web Content Accessibility Guidelines define them.
+    channels = (np.array(list(bytes.fromhex(colour))) / 255 + 0.055) / 1.055
+    luminance = channels**2.4 @ [0.2126, 0.7152, 0.0722] + 0.05
+    assert min(1.05 / luminance, luminance / 0.07) > 3
 
 
 def test_odd_values_can_be_shown():

@@ -37,6 +37,8 @@ DISTRIBUTIONS = {
     "point mass": lambda r: mixed(r, 0.3, 0.7, r.normal(size=N)),
     "mass in a tail": lambda r: mixed(r, 0.002, 3.01, r.normal(size=N)),
     "infinite": lambda r: mixed(r, 0.2, np.inf, r.exponential(size=N)),
+    "two scales": lambda r: mixed(r, 0.5, 1000, 0) + r.normal(size=N),
+    "saturating": lambda r: np.tanh(2 * r.normal(size=N)),
     "narrow peak": lambda r: mixed(r, 0.4, r.normal(1.1, 1e-4, N), r.normal(size=N)),
 }
 
@@ -89,6 +91,12 @@ def test_a_few_distinct_values_are_exact(dtype):
         assert bits(result.histogram(edges)) == bits(exact.histogram(edges))
 
 
+def test_the_outermost_values_are_exact():
+    values = np.random.default_rng(6).normal(size=100_001)
+    q = np.r_[0:1000, 99_001:100_001] / 100_000
+    assert_array_equal(sketched(values).quantile(q), np.quantile(values, q))
+
+
 def test_a_nan_that_is_valid_spoils_the_quantiles_and_is_in_no_bin():
     values = np.random.default_rng(3).standard_cauchy(50_000)
     values[::10], values[1] = np.nan, np.inf
@@ -108,14 +116,15 @@ def test_a_point_has_the_sketch_of_its_own_members():
         assert sweep.histogram([0, 1])[0, point] == alone.histogram([0, 1])[0]
 
 
-@pytest.mark.parametrize(("dtype", "kibibytes"), [(np.float32, 128), (np.float64, 224)])
+@pytest.mark.parametrize(("dtype", "kibibytes"), [(np.float32, 336), (np.float64, 640)])
 def test_a_sketch_has_its_stated_size(dtype, kibibytes):
     rows = np.random.default_rng(5).normal(size=(100_000, 3)).astype(dtype)
     leaves = [LeafType.of(rows, skip=1)]
     statistics = Statistics(leaves, quantiles=True)
     statistics.add([rows], np.zeros(len(rows), bool))
     size = sum(x.nbytes for x in statistics.sketch.to_arrays(["0"]).values())
-    assert size <= sketch.most_bytes(leaves, 2**32) == (128 + 3 * kibibytes) * 2**10
+    assert size <= sketch.most_bytes(leaves, len(rows))
+    assert sketch.most_bytes(leaves, 2**32) == (128 + 3 * kibibytes) * 2**10
 
 
 def test_outputs_that_are_too_wide_are_refused_before_starting(monkeypatch):

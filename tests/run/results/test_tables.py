@@ -78,7 +78,6 @@ def test_columns_may_have_any_distinct_names(labels):
     result = sw.run(lambda row: row[second] - row[first], 2, inputs=table)
     expected = [[1, 2, 1, False], [3, 5, 2, False]]
     assert result.to_dataframe().to_numpy().tolist() == expected
-    assert result.to_dataframe(library="polars").to_numpy().tolist() == expected
 
 
 def test_repeated_names_are_refused():

@@ -13,8 +13,6 @@ import numpy as np
 from . import order
 
 MOST_BINS = 2**12
-# An even spread exceeds this Cramer-von Mises statistic once in 6,000 times.
-_UNEVEN = 1.5
 
 
 class Bins(NamedTuple):
@@ -68,29 +66,18 @@ def _integers_apart(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 
 
 class Distribution:
-    """An estimate of a column's sorted values, from its bins and a random sample.
+    """An estimate of a column's sorted values.
 
-    A bin's values are taken to be evenly spread, unless the sample shows that they are
-    not, as at a point mass or a narrow peak. Then they are spread as the sample's are.
+    The bins say exactly which one a rank is in. Within it, the values are taken to be
+    spread as those of a weighted sample are, or evenly if the sample has none there.
     """
 
-    def __init__(self, bins: Bins, sample: np.ndarray, dtype: np.dtype):
-        self._bins, self._dtype = bins, dtype
-        self._sample = sample = np.sort(sample)
+    def __init__(
+        self, bins: Bins, sample: np.ndarray, weights: np.ndarray, dtype: np.dtype
+    ):
+        self._bins, self._sample, self._dtype = bins, sample, dtype
         self._before = np.append(0, np.cumsum(bins.count))
-        self._first = np.searchsorted(sample, bins.low)
-        self._sampled = np.diff(self._first, append=len(sample))
-
-        size = len(bins.low)
-        home = np.repeat(np.arange(size), self._sampled)
-        width = (bins.high - bins.low) + 1.0
-        even = (np.arange(len(sample)) - self._first[home] + 0.5) / self._sampled[home]
-        found = ((sample - bins.low[home]) + 0.5) / width[home]
-        self._is_uneven = np.bincount(home, (found - even) ** 2, size) > _UNEVEN
-        # Ties that chance cannot explain show a point mass too light for that test.
-        ties = np.bincount(home[1:][sample[1:] == sample[:-1]], minlength=size)
-        is_roomy = width > 100.0 * self._sampled**2
-        self._is_uneven |= is_roomy & (4 * ties > self._sampled)
+        self._weight_before = np.append(0, np.cumsum(weights))
 
     def at(self, ranks: np.ndarray) -> np.ndarray:
         """The codes of the values that have so many before them."""
@@ -98,11 +85,14 @@ class Distribution:
         low, high, count = (x[i] for x in self._bins[1:])
         place = ranks - self._before[i]
         step = np.rint((high - low) * (place / np.maximum(count - 1, 1)))
-        even = low + np.minimum(step.astype(low.dtype), high - low)
-        drawn = self._first[i] + ((place + 0.5) / count * self._sampled[i]).astype(int)
-        uneven = self._sample.take(drawn, mode="clip")
-        inside = np.where(self._is_uneven[i], uneven, even)
-        return np.select([place == 0, place == count - 1], [low, high], inside)
+        found = low + np.minimum(step.astype(low.dtype), high - low)
+        first = np.searchsorted(self._sample, low)
+        stop = np.searchsorted(self._sample, high, "right")
+        start, end = self._weight_before[first], self._weight_before[stop]
+        weight = start + (place + 0.5) / count * (end - start)
+        drawn = np.minimum(np.searchsorted(self._weight_before, weight), stop) - 1
+        found[first < stop] = self._sample[np.maximum(drawn, first)[first < stop]]
+        return np.select([place == 0, place == count - 1], [low, high], found)
 
     def histogram(self, edges: np.ndarray) -> np.ndarray:
         """The counts between edges, of which the last closes its bin."""

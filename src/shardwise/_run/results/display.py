@@ -16,6 +16,8 @@ TEXT_ROWS = 12
 HTML_ROWS = 48
 _ROWS_PER_LEAF = 4
 _BARS = 24
+# It stands out from white and from black. Text takes the theme's own colour.
+_BLUE = "#3a86d0"
 # A few far values would squeeze all the others into one bar.
 _TAIL = 0.005
 
@@ -71,7 +73,7 @@ class Table(NamedTuple):
         return "\n".join([self.title, *lines, *more])
 
     def html(self, samples: Sequence[np.ndarray], note: str) -> str:
-        """With a histogram of each row's sample. It has no colours, for any theme."""
+        """With a histogram of each row's sample."""
         pictures = list(map(_picture, samples))
         header = "".join(_cell("th", x, i) for i, x in enumerate(self.header))
         if any(pictures):
@@ -162,6 +164,6 @@ def _picture(sample: np.ndarray) -> str:
         end.format("right", f"{low:.{digits}g}")
         + '<td style="padding:0.15em 0"><svg xmlns="http://www.w3.org/2000/svg" '
         'width="96" height="20" viewBox="0 0 96 20" role="img" aria-label="histogram" '
-        f'style="display:block"><path d="{bars}" fill="currentColor" opacity="0.7"/>'
+        f'style="display:block"><path d="{bars}" fill="{_BLUE}"/>'
         "</svg></td>" + end.format("left", f"{high:.{digits}g}")
     )

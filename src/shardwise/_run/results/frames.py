@@ -103,10 +103,8 @@ def _converted(table: nw.DataFrame[Any], library: Library | None) -> nw.DataFram
     if library is None or str(table.implementation) == library:
         return table.clone()
     extras.require(library, purpose="`to_dataframe`", extra="tables")
-    # The libraries' own conversions need pyarrow.
-    columns = {x.name: x.to_numpy() for x in table.iter_columns()}
-    columns = {name: list(x) if x.ndim > 1 else x for name, x in columns.items()}
-    return nw.from_dict(_fit(columns, library == "pandas"), backend=library)
+    converted = table.to_pandas() if library == "pandas" else table.to_polars()
+    return nw.from_native(converted, eager_only=True)
 
 
 def _beside(table: nw.DataFrame[Any], columns: Mapping[str, np.ndarray]) -> Any:
@@ -131,14 +129,13 @@ def _apart(wanted: Mapping[str, object], taken: Mapping[Any, object]) -> list[st
 
 
 def _fit(
-    columns: Mapping[Any, Any], is_pandas: bool, taken: Sequence[Hashable] = ()
-) -> dict[Any, Any]:
+    columns: Mapping[Any, np.ndarray], is_pandas: bool, taken: Sequence[Hashable] = ()
+) -> dict[Any, np.ndarray]:
     """Only pandas has complex columns, and names that are no strings."""
-    fitted: dict[Any, Any] = {}
+    fitted: dict[Any, np.ndarray] = {}
     used = dict.fromkeys([*columns, *taken])
     for name, x in columns.items():
-        if isinstance(x, np.ndarray):
-            x = x.astype(widened(x.dtype).newbyteorder("="), copy=False)
+        x = x.astype(widened(x.dtype).newbyteorder("="), copy=False)
         if is_pandas:
             fitted[name] = x
         elif np.iscomplexobj(x):

@@ -1,13 +1,12 @@
-"""What `quantiles=True` keeps: a sample of each point's members, and bins of them all.
+"""What `quantiles=True` keeps of each point: a state that merges exactly.
 
-The sample is the `SAMPLE` valid members whose scrambled replicate numbers are least, so
-it depends on no order of work. While a point has no more, they are all there and it
-needs no bins. All values are held as their codes.
+While a point has at most `EXACT` valid members, that is all their values. Beyond, it is
+`bins` that count them all, and `strata` that sample them. Values are held as codes.
 """
 
-import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -15,10 +14,11 @@ import numpy as np
 from shardwise._machine import available_memory
 
 from ..serialise.leaves import LeafType, widened
-from . import order
+from . import order, strata
 from .bins import MOST_BINS, Bins, Distribution
+from .strata import Stratum
 
-SAMPLE = 2**14
+EXACT = 2**14
 # As many members again may wait to be binned, and sorting them takes two copies.
 _WORKING_COPIES = 6
 # Values decoded at a time.
@@ -27,8 +27,9 @@ _PIECE = 2**18
 
 def most_bytes(leaves: Sequence[LeafType], members: int) -> int:
     """The size of one point's sketch at most."""
-    rows, bins = min(members, SAMPLE), MOST_BINS * (members > SAMPLE)
-    return 8 * rows + sum(
+    rows, bins = strata.most_kept(members), MOST_BINS * (members > EXACT)
+    ids = 8 * min(members, EXACT)
+    return ids + sum(
         math.prod(x.shape) * (8 * bins + (rows + 2 * bins) * widened(x.dtype).itemsize)
         for x in filter(order.has_order, leaves)
     )
@@ -49,15 +50,6 @@ def require_room(leaves: Sequence[LeafType], members: int, points: int) -> None:
         )
 
 
-def _scrambled(replicates: np.ndarray) -> np.ndarray:
-    """MurmurHash3's finaliser. It is one-to-one, so no two members tie."""
-    x = replicates.astype(np.uint32)
-    for shift, factor in (16, 0x85EBCA6B), (13, 0xC2B2AE35):
-        x ^= x >> shift
-        x *= np.uint32(factor)
-    return x ^ (x >> 16)
-
-
 class _Members(NamedTuple):
     """An id has the point, then the scrambled replicate. A leaf has a row for each."""
 
@@ -72,20 +64,16 @@ class _Members(NamedTuple):
     def take(self, index: np.ndarray | slice) -> "_Members":
         return _Members(self.ids[index], [x[index] for x in self.codes])
 
-    def least(self) -> "_Members":
-        """The sample of one point's members, who are at least enough for one."""
-        return self.take(np.argpartition(self.ids, SAMPLE - 1)[:SAMPLE])
-
     @property
     def points(self) -> np.ndarray:
         return (self.ids >> 32).astype(np.intp)
 
 
 class _Binned(NamedTuple):
-    """A point with more members than its sample. `bins[leaf][column]` counts all."""
+    """One leaf at a point with many members: each column's bins, and the strata."""
 
-    sample: _Members
-    bins: list[list[Bins]]
+    bins: list[Bins]
+    strata: list[Stratum]
 
 
 class Sketch:
@@ -100,7 +88,7 @@ class Sketch:
         self._loose = _Members(np.empty(0, np.uint64), none)
         self._new: list[_Members] = []
         self._new_count = 0
-        self._binned: dict[int, _Binned] = {}
+        self._binned: dict[int, list[_Binned]] = {}
 
     def add(
         self,
@@ -110,7 +98,7 @@ class Sketch:
         points: np.ndarray,
     ) -> None:
         """Take in `rows[leaf][replicate, point]`, from replicate `first` on."""
-        within = _scrambled(np.arange(first, first + len(failed)))
+        within = strata.scrambled(np.arange(first, first + len(failed)))
         members = _Members(
             (points[:, None].astype(np.uint64) << 32 | within).ravel(),
             [
@@ -127,7 +115,7 @@ class Sketch:
             self._take_in(members)
 
     def binned(self) -> list[int]:
-        """The points that have more valid members than their sample."""
+        """The points that have more than `EXACT` valid members."""
         self._settle()
         return sorted(self._binned)
 
@@ -141,16 +129,16 @@ class Sketch:
 
     def distribution(self, leaf: int, point: int, column: int) -> Distribution:
         """Of a point that is `binned`."""
-        sample, bins = self._binned[point]
-        parts = bins[leaf][column], sample.codes[leaf][:, column]
-        return Distribution(*parts, self._dtypes[leaf])
+        binned = self._binned[point][leaf]
+        sample = strata.sample(binned.strata, column)
+        return Distribution(binned.bins[column], *sample, self._dtypes[leaf])
 
     def _take_in(self, members: _Members) -> None:
         self._new.append(members)
         self._new_count += len(members.ids)
         # Settling takes time for all that is held, so it waits for as much again.
-        held = len(self._loose.ids) + SAMPLE * len(self._binned)
-        if self._new_count >= max(held, SAMPLE):
+        held = len(self._loose.ids) + EXACT * len(self._binned)
+        if self._new_count >= max(held, EXACT):
             self._settle()
 
     def _settle(self) -> None:
@@ -159,7 +147,7 @@ class Sketch:
         members = _Members.joined([self._loose, *self._new])
         points = members.points
         counts = np.bincount(points, minlength=max(self._binned, default=0) + 1)
-        is_binned = counts > SAMPLE
+        is_binned = counts > EXACT
         is_binned[list(self._binned)] = True
         if len(due := np.flatnonzero(is_binned & (counts > 0))):
             if len(counts) > 1:
@@ -172,68 +160,69 @@ class Sketch:
         self._loose, self._new, self._new_count = members, [], 0
 
     def _bin(self, point: int, members: _Members) -> None:
-        known, bins = self._binned.get(point), []
+        known, new = self._binned.get(point), []
+        places = strata.split(members.ids.astype(np.uint32))
         for leaf, (codes, dtype) in enumerate(zip(members.codes, self._dtypes)):
-            order.sort(columns := codes.T.copy())
+            columns = codes.T.copy()
+            sampled = [Stratum.of(len(at), columns.take(at, axis=1)) for at in places]
+            order.sort(columns)
             shifts = (
-                (x.shift for x in known.bins[leaf]) if known else itertools.repeat(0)
+                [x.shift for x in known[leaf].bins] if known else [0] * len(columns)
             )
-            bins.append([Bins.of(x, dtype, shift) for x, shift in zip(columns, shifts)])
-        if known:
-            members = members.take(members.ids < known.sample.ids.max())
-        self._join(point, _Binned(members if known else members.least(), bins))
+            bins = [Bins.of(x, dtype, shift) for x, shift in zip(columns, shifts)]
+            new.append(_Binned(bins, sampled))
+        self._join(point, new)
 
-    def _join(self, point: int, new: _Binned) -> None:
-        if known := self._binned.get(point):
-            bins = [
-                [a.merged(b, dtype) for a, b in zip(ours, theirs)]
-                for ours, theirs, dtype in zip(known.bins, new.bins, self._dtypes)
+    def _join(self, point: int, new: list[_Binned]) -> None:
+        if point in self._binned:
+            new = [
+                _Binned(
+                    [a.merged(b, dtype) for a, b in zip(ours.bins, theirs.bins)],
+                    list(map(Stratum.merged, ours.strata, theirs.strata)),
+                )
+                for ours, theirs, dtype in zip(self._binned[point], new, self._dtypes)
             ]
-            new = _Binned(_Members.joined([known.sample, new.sample]).least(), bins)
         self._binned[point] = new
 
     def to_arrays(self, names: Sequence[str]) -> dict[str, np.ndarray]:
         """The whole state in one order, given a name for each leaf."""
         points = self.binned()
-        binned = [self._binned[point] for point in points]
-        members = _Members.joined([self._loose, *(x.sample for x in binned)])
-        members = members.take(np.argsort(members.ids))
-        arrays = {"ids": members.ids, "binned": np.array(points, np.int64)}
-        for leaf, (name, codes) in enumerate(zip(names, members.codes)):
-            bins = [column for x in binned for column in x.bins[leaf]]
-            none = np.empty(0, codes.dtype)
-            arrays |= {
-                f"{name}/sample": codes,
-                f"{name}/shift": np.array([x.shift for x in bins], np.int64),
-                f"{name}/bins": np.array([len(x.low) for x in bins], np.int64),
-                f"{name}/low": np.concatenate([none, *(x.low for x in bins)]),
-                f"{name}/high": np.concatenate([none, *(x.high for x in bins)]),
-                f"{name}/count": np.concatenate(
-                    [np.empty(0, np.int64), *(x.count for x in bins)]
-                ),
+        loose = self._loose.take(np.argsort(self._loose.ids))
+        arrays = {"ids": loose.ids, "binned": np.array(points, np.int64)}
+        for leaf, (name, codes) in enumerate(zip(names, loose.codes)):
+            binned = [self._binned[point][leaf] for point in points]
+            bins = [column for x in binned for column in x.bins]
+            sampled = [stratum for x in binned for stratum in x.strata]
+            none, zero = np.empty(0, codes.dtype), np.empty(0, np.int64)
+            found = {
+                "values": codes,
+                "shift": np.array([x.shift for x in bins], np.int64),
+                "bins": np.array([len(x.low) for x in bins], np.int64),
+                "low": np.concatenate([none, *(x.low for x in bins)]),
+                "high": np.concatenate([none, *(x.high for x in bins)]),
+                "count": np.concatenate([zero, *(x.count for x in bins)]),
+                "strata": np.array([x.size for x in sampled], np.int64),
+                "sample": np.concatenate([codes[:0].T, *(x.codes for x in sampled)], 1),
             }
+            arrays |= {f"{name}/{part}": x for part, x in found.items()}
         return arrays
 
     def restore(self, names: Sequence[str], arrays: Mapping[str, np.ndarray]) -> None:
         """The inverse of `to_arrays`, on an empty sketch."""
-        members = _Members(arrays["ids"], [arrays[f"{x}/sample"] for x in names])
-        for found, none in zip(members.codes, self._loose.codes):
-            shape = (len(members.ids), none.shape[1])
+        loose = _Members(arrays["ids"], [arrays[f"{x}/values"] for x in names])
+        for found, none in zip(loose.codes, self._loose.codes):
+            shape = (len(loose.ids), none.shape[1])
             if (found.dtype, found.shape) != (none.dtype, shape):
                 raise ValueError("This is no sketch of these outputs.")
-
-        def bins_of(name: str) -> Iterator[Bins]:
+        self._loose = loose
+        self._binned = {point: [] for point in arrays["binned"].tolist()}
+        for name, columns in zip(names, self._columns):
             stops = np.cumsum(arrays[f"{name}/bins"])
             parts = (np.split(arrays[f"{name}/{x}"], stops) for x in Bins._fields[1:])
-            return map(Bins, arrays[f"{name}/shift"].tolist(), *parts)
-
-        bins, points, binned = (
-            list(map(bins_of, names)),
-            members.points,
-            arrays["binned"],
-        )
-        for point, start in zip(binned.tolist(), np.searchsorted(points, binned)):
-            columns = map(list, map(itertools.islice, bins, self._columns))
-            sample = members.take(np.arange(start, start + SAMPLE))
-            self._binned[point] = _Binned(sample, list(columns))
-        self._loose = members.take(~np.isin(points, binned))
+            bins = map(Bins, arrays[f"{name}/shift"].tolist(), *parts)
+            sizes = arrays[f"{name}/strata"].tolist()
+            stops = np.cumsum(list(map(Stratum.kept, sizes)), dtype=np.int64)
+            sampled = map(Stratum, sizes, np.split(arrays[f"{name}/sample"], stops, 1))
+            for leaves in self._binned.values():
+                own = islice(bins, columns), islice(sampled, strata.STRATA)
+                leaves.append(_Binned(*map(list, own)))

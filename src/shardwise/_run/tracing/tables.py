@@ -1,7 +1,7 @@
 """Tables among a run's inputs, as dicts of NumPy columns. narwhals reads them."""
 
 import collections
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -53,11 +53,7 @@ def _read_leaf(name: str, leaf: Any) -> tuple[PyTree, object]:
     try:
         table = nw.from_native(leaf, allow_series=True, pass_through=True)
     except nw.exceptions.DuplicateError:
-        ((label, _),) = collections.Counter(leaf.columns).most_common(1)
-        raise ValueError(
-            f"`{name}` has several columns named {label!r}, so its row cannot be a "
-            "dict. Rename or drop all but one."
-        ) from None
+        raise _repeated(name, getattr(leaf, "column_names", leaf.columns)) from None
     if isinstance(table, nw.LazyFrame):
         raise TypeError(f"`{name}` is a lazy table. Pass `{name}.collect()`.")
     if isinstance(table, nw.Series):
@@ -66,11 +62,21 @@ def _read_leaf(name: str, leaf: Any) -> tuple[PyTree, object]:
         return leaf, None
     if not table.columns:
         raise ValueError(f"`{name}` must have a column, but this table has none.")
+    if len(set(table.columns)) < len(table.columns):  # narwhals lets NaN repeat.
+        raise _repeated(name, table.columns)
     # The user may change theirs before `replay` or `to_dataframe` reads it again.
     table = table.clone()
     shown = (structure.show(name, [label]) for label in table.columns)
     columns = _arrays(dict(zip(shown, table.iter_columns())))
     return _row(dict(zip(table.columns, columns))), table.to_native()
+
+
+def _repeated(name: str, columns: Iterable[Hashable]) -> ValueError:
+    ((label, _),) = collections.Counter(columns).most_common(1)
+    return ValueError(
+        f"`{name}` has several columns named {label!r}, so its row cannot be a dict. "
+        "Rename or drop all but one."
+    )
 
 
 def _row(columns: dict[Hashable, np.ndarray]) -> PyTree:
@@ -111,6 +117,11 @@ def _array(name: str, column: "nw.Series[Any]") -> np.ndarray:
     if is_whole and (missing := column.null_count()):
         raise _missing(name, kind, f"{missing:,} of its values")
     array = column.to_numpy() if is_known else np.empty(0, object)
+    if is_known and array.dtype == object and column.dtype == nw.Array:
+        # Arrow gives an array of arrays. Only floats can stand for what is missing.
+        if missing := column.null_count():
+            raise _missing(name, column.dtype, f"{missing:,} of its values")
+        array = np.array(column.to_list(), None if is_whole else float)
     if is_whole and is_known and array.dtype.kind not in "biu":
         raise _missing(name, kind, "some entries of its arrays")
     if not is_numeric(array.dtype):
