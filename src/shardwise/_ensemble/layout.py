@@ -8,6 +8,7 @@ from jax.extend.core import ClosedJaxpr
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
 from shardwise._compiler import Settings
+from shardwise._compiler.cpu import Meter
 from shardwise._jaxpr.masks import Mask
 from shardwise._jaxpr.types import AxisName, Spec
 from shardwise._regions import MapJob, Sites
@@ -76,6 +77,7 @@ class Layout:
         record: Instead of raising, set the last output for members that fail.
         sites: If given, instead of raising, make the last output a `Verdict`'s row.
         tangents: If one equation gives values and tangents, which inputs are tangents.
+        meter: Where a call shows its progress.
     """
 
     size: int
@@ -89,6 +91,7 @@ class Layout:
     record: bool = False
     sites: Sites | None = None
     tangents: Mask = ()
+    meter: Meter | None = None
 
     @property
     def devices(self) -> int:
@@ -106,9 +109,10 @@ class Layout:
     def job(self, jaxpr: ClosedJaxpr) -> MapJob:
         """What the regions need to know to run the member `jaxpr`."""
         mapping = self.size, self.mapped, self.out_mapped, self.axis
-        return MapJob(
-            jaxpr, *mapping, self.backend, self.backward, self.record, self.sites
-        )
+        if (meter := self.meter) and meter.ends and self.backward:
+            meter = meter._replace(name=f"{meter.name} (backward)")
+        errors = self.record, self.sites
+        return MapJob(jaxpr, *mapping, self.backend, self.backward, *errors, meter)
 
     def heading(self) -> str:
         """The first line of a report."""

@@ -36,7 +36,7 @@ from .layout import Layout
 
 def _restate(job: MapJob, *, layout: Layout, **_: object) -> dict[str, object]:
     changes = {"out_mapped": job.out_mapped, "record": job.record, "sites": job.sites}
-    return {"jaxpr": job.jaxpr, "layout": layout.replace(**changes)}
+    return {"jaxpr": job.jaxpr, "layout": layout.replace(**changes, meter=job.meter)}
 
 
 ensemble_p = MapPrimitive("ensemble", lambda jaxpr, layout: layout.job(jaxpr), _restate)

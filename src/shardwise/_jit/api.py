@@ -6,10 +6,12 @@ from typing import ParamSpec, Protocol, TypeVar, cast, overload
 
 import jax
 
-from shardwise._compat import UNSPECIFIED, check_callable
+from shardwise._compat import UNSPECIFIED, check_callable, function_name
+from shardwise._compiler.cpu import meter_for
 from shardwise._jaxpr.types import PyTree
 
 from .function import Function, function_for
+from .primitive import Flavour
 from .report import ProgramReport, describe_program
 
 _P = ParamSpec("_P")
@@ -67,6 +69,7 @@ def jit(  # pyright: ignore[reportInconsistentOverload]
     backend: str | None = None,
     inline: bool = False,
     compiler_options: Mapping[str, object] | None = None,
+    progress: bool | str = False,
 ) -> Jitted[_P, _R] | Callable[[Callable[_P, _R]], Jitted[_P, _R]]:
     """`jax.jit`, with SIMD kernels for the parts of the program that gain by them.
 
@@ -78,6 +81,9 @@ def jit(  # pyright: ignore[reportInconsistentOverload]
     The arguments and their meaning are those of `jax.jit`. So `backend` names a
     platform here, unlike in `ensemble`. This is also a decorator, with or without
     options.
+
+    With `progress`, each call shows a bar, in a terminal or a notebook. A string is its
+    label.
 
     Returns:
         What `jax.jit` returns, with `lower`, `trace`, `eval_shape` and `clear_cache`.
@@ -97,13 +103,16 @@ def jit(  # pyright: ignore[reportInconsistentOverload]
         "compiler_options": compiler_options,
     }
     if fun is UNSPECIFIED:
-        return lambda fun: jit(fun, **options)
+        return lambda fun: jit(fun, **options, progress=progress)
     check_callable(fun)
-    function = function_for(fun, options["static_argnums"], options["static_argnames"])
+    static = options["static_argnums"], options["static_argnames"]
+    flavour = Flavour(meter_for(progress, function_name(fun)))
+    function = function_for(fun, *static, flavour)
     # This is JAX's own object, so a later call never leaves its C++ dispatch.
     jitted = functools.update_wrapper(jax.jit(function, **options), fun, updated=())
     # `function` does not keep alive the one that it stands for, so this does.
-    explain = functools.partial(_explain, function, function.__wrapped__, options)
+    plain = function_for(fun, *static, flavour._replace(meter=None))
+    explain = functools.partial(_explain, plain, function.__wrapped__, options)
     vars(jitted)["explain"] = explain
     return cast("Jitted[_P, _R]", jitted)
 

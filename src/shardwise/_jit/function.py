@@ -10,7 +10,7 @@ import jax
 from shardwise._compat import bind_jitted, function_name, is_eager, weakref_lru_cache
 from shardwise._jaxpr.types import PyTree
 
-from .primitive import program_p
+from .primitive import Flavour, primitive_for
 
 _User = Callable[..., PyTree]
 
@@ -27,10 +27,12 @@ class Function:
     user's function in effect, it is kept while that lives, and refers to it weakly.
     """
 
-    __slots__ = "__weakref__", "_static", "_user"
+    __slots__ = "__weakref__", "_flavour", "_static", "_user"
 
-    def __init__(self, user: Callable[[], _User | None], static: _Static):
-        self._user, self._static = user, static
+    def __init__(
+        self, user: Callable[[], _User | None], static: _Static, flavour: Flavour
+    ):
+        self._user, self._static, self._flavour = user, static, flavour
 
     def __call__(self, /, *args: object, **kwargs: object) -> PyTree:
         user = self.__wrapped__
@@ -39,7 +41,7 @@ class Function:
             return user(*args, **kwargs)
         # A new partial has no trace cached, which `clear_cache` could not have reached.
         inner = jax.jit(functools.partial(user), **self._static._asdict())
-        return bind_jitted(program_p, inner, args, kwargs)
+        return bind_jitted(primitive_for(self._flavour), inner, args, kwargs)
 
     @property
     def __wrapped__(self) -> _User:
@@ -58,14 +60,16 @@ class Function:
         return repr(self.__wrapped__)
 
     def __reduce__(self) -> tuple[object, ...]:
-        return _holding, (self.__wrapped__, self._static)
+        return _holding, (self.__wrapped__, self._static, self._flavour)
 
 
-def _holding(user: _User, static: _Static) -> Function:
-    return Function(lambda: user, static)
+def _holding(user: _User, static: _Static, flavour: Flavour) -> Function:
+    return Function(lambda: user, static, flavour)
 
 
 @functools.partial(weakref_lru_cache, trace_context_in_key=False)
-def function_for(user: _User, numbers: PyTree, names: PyTree) -> Function:
-    """The same object for the same function and static arguments."""
-    return Function(weakref.ref(user), _Static(numbers, names))
+def function_for(
+    user: _User, numbers: PyTree, names: PyTree, flavour: Flavour
+) -> Function:
+    """The same object for the same function, static arguments and flavour."""
+    return Function(weakref.ref(user), _Static(numbers, names), flavour)

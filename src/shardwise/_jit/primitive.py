@@ -8,23 +8,30 @@ import contextlib
 import functools
 import math
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr
+from jax.extend.core import ClosedJaxpr, Primitive
 from jax.interpreters import mlir
 
 from shardwise import _compat
+from shardwise._compiler.cpu import Meter
 from shardwise._jaxpr.interpreter import run_jaxpr
 from shardwise._jaxpr.nesting import equations
 from shardwise._jaxpr.types import plain_type
+from shardwise._regions.run.metering import metered, with_meter
 
 from .meshes import needs_mesh, off_mesh
 from .plan import Part, ProgramPlan, Route, plan_program
 
-program_p = _compat.like_jit()
-
 _WIDE = frozenset(map(np.dtype, ["int64", "uint64", "float64", "complex128"]))
+
+
+class Flavour(NamedTuple):
+    """What `jit` takes and `jax.jit` does not. JAX's rules pass on no parameter."""
+
+    meter: Meter | None = None
 
 
 def _has_64_bits(closed: ClosedJaxpr) -> bool:
@@ -72,17 +79,32 @@ def plan_in(ctx: mlir.LoweringRuleContext, closed: ClosedJaxpr) -> ProgramPlan:
 
 
 def _lower(
-    ctx: mlir.LoweringRuleContext, *args: mlir.ir.Value, jaxpr: ClosedJaxpr, **_: object
+    flavour: Flavour,
+    ctx: mlir.LoweringRuleContext,
+    *args: mlir.ir.Value,
+    jaxpr: ClosedJaxpr,
+    **_: object,
 ) -> Sequence[mlir.ir.Value]:
-    plan = plan_in(ctx, jaxpr)
+    plan, meter = plan_in(ctx, jaxpr), flavour.meter
     if not plan.gains:
+        if meter and not ctx.dim_var_values:
+            jaxpr = with_meter(jaxpr, meter)
         return _compat.lower_in_place(ctx, jaxpr, args)
     plain = ctx.replace(avals_in=list(map(plain_type, ctx.avals_in)))
     with _as_on_one_device(ctx):
-        results = mlir.lower_fun(plan.run)(plain, *args)
+        results = mlir.lower_fun(functools.partial(metered, meter, plan.run))(
+            plain, *args
+        )
     ctx.tokens_out = plain.tokens_out
     return results
 
 
-# A cached lowering would be a function of its own, with other locations than jit's.
-mlir.register_lowering(program_p, _lower, cacheable=False)
+@functools.cache
+def primitive_for(flavour: Flavour) -> Primitive:
+    primitive, lower = _compat.like_jit(), functools.partial(_lower, flavour)
+    # A cached lowering would be a function of its own, with other locations than jit's.
+    mlir.register_lowering(primitive, lower, cacheable=False)
+    return primitive
+
+
+program_p = primitive_for(Flavour())

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import jax
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Primitive, Var
 
+from shardwise._compiler.cpu import Meter
 from shardwise._jaxpr.interpreter import run_jaxpr
 from shardwise._jaxpr.masks import Mask
 from shardwise._jaxpr.types import AxisName
@@ -29,6 +30,7 @@ class MapJob(NamedTuple):
         record: Instead of raising, set the last result for members that fail.
         sites: If given, instead of raising, make the last result a `Verdict`'s row.
             With `record` too, it is each member's row of faults.
+        meter: Where the job shows its progress.
     """
 
     jaxpr: ClosedJaxpr
@@ -40,6 +42,7 @@ class MapJob(NamedTuple):
     recompute: bool = False
     record: bool = False
     sites: Sites | None = None
+    meter: Meter | None = None
 
     def as_vmap(self) -> Callable[..., list[jax.Array]]:
         """The job as plain JAX code."""
@@ -51,7 +54,7 @@ class MapPrimitive(Primitive):
 
     Inside a member, such an equation hides the axis that it binds and has its own plan.
     `restate(job, **params)` gives the parameters of an equation that is the same but
-    for the `jaxpr`, `out_mapped`, `record` and `sites` of another job.
+    for the `jaxpr`, `out_mapped`, `record`, `sites` and `meter` of another job.
     """
 
     multiple_results = True

@@ -12,11 +12,13 @@ from ctypes import (
     Structure,
     c_char,
     c_char_p,
+    c_double,
     c_int32,
     c_int64,
     c_size_t,
     c_void_p,
 )
+from enum import IntEnum
 
 # The version that the declarations below follow: that of the oldest supported JAX. XLA
 # refuses a handler whose version it no longer supports.
@@ -26,6 +28,7 @@ ENUMS = {
     "Extension_Metadata": 1,
     "AttrType_STRING": 4,
     "ExecutionStage_INSTANTIATE": 0,
+    "Error_Code_CANCELLED": 1,
     "Error_Code_RESOURCE_EXHAUSTED": 8,
     "Error_Code_FAILED_PRECONDITION": 9,
 }
@@ -124,7 +127,10 @@ Launch = _structure(
     threads=c_int32,  # the most that are worth giving members to
     grain=c_int32,  # how many members a thread claims at a time
     cores=c_int32,  # that those threads share for their members' own loops
-    nanoseconds=c_int32,  # about how long all members would take one thread
+    nanoseconds=c_int64,  # about how long all members would take one thread
+    devices=c_int32,  # of this process, that run the program and must stop together
+    meter=c_int32,  # the number of the `Meter` that follows the call, or 0
+    worth=c_double,  # what the whole call adds to it
 )
 
 # What one thread writes while another reads on stays so many bytes apart, since a CPU
@@ -156,11 +162,14 @@ Job = _spaced(
     "Job",
     _pointers("api", "context", "kernel", "buffers", "shared")
     | _words("members", "threads", "grain", "fixed", "cores", "pool", "nanoseconds")
-    | _words("ran", "working"),
-    _words("next"),
+    | _words("ran", "working", "thread")
+    | _pointers("launch"),
+    _words("next", "stopped", "refusals") | {"reported": c_double},
 )
 # A thread that may hand out work. Its team's helpers linger for `patience` nanoseconds.
-Leader = _structure("Leader", **_pointers("job", "team"), **_words("patience"))
+Leader = _structure(
+    "Leader", **_pointers("job", "team"), **_words("patience"), reported=c_double
+)
 # A loop under way, cut into `parts` of `rounds` pieces each.
 Loop = _structure(
     "Loop",
@@ -183,6 +192,55 @@ Team = _spaced(
     _words("taken", "used_at", "credit", "rests_until") | _pointers("following"),
     {"seats": Seat * SEATS},
 )
+# The progress of some calls. They count those that have `ended`, and the host those
+# that it has `drawn`. A call waits for that, unless the host has said to be `hurried`.
+Meter = _structure(
+    "Meter", done=c_double, **_words("touched", "ended", "drawn", "hurried")
+)
+METERS, HOOKS = 256, 8
+# What the host shares with all kernels.
+Control = _spaced(
+    "Control",
+    _words("epoch"),  # When this changes, every thread calls `@poll`.
+    _words("running", "watch"),
+    _words("order", "pipe", "process", "main")
+    | _words("stops", "refused")  # calls that were stopped; whether one would not be
+    | _words("signal", "depth", "unanswered")
+    | _words("inside")  # whether the main thread runs Python in the midst of a call
+    | _pointers("listener")
+    | {"handlers": c_void_p * HOOKS},
+    _words("meeting"),
+    {"meters": Meter * METERS},
+)
+
+
+class Order(IntEnum):
+    GO = 0
+    ASK = 1  # A kernel on the main thread runs Python's signal handlers.
+    STOP = 2
+    FORCE = 3  # Stop, even if the program's other devices cannot.
+
+
+class Watch(IntEnum):
+    ASLEEP = 0  # The host has to be woken.
+    QUIET = 1  # No call has started since it last looked.
+    BUSY = 2
+
+
+class Signal(IntEnum):
+    CLEAR = 0
+    HELD = 1  # A hook waits for the host.
+    OWED = 2  # It could not wait, so the host has to send the signal again.
+    RELEASED = 3
+
+
+class Meeting(IntEnum):
+    ALL_GO = 0
+    CAME_LAST = 1  # All go on, and this device was the last to come.
+    ALL_STOP = 2
+    LEFT_ALONE = 3
+
+
 # What the handler asks of the loader, and the answer.
 Loading = _structure("Loading", frame=POINTER(CallFrame), error=c_void_p)
 Loader = CFUNCTYPE(None, POINTER(Loading))
@@ -203,6 +261,7 @@ STRUCTURES = {
     for structure in (
         *XLA.values(),
         *(Kernel, Launch, Job, Leader, Loop, Scratch, Seat, Team, Loading),
+        *(Meter, Control),
     )
 }
 
@@ -211,6 +270,8 @@ def constants() -> dict[str, int]:
     """Numbers for LLVM text: `Job` is that structure's size, `Job.next` an offset."""
     found = {"API_MAJOR": API_MAJOR, "API_MINOR": API_MINOR, **ENUMS}
     found |= {"LINES": LINES, "SEATS": SEATS, **SEAT_STATES, **HELPER_STATES}
+    found |= {x.name: x.value for x in (*Order, *Watch, *Signal, *Meeting)}
+    found["HOOKS"] = HOOKS
     for name, structure in STRUCTURES.items():
         found[name] = ctypes.sizeof(structure)
         found |= {f"{name}.{field}": at for field, at in offsets(structure).items()}

@@ -5,12 +5,17 @@ The kernel calls `@claim` for the next `%grain` members, until none is left. If 
 a `@prologue`, the handler calls that once instead, and it calls `@run_members`.
 """
 
-from collections.abc import Callable
+import copy
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from ..ir import BOOL, INDEX, Block, Value
 from ..llvm import structure
-from ..llvm.closures import CLOSURE
+from ..llvm.closures import CLOSURE, Closure
 from ..llvm.memory import SCRATCH, Memory
+from ..llvm.parts import START, STOP
+from ..llvm.positions import F64
 from ..llvm.rows import move_rows
 from ..llvm.text import I32, I64, Operand, constant, sequence, type_name
 from ..llvm.worker import (
@@ -22,6 +27,7 @@ from ..llvm.worker import (
     row_type,
 )
 from . import lockstep
+from .polling import NOTHING, Poller
 from .target import Cpu
 
 _TOTAL, _GRAIN, _FIRST = (Operand(n, I64) for n in ("%members", "%grain", "%first"))
@@ -31,10 +37,51 @@ _COMMON = f"{_LEADER}, ptr %buffers, ptr noalias align 64 {SCRATCH}"
 
 class _Thread(Worker):
     members = _TOTAL
+    valid = _TOTAL  # how many members the thread's work is for: at first, all
 
     def __init__(self, cpu: Cpu, memory: Memory) -> None:
         super().__init__(memory)
-        self.cpu = cpu
+        self.cpu, self.poller = cpu, Poller(self.w, "%leader")
+        self.report = self._position
+
+    def finished(self) -> Operand:
+        """How many members the thread has finished."""
+        return constant(0, I64)
+
+    def _position(self, done: Operand) -> tuple[Operand, Operand]:
+        w = self.w
+        finished, valid = (
+            w.cast("sitofp", x, F64) for x in (self.finished(), self.valid)
+        )
+        return w.binary("fadd", finished, w.binary("fmul", valid, done)), NOTHING
+
+    def poll(self, done: Callable[[], Operand] | None = None) -> None:
+        self.poller.poll(lambda: self.report(done() if done else NOTHING))
+
+    @contextmanager
+    def part(self, closure: Closure, share: float) -> Iterator[Worker]:
+        w, inner = self.w, copy.copy(self)
+        poller = inner.poller = Poller(w, closure.pointer("%leader"))
+        if not share:
+            inner.report = lambda done: (NOTHING, NOTHING)
+            yield inner
+            return
+        # Several threads work on the same members, so each reports only what it adds.
+        valid = w.cast("sitofp", closure.operand(self.valid), F64)
+        units = w.cast("sitofp", w.binary("sub", STOP, START), F64)
+        last, left = (poller.variable(constant(x, F64)) for x in (math.inf, 0))
+        w.store(w.binary("fmul", units, constant(share, F64)), left)
+
+        def report(done: Operand) -> tuple[Operand, Operand]:
+            since, most = w.binary("fsub", done, w.load(last, F64)), w.load(left, F64)
+            gain = w.intrinsic("minnum", w.intrinsic("maxnum", since, NOTHING), most)
+            w.store(done, last)
+            w.store(w.binary("fsub", most, gain), left)
+            return NOTHING, w.binary("fmul", gain, valid)
+
+        inner.report = report
+        yield inner
+        poller.advance(NOTHING, w.binary("fmul", w.load(left, F64), valid))
 
     def function(self) -> str:
         return self.w.function(
@@ -49,11 +96,12 @@ class _Thread(Worker):
     def divide(self, parts: Parts) -> None:
         function, closure, scratch, *numbers = parts
         self.w.globals["parallel_for"] = (
-            "declare void @parallel_for(ptr, ptr, ptr, ptr, i64, i64, i64)"
+            "declare i1 @parallel_for(ptr, ptr, ptr, ptr, i64, i64, i64)"
         )
         pointers = (f"ptr {pointer}" for pointer in (function, closure, scratch))
         sizes = (constant(number, I64) for number in numbers)
-        self.w.call("parallel_for", "void", _LEADER, *pointers, *sizes)
+        stopped = self.w.call("parallel_for", "i1", _LEADER, *pointers, *sizes)
+        self.poller.leave_if(stopped)
 
     def ties(self, block: Block) -> set[Value]:
         return lockstep.meeting_points(block) if self.cpu.registers <= 16 else set()
@@ -76,7 +124,13 @@ class Blocks(_Thread, BlockWorker):
     """Runs consecutive members together. In a ragged block the last one repeats."""
 
     start: Operand
-    valid: Operand
+    # The thread has finished so many members more than `start`'s number.
+    _offset: Operand | None = None
+
+    def finished(self) -> Operand:
+        if self._offset is None:
+            return super().finished()
+        return self.w.binary("add", self.start, self._offset)
 
     def run(self, lanes: int, body: Callable[[Operand], None]) -> None:
         w = self.w
@@ -95,12 +149,16 @@ class Blocks(_Thread, BlockWorker):
             body(member)
 
         def share(carried: list[Operand]) -> tuple[Operand, list[Operand]]:
-            start, stop = carried[0], self.claim_end(carried[0])
+            start, before = carried
+            stop, self._offset = self.claim_end(start), w.binary("sub", before, start)
             structure.count(w, start, stop, block, step=lanes or 1)
+            after = w.binary("add", stop, self._offset)
+            self.poller.poll(lambda: (w.cast("sitofp", after, F64), NOTHING))
             following = self.claim()
-            return w.compare("slt", following, _TOTAL), [following]
+            return w.compare("slt", following, _TOTAL), [following, after]
 
-        structure.do_while(w, [_FIRST], share)
+        _, finished = structure.do_while(w, [_FIRST, _FIRST.like(0)], share)
+        self.poller.advance(w.cast("sitofp", finished, F64), NOTHING)
 
     def _rows(self, buffer: Value, position: int) -> str:
         return self.w.address(self.buffer(position), row_type(buffer), self.start)
@@ -131,10 +189,18 @@ class Lanes(_Thread, RefillingWorker):
         super().__init__(cpu, memory)
         self.cursor, self.stop = (self.w.let("alloca i64") for _ in range(2))
         self.spilled = self.w.let("alloca [64 x i32], align 64")
+        self.taken = self.poller.variable(constant(0, I64))
+
+    def finished(self) -> Operand:
+        """At least: each lane may still be busy with one."""
+        return self.w.binary("sub", self.w.load(self.taken, I64), self.values.block)
 
     def run(self, body: Callable[[], None]) -> None:
+        w = self.w
+        self.valid = constant(0, I64)
         self._begin(_FIRST)
         body()
+        self.poller.advance(w.cast("sitofp", w.load(self.taken, I64), F64), NOTHING)
 
     def _begin(self, start: Operand) -> None:
         self.w.store(start, self.cursor)
@@ -176,6 +242,7 @@ class Lanes(_Thread, RefillingWorker):
         real = w.compare("slt", rank, w.splat(w.cast("trunc", given, I32), lanes))
         member = w.binary("add", w.splat(w.cast("trunc", cursor, I32), lanes), rank)
         w.store(w.binary("add", cursor, given), self.cursor)
+        w.store(w.binary("add", w.load(self.taken, I64), given), self.taken)
         used_up = w.binary("and", w.compare("eq", given, left), self.pending())
         structure.either(w, used_up, lambda: self._begin(self.claim()))
         return w.select(real, member, member.like(-1))

@@ -1,8 +1,9 @@
 ; The one XLA FFI handler, which runs every kernel and is never unloaded.
 ;
 ; handler.py fills in what starts with a dollar sign, from the structures of abi.py, and
-; adds teams.ll and cores.ll for threads, and scratch.ll for their memory. No thread
-; touches a job or its kernel after the call has returned.
+; adds teams.ll and cores.ll for threads, scratch.ll for their memory, and control.ll
+; and signals.ll for the host. No thread touches a job or its kernel after the call has
+; returned.
 
 ; The loader sets these.
 @loader = global ptr null
@@ -42,7 +43,7 @@ define void @let_go(ptr %kernel) #0 {
 define internal void @work(ptr %job, ptr %scratch, i64 %start, i64 %stop) #0 {
 entry:
   %leader = alloca [$Leader x i8], align 8
-  $set(%leader, Leader, job = ptr %job, team = ptr null, patience = i64 $WITHIN_CALLS)
+  $set(%leader, Leader, job = ptr %job, team = ptr null, patience = i64 $WITHIN_CALLS, reported = double 0.0)
   %members = $get(%job, Job.members)
   %grain = $get(%job, Job.grain)
   %fixed = $get(%job, Job.fixed)
@@ -54,7 +55,10 @@ entry:
   %first = select i1 %counting, i64 %claimed, i64 %own
   %portion = select i1 %counting, i64 %grain, i64 %joined
   %some = icmp slt i64 %first, %members
-  br i1 %some, label %working, label %end
+  %stopped = $read(%job, Job.stopped)
+  %going = icmp eq i64 %stopped, 0
+  %due = and i1 %some, %going
+  br i1 %due, label %working, label %end
 working:
   %kernel = $get(%job, Job.kernel)
   %function = $get(%kernel, Kernel.function)
@@ -104,7 +108,7 @@ entry:
   %caller = alloca [$Leader x i8], align 8
   %held = alloca [$Scratch x i8], align 8
   $flush_subnormals
-  $set(%caller, Leader, job = ptr %job, team = ptr null, patience = i64 $WITHIN_CALLS)
+  $set(%caller, Leader, job = ptr %job, team = ptr null, patience = i64 $WITHIN_CALLS, reported = double 0.0)
   %kernel = $get(%job, Job.kernel)
   %prologue = $get(%kernel, Kernel.prologue)
   %plain = icmp eq ptr %prologue, null
@@ -276,7 +280,18 @@ starting:
   $set(%job, Job, members = i64 %members, threads = i64 %threads, grain = i64 %grain, fixed = i64 %fixed)
   $set(%job, Job, cores = i64 %cores, pool = i64 %pool, nanoseconds = i64 %nanoseconds)
   $set(%job, Job, next = i64 0, working = i64 1, ran = i64 0)
+  %stopped = call i1 @open_job(ptr %job, ptr %launch)
+  br i1 %stopped, label %closing, label %running
+running:
   call void @run(ptr %job)
+  br label %closing
+closing:
+  %interruption = call ptr @close_job(ptr %api, ptr %job)
+  %whole = icmp eq ptr %interruption, null
+  br i1 %whole, label %checking, label %interrupted
+interrupted:
+  ret ptr %interruption
+checking:
   %ran = $get(%job, Job.ran)
   %failed = icmp eq i64 %ran, 0
   br i1 %failed, label %exhausted, label %end

@@ -4,7 +4,7 @@
 | --- | --- |
 | `$Job` | A structure's size, or another of `abi.constants` |
 | `%p = $field(%job, Job.next)` | A field's address |
-| `%x = $get(%job, Job.grain)` | Its value, as a pointer or an `i64` |
+| `%x = $get(%job, Job.grain)` | Its value, as a pointer, a `double` or an `i64` |
 | `$read(...)`, `$publish(..., value)` | The atomic load and store of an `i64` field |
 | `%done = $swap(..., old, new)` | Its compare-and-swap |
 | `%seat = $seat(%team, %k)` | The address of one of a team's seats |
@@ -13,7 +13,7 @@
 """
 
 import re
-from ctypes import c_int32, c_int64
+from ctypes import c_double, c_int32, c_int64
 from functools import cache
 from importlib import resources
 from itertools import count
@@ -49,7 +49,7 @@ _ARM = (
     "call void @llvm.aarch64.set.fpcr(i64 %mode)",
     "call void @llvm.aarch64.isb(i32 15)",  # `yield` would take no time at all.
 )
-_FILES = "handler.ll", "teams.ll", "scratch.ll"
+_FILES = "handler.ll", "teams.ll", "scratch.ll", "control.ll", "signals.ll"
 # In place of `cores.ll`: macOS lets no thread choose its core.
 _ANY_CORE = """define internal i64 @core() #0 {
   ret i64 -1
@@ -59,6 +59,15 @@ define internal void @leave_core(i64 %core) #0 {
 }"""
 # glibc maps every block of 32 MB or more, and smaller ones when its heaps are full.
 _KEPT = {"KEPT_BYTES": 2**24, "KEPT_BLOCKS": 64, "KEPT_MICROSECONDS": 100_000}
+_STOPPED = "shardwise did not compute this result, because Ctrl-C stopped its call."
+_CONTROL = {"STOPPED_TEXT": _STOPPED, "STOPPED_BYTES": len(_STOPPED) + 1}
+# A hook waits about 0.2 s for the host, and a call 1 s for its bar.
+_CONTROL |= {"HOLDING_NAPS": 800, "DRAWING_NAPS": 6000, "MOST_REFUSALS": 3}
+# A C handler has no closure, so each that a hook stands in front of needs its own hook.
+_HOOK = """define void @hook_{0}(i32 %signal, ptr %info, ptr %context) #0 {{
+  call void @hook(i64 {0}, i32 %signal, ptr %info, ptr %context)
+  ret void
+}}"""
 _MACRO = re.compile(
     r"(%[\w.]+ = )?\$(field|get|set|read|publish|swap|seat|ask)\((.*)\)"
 )
@@ -88,7 +97,7 @@ def _expanded(text: str, numbers: dict[str, int]) -> str:
         if kind is c_int32:
             widened = f"{result}zext i32 {{0}}.32 to i64"
             return using(base, name, "{0}.32 = load i32, ptr {0}", widened)
-        loaded = "i64" if kind is c_int64 else "ptr"
+        loaded = {c_int64: "i64", c_double: "double"}.get(kind, "ptr")
         return using(base, name, f"{result}load {loaded}, ptr {{0}}")
 
     def read(result: str, base: str, name: str) -> str:
@@ -125,16 +134,18 @@ def _expanded(text: str, numbers: dict[str, int]) -> str:
 
 @cache
 def handler_module(cpu: Cpu) -> str:
-    """The module of the FFI handler, which needs only the C library."""
+    """The module of the FFI handler, which needs the C library and Python's."""
     declarations, flush, restore, pause = _X86 if cpu.is_x86 else _ARM
     numbers, files = abi.constants(), resources.files(__package__)
     apple = "apple" in cpu.triple
     cores = _ANY_CORE if apple else (files / "cores.ll").read_text()
     text = "\n".join([*((files / name).read_text() for name in _FILES), cores])
     text = Template(_expanded(text, numbers)).substitute(
-        numbers | vars(timing) | _KEPT,
+        numbers | vars(timing) | _KEPT | _CONTROL,
         ALIGNMENT=ALIGNMENT,
         CLOCK=6 if apple else 1,  # CLOCK_MONOTONIC
+        errno="__error" if apple else "__errno_location",
+        hooks="\n".join(map(_HOOK.format, range(abi.HOOKS))),
         flush_subnormals=flush,
         restore_subnormals=restore,
         pause=pause,

@@ -1,4 +1,4 @@
-"""Compiles a program for the CPU, and calls it through XLA's FFI."""
+"""Compiles a program for the CPU."""
 
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
@@ -11,12 +11,15 @@ from jax.typing import ArrayLike
 from shardwise._machine import available_cores
 
 from ..analysis.arrangement import Arrangement
+from ..analysis.cost import cost
 from ..analysis.splitting import Splitting
+from ..analysis.work import Kind
 from ..debugging import dump
 from ..ir import Mode, Program
 from ..llvm.jit import assembly
-from . import loader
+from . import loader, primitives
 from .module import modules
+from .prices import prices
 from .sharing import plan_threads
 from .target import Cpu, host
 from .tuning import choose
@@ -29,13 +32,13 @@ class CpuKernel(NamedTuple):
     program: Program
     code: str
     launch: np.ndarray  # an `abi.Launch`
+    nanoseconds: float  # very roughly, for the whole call
 
     def __call__(
         self, operands: Sequence[ArrayLike], types: Sequence[jax.ShapeDtypeStruct]
     ) -> list[jax.Array]:
-        call = jax.ffi.ffi_call(loader.TARGET, types)
-        # The member count is an operand, so that all counts can share the same code.
-        return list(call(*operands, self.launch, code=self.code))
+        call = self.code, self.launch.tobytes(), self.nanoseconds
+        return primitives.call_kernel(*call, operands, types)
 
 
 def prepare(
@@ -54,7 +57,9 @@ def prepare(
     chosen = choose(program_in, members, cpu, cores, width, nested, packed)
     launch, splitting = plan_threads(chosen, members, cores, bool(threads), split)
     code = _code_of(chosen, splitting, cpu)
-    return CpuKernel(chosen.program, code, np.frombuffer(bytes(launch), np.int32))
+    shared = cost(chosen.program.body.ops[:-1]) * prices(cpu.vectors)[Kind.SIMPLE]
+    time = float(shared + launch.nanoseconds / max(launch.threads, launch.cores))
+    return CpuKernel(chosen.program, code, np.frombuffer(bytes(launch), np.int32), time)
 
 
 def _code_of(chosen: Arrangement, splitting: Splitting, cpu: Cpu) -> str:

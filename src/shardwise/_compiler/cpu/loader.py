@@ -1,6 +1,6 @@
 """Keeps each kernel loaded for just as long as XLA can run it.
 
-XLA cannot forget an FFI target, so there is only one, and a call carries its kernel's
+XLA cannot forget an FFI target, so kernels share one, and a call carries its kernel's
 object code as an attribute. A program is thus complete in every form: lowered,
 compiled, serialised or in JAX's persistent cache. When XLA builds an executable it asks
 for the kernel, which is linked then. It lets go when it destroys the executable, after
@@ -22,14 +22,17 @@ import jax
 import llvmlite.binding as llvm
 from llvmlite.binding.orcjit import ResourceTracker
 
-from . import abi, cache
+from . import abi, cache, live
 from .handler import handler_module
-from .target import Cpu, host
+from .target import Cpu, host, unsupported_platform
 
 TARGET = "shardwise_kernel"
 _STAGES = "instantiate", "execute"
-_SERVICES = "claim", "parallel_for", "run_members"  # What a kernel may call.
-_EXPORTS = *_STAGES, *_SERVICES, "let_go", "loader", "type_id", "type_info"
+MARKS = "checkpoint", "gather", "finish"  # Each is the target `shardwise_NAME`.
+# What a kernel may use.
+_SERVICES = "claim", "parallel_for", "run_members", "control", "poll", "advance"
+_EXPORTS = *_STAGES, *_SERVICES, *MARKS, *live.SYMBOLS
+_EXPORTS += "let_go", "loader", "type_id", "type_info"
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,7 @@ class _Loader:
         self.kernels: dict[bytes, _Loaded] = {}
         self._lock, self._process = threading.Lock(), os.getpid()
         self._handler = self._link([cache.cached_code(text, host())], _EXPORTS)
+        self.watcher = live.Watcher(self._handler.__getitem__)
         # ctypes frees a callback's code with this object, so it is kept.
         self._callback = abi.Loader(lambda loading: self._answer(loading.contents))
 
@@ -84,6 +88,10 @@ class _Loader:
         )
         stages = {stage: capsule(symbols[stage]) for stage in _STAGES}
         jax.ffi.register_ffi_target(TARGET, stages, platform="cpu")
+        for name in MARKS:
+            handler = capsule(symbols[name])
+            jax.ffi.register_ffi_target(f"shardwise_{name}", handler, platform="cpu")
+        self.watcher.start()
         gc.callbacks.append(self._after_collection)
 
     def _answer(self, loading: ctypes.Structure) -> None:
@@ -169,6 +177,11 @@ def loader() -> _Loader:
             _loader = _Loader()
             _loader.register()
     return _loader
+
+
+def watcher() -> live.Watcher | None:
+    """What watches over this process's kernels, if it can have any."""
+    return None if unsupported_platform() else loader().watcher
 
 
 def packed(modules: Sequence[str], cpu: Cpu) -> str:

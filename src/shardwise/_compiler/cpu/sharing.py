@@ -17,7 +17,7 @@ from ..ir import Block, Op, Opcode, walk
 from . import abi, timing
 from .prices import prices
 
-_MOST = 2**31 - 1  # A launch holds int32s.
+_MOST, _LONGEST = 2**31 - 1, 2**60  # what a launch can hold
 _CACHE_BYTES = 2**19
 _MOVES = Opcode.READ, Opcode.WRITE
 
@@ -49,12 +49,13 @@ def _launch(laid: Arrangement, members: int, cores: int, use_all: bool) -> Struc
     portion = -(-blocks // threads)
     if work >= timing.ROUND * threads:
         portion = min(portion, max(int(timing.CLAIM // each), portion // 256, 1))
+        portion = min(portion, max(int(timing.LONGEST_CLAIM // each), 1))
     return abi.Launch(
         members=members,
         threads=threads,
         grain=min(portion * laid.block, _MOST - _MOST % laid.block),
         cores=1,
-        nanoseconds=int(min(work, _MOST)),
+        nanoseconds=int(min(work, _LONGEST)),
     )
 
 

@@ -346,7 +346,7 @@ end:
 }
 
 ; Waits until no helper is running a part. Returns whether one has declined its own.
-define internal i1 @await(ptr %team, i64 %threads) #0 {
+define internal i1 @await(ptr %job, ptr %team, i64 %threads) #0 {
 entry:
   br label %look
 look:
@@ -368,6 +368,8 @@ yielding:
   call i32 @sched_yield()
   br label %look
 sleeping:
+  ; Some orders of the host are for this thread alone.
+  call i1 @heed(ptr %job)
   call i32 @usleep(i32 50)
   br label %look
 going:
@@ -470,7 +472,7 @@ sharing:
   call void @part(ptr %loop, ptr %scratch, i64 0)
   %worked = call i64 @now()
   %unstarted = call i64 @take_back(ptr %team, ptr %loop, ptr %scratch, i64 %threads, i64 $POSTED)
-  %declined = call i1 @await(ptr %team, i64 %threads)
+  %declined = call i1 @await(ptr %job, ptr %team, i64 %threads)
   br i1 %declined, label %retrying, label %finished
 retrying:
   call i64 @take_back(ptr %team, ptr %loop, ptr %scratch, i64 %threads, i64 $DECLINED)
@@ -494,8 +496,9 @@ end:
 }
 
 ; As `divide`, for a loop inside a member. The threads that still run members share the
-; call's cores, and each part has to be worth its hand-over.
-define void @parallel_for(ptr %leader, ptr %function, ptr %closure, ptr %scratch, i64 %bytes, i64 %units, i64 %nanoseconds) #0 {
+; call's cores, and each part has to be worth its hand-over. Returns whether the job is
+; stopped, in which case parts have ended early.
+define i1 @parallel_for(ptr %leader, ptr %function, ptr %closure, ptr %scratch, i64 %bytes, i64 %units, i64 %nanoseconds) #0 {
   %job = $get(%leader, Leader.job)
   %cores = $get(%job, Job.cores)
   %working = $read(%job, Job.working)
@@ -503,5 +506,7 @@ define void @parallel_for(ptr %leader, ptr %function, ptr %closure, ptr %scratch
   %worth = udiv i64 %nanoseconds, $PART
   %wanted = call i64 @llvm.smin.i64(i64 %share, i64 %worth)
   call void @divide(ptr %leader, ptr %function, ptr %closure, ptr %scratch, i64 %bytes, i64 %units, i64 %nanoseconds, i64 %wanted)
-  ret void
+  %stopped = $read(%job, Job.stopped)
+  %early = icmp ne i64 %stopped, 0
+  ret i1 %early
 }

@@ -17,6 +17,8 @@ MOVING = 200_000
 LONG = 1_000_000
 # The work in each of a thread's claims of members.
 CLAIM = 7_500
+# The most, since a thread may poll only between two claims.
+LONGEST_CLAIM = 2_000_000
 # Less shared work than this is repeated by each thread, into its own cache.
 SHARED_ONCE = 30_000
 
@@ -36,3 +38,8 @@ MOST_CREDIT = 10_000_000
 MOST_DEBT = 300_000
 REST_RATIO = 8
 LONGEST_REST = 30_000_000
+
+# How long a device that is to stop waits for the others, before it goes on for a while.
+PARKING = 100_000_000
+# How long one that has finished waits for others, once no kernel is running.
+MEETING = 250_000_000

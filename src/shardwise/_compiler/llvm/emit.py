@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence, Set
 from functools import partial
 
 from ..analysis.arrangement import Arrangement
+from ..analysis.polls import polls_of
 from ..analysis.splitting import UNSPLIT, Split, Splitting
 from ..ir import BOOL, Block, Op, Opcode, Value, carries, walk
 from . import packs, structure
@@ -18,6 +19,7 @@ from .faults import FaultRecord, SharedRecord
 from .memory import SCRATCH, Memory
 from .outlining import can_outline, outline
 from .parts import START, STOP, write_part
+from .positions import share_done
 from .spread import spread
 from .text import I32, I64, Operand, Writer, constant
 from .transposes import transpose
@@ -48,6 +50,8 @@ class _Emitter:
             self.memory, arrangement.faults
         )
         self.mask: Operand | None = None  # None when every lane is active
+        self.polls = polls_of(self.program, arrangement.spread)
+        self.masks: dict[Block, Operand | None] = {}  # of this function's blocks
         self.count = self.worker.members  # any that LLVM does not know
         self.used: set[Value] = set()
         for op in walk(self.program.body):
@@ -77,6 +81,9 @@ class _Emitter:
 
     def block(self, block: Block, mask: Operand | None) -> None:
         outer, self.mask = self.mask, mask
+        self.masks[block] = mask
+        if position := self.polls.bodies.get(block):
+            self.worker.poll(partial(share_done, self.values, position, self.masks))
         self.run(block.ops, self.worker.ties(block))
         self.mask = outer
 
@@ -235,7 +242,7 @@ class _Emitter:
         """An emitter for the function that `closure` is for."""
         inner = copy.copy(self)
         inner.memory = closure.memory(offsets)
-        inner.values = inner.memory.values
+        inner.values, inner.masks = inner.memory.values, {}
         inner.mask = self.mask and closure.operand(self.mask)
         inner.faults = self.faults and FaultRecord(inner.memory, self.faults.buffer)
         return inner
@@ -254,7 +261,9 @@ class _Emitter:
             if words:
                 pointer = closure.pointer(words)
                 inner.faults = SharedRecord(inner.memory, record[0], pointer, START)
-            write_part(inner.memory, op, split, partial(inner._for, op))
+            share = self.polls.shares.get(op, 0) / split.units
+            with self.worker.part(closure, share) as inner.worker:
+                write_part(inner.memory, op, split, partial(inner._for, op))
             pointers = f"ptr noalias {CLOSURE}, ptr noalias align 64 {SCRATCH}"
             head = f"define internal void {name}({pointers}, {START}, {STOP}) #0 {{"
             w.functions.append(w.function(head))
@@ -369,7 +378,7 @@ class _Emitter:
             return self.all_like(yes.results, op.results)
 
         def rare() -> list[Operand]:
-            if can_outline(yes, values):
+            if can_outline(yes, values) and not self.polls.any_in(yes):
                 found = outline(values, op, self.count, write)
             else:
                 found = write(self.count, mask or self.mask)

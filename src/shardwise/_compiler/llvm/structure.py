@@ -40,7 +40,7 @@ def count(
     def trip(carries: list[Operand]) -> tuple[Operand, list[Operand]]:
         following = body(carries[0], carries[1:]) or ()
         index = w.binary("add nuw nsw", carries[0], step)
-        return w.compare("slt", index, stop), [index, *following]
+        return w.compare("slt", index, w.bound(stop)), [index, *following]
 
     return do_while(w, [start, *initial], trip)[1:]
 
@@ -50,6 +50,24 @@ def trap_if(w: Writer, condition: Operand) -> None:
         w.call("llvm.trap", "void")
 
     either(w, condition, trap)
+
+
+def only_if(w: Writer, condition: Operand, rare: Callable[[], None]) -> None:
+    """A branch that is hardly ever taken, and has no results."""
+    yes, after = w.name("yes"), w.name("after")
+    w.fork(condition, yes, after, rare=True)
+    w.start(yes)
+    rare()
+    w.jump(after)
+    w.start(after)
+
+
+def return_if(w: Writer, condition: Operand) -> None:
+    leave, after = w.name("leave"), w.name("after")
+    w.fork(condition, leave, after, rare=True)
+    w.start(leave)
+    w.do("ret void")
+    w.start(after)
 
 
 def either(

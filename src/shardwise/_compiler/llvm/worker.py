@@ -2,9 +2,11 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
 from ..ir import Block, Value
+from .closures import Closure
 from .memory import Memory
 from .text import Operand, type_name
 
@@ -64,6 +66,20 @@ class Worker(ABC):
     def prologue(self, closure: str) -> str:
         """As `function`, for shared work that ends by starting the members' threads."""
         raise NotImplementedError
+
+    def poll(self, done: Callable[[], Operand] | None = None) -> None:
+        """Listens to the host, which may end the function here.
+
+        `done` writes the share of the current members' work that is done, a float64.
+        """
+        return None
+
+    def part(self, closure: Closure, share: float) -> AbstractContextManager["Worker"]:
+        """The worker for a part of a loop, whose units each have `share` of the work.
+
+        There, a poll's `done` may leave out a constant.
+        """
+        return nullcontext(self)
 
     def ties(self, block: Block) -> set[Value]:
         """The values of a block that pass through `tie`, to steer LLVM's scheduler."""

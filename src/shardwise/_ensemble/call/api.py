@@ -26,6 +26,7 @@ def ensemble(
     axis_size: int | None = None,
     mesh: Mesh | AbstractMesh | None = None,
     backend: Backend = "auto",
+    progress: bool | str = False,
 ) -> Ensemble[_P, _R]: ...
 
 
@@ -38,6 +39,7 @@ def ensemble(
     axis_size: int | None = None,
     mesh: Mesh | AbstractMesh | None = None,
     backend: Backend = "auto",
+    progress: bool | str = False,
 ) -> Callable[[Callable[_P, _R]], Ensemble[_P, _R]]: ...
 
 
@@ -50,6 +52,7 @@ def ensemble(
     axis_size: int | None = None,
     mesh: Mesh | AbstractMesh | None = None,
     backend: Backend = "auto",
+    progress: bool | str = False,
 ) -> Ensemble[_P, _R] | Callable[[Callable[_P, _R]], Ensemble[_P, _R]]:
     """Map `member` over many members, on every SIMD lane, core and device.
 
@@ -77,6 +80,8 @@ def ensemble(
         backend: "lanes" compiles the member to SIMD kernels, and raises if any part
             other than a collective cannot be. "xla" uses vmap. "auto" chooses region
             by region.
+        progress: Show a bar during each call, in a terminal or a notebook. A string is
+            its label.
 
     Returns:
         A function of the members' inputs. Its `explain` method takes the same
@@ -84,7 +89,9 @@ def ensemble(
     """
     axes = tuple(in_axes) if isinstance(in_axes, list) else in_axes
     options = axes, out_axes, axis_name, mesh, backend
-    of = lambda f: Ensemble(Options(f, *options, axis_size=axis_size))
+    of = lambda f: Ensemble(
+        Options(f, *options, axis_size=axis_size, progress=progress)
+    )
     return of if member is None else of(member)
 
 

@@ -5,6 +5,8 @@ from collections.abc import Callable, Hashable, Sequence
 
 from jax import Array
 
+from shardwise._compat import function_name
+from shardwise._compiler.cpu import TALLY, Meter, meter_for
 from shardwise._jaxpr.closures import State, Watch
 from shardwise._jaxpr.types import Aval, AxisName, PyTree
 from shardwise._regions import BACKENDS
@@ -33,6 +35,7 @@ class Options:
     record: bool = False
     first: "Options | None" = None
     axis_size: int | None = None
+    progress: bool | str = False
     watch: Watch = dataclasses.field(default_factory=Watch, init=False)
 
     def __post_init__(self) -> None:
@@ -68,10 +71,16 @@ class Options:
         check_axes("in_axes", in_axes)
         check_size(self.axis_size)
         check_axes("out_axes", self.out_axes)
+        self.meter(0)
 
     @property
     def axis(self) -> AxisName:
         return UNNAMED_AXIS if self.axis_name is None else self.axis_name
+
+    def meter(self, size: int) -> Meter | None:
+        if self.record:  # A run counts these members into a bar of its own.
+            return Meter(TALLY, size, ends=False)
+        return meter_for(self.progress, function_name(self.member))
 
     def renewed(self) -> "Options":
         """The same arguments, without their traces."""

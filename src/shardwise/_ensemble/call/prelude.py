@@ -94,6 +94,7 @@ def split_prelude(closed: ClosedJaxpr, layout: Layout) -> tuple[Mapped | None, M
         out_mapped=(False,) * len(results),
         placement=layout.placement and layout.placement.replicated(),
         record=False,
+        meter=None,
     )
     member = build(jaxpr, consts, [*results, *jaxpr.invars], rest, jaxpr.outvars)
     return (

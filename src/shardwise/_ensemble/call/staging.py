@@ -177,6 +177,7 @@ def _stage(
         placement=placement.choose(options.mesh, inputs),
         settings=settings,
         record=options.record,
+        meter=options.meter(size),
     )
     staged = Staged(*split_prelude(closed, layout), in_axes, tuple(out_axes), results)
     staged.plans()  # Planning finds the remaining mistakes, before any work starts.

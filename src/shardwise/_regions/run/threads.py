@@ -27,10 +27,13 @@ from jax.sharding import Sharding
 from jax.typing import DTypeLike
 
 from shardwise import _compat
-from shardwise._jaxpr.editing import build
+from shardwise._compiler import cpu
+from shardwise._jaxpr.editing import build, map_equations
 from shardwise._jaxpr.interpreter import run_jaxpr
 from shardwise._jaxpr.nesting import constants_of, equations
 from shardwise._jaxpr.types import Aval, aval_of, avals_of, is_key
+
+from .metering import with_checkpoints
 
 _tasks_p = Primitive("tasks")
 _tasks_p.multiple_results = True
@@ -128,7 +131,10 @@ def _plainly() -> Iterator[None]:
 class _Runner:
     """The callback, which holds the tasks' program."""
 
-    def __init__(self, jaxpr: ClosedJaxpr, tasks: int, threads: int) -> None:
+    def __init__(
+        self, jaxpr: ClosedJaxpr, tasks: int, threads: int, devices: int
+    ) -> None:
+        self.devices, self.watcher = devices, cpu.watcher()
         # Threads that both ask first for the place get two, so it is asked for once.
         self.tasks, self.threads, self.place = tasks, threads, _place()
         ins, self.types = avals_of(jaxpr.jaxpr.invars), avals_of(jaxpr.jaxpr.outvars)
@@ -142,6 +148,14 @@ class _Runner:
             self.numbers = jax.device_put(numbers, self.place)
 
     def __call__(self, *operands: np.ndarray) -> list[np.ndarray]:
+        with (
+            self.watcher.calling(self.devices)
+            if self.watcher
+            else contextlib.nullcontext()
+        ):
+            return self._run(operands)
+
+    def _run(self, operands: Sequence[np.ndarray]) -> list[np.ndarray]:
         outs = [np.empty((self.tasks, *x.shape), x.dtype) for x in self.types]
         numbers = count()
 
@@ -192,7 +206,18 @@ def _lower(
     # An exported program must run without this process.
     if _compat.is_for_export(ctx) or any(map(_names_devices, equations(jaxpr.jaxpr))):
         return mlir.lower_fun(in_turn)(ctx, *operands)
-    runner = _Runner(jaxpr, tasks, threads)
+    devices = cpu.local_devices(ctx)
+
+    def shared(eqn: JaxprEqn) -> JaxprEqn:
+        """The tasks' own program would take its device for the only one."""
+        meter = eqn.params.get("meter")
+        if not isinstance(meter, cpu.Meter):
+            return eqn
+        meter = meter._replace(worth=meter.worth / devices)
+        return eqn.replace(params=eqn.params | {"meter": meter})
+
+    jaxpr = with_checkpoints(map_equations(jaxpr, shared))
+    runner = _Runner(jaxpr, tasks, threads, devices)
     types = cast(list[list[ShapedArray]], [ctx.avals_in, ctx.avals_out])
     outs, _, _ = mlir.emit_python_callback(
         ctx, runner, None, operands, *types, has_side_effect=False, returns_token=False

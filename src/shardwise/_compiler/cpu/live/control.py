@@ -1,0 +1,31 @@
+"""The block that the host shares with kernels, and the native functions around it."""
+
+from collections.abc import Callable
+from ctypes import CFUNCTYPE, PYFUNCTYPE, c_bool, c_int64
+
+from .. import abi
+
+_HOOKS = tuple(f"hook_{k}" for k in range(abi.HOOKS))
+SYMBOLS = "enter", "leave", "meet", "release_signal", "note_answer", "trace_exceptions"
+SYMBOLS += _HOOKS
+
+
+class Control:
+    """`address_of` finds `control` and the `SYMBOLS` in the handler's module."""
+
+    def __init__(self, address_of: Callable[[str], int]) -> None:
+        self.address_of = address_of
+        self.block = abi.Control.from_address(address_of("control"))
+        self.hooks = list(map(address_of, _HOOKS))
+        self.enter = PYFUNCTYPE(None)(address_of("enter"))
+        self.leave = PYFUNCTYPE(None)(address_of("leave"))
+        self.release_signal = PYFUNCTYPE(c_int64)(address_of("release_signal"))
+        self.meet = CFUNCTYPE(c_int64, c_int64, c_bool)(address_of("meet"))
+
+    def announce(self) -> None:
+        """Has every running thread report its progress, and read the order."""
+        self.block.epoch += 1
+
+    def order(self, order: abi.Order) -> None:
+        self.block.order = order
+        self.announce()

@@ -1,0 +1,124 @@
+"""The thread that watches over kernels while they run."""
+
+import _thread
+import atexit
+import contextlib
+import logging
+import os
+import selectors
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from types import CodeType
+
+from ..abi import Watch
+from .bars import Bars
+from .control import Control
+from .exceptions import Tap
+from .hooks import listen
+from .interrupts import XLA_ERRORS, Interrupts
+
+# All in seconds.
+_TICK = 0.05
+_AFTER_CTRL_C = 0.005
+_LINGERING = 1
+
+
+class Watcher:
+    def __init__(self, address_of: Callable[[str], int]) -> None:
+        self._control = control = Control(address_of)
+        self._block = control.block
+        self.bars, self._interrupts = Bars(control), Interrupts(control)
+        self._tap = Tap(control, self._on_exception)
+
+    def start(self) -> None:
+        block, (pipe, self._block.pipe) = self._block, os.pipe()
+        os.set_blocking(block.pipe, False)
+        block.process, block.main = os.getpid(), threading.main_thread().ident
+        os.register_at_fork(after_in_child=self._orphan)
+        atexit.register(self._interrupts.at_exit)
+        listen(self._control)
+        # Jupyter sends a `threading.Thread`'s output to the cell that started it.
+        _thread.start_new_thread(self._watch, (pipe,))
+
+    @property
+    def stops(self) -> int:
+        """How many calls Ctrl-C has stopped so far."""
+        return self._block.stops
+
+    @contextlib.contextmanager
+    def calling(self, devices: int) -> Iterator[None]:
+        """For Python that XLA calls on so many devices, and that runs more kernels."""
+        block, stops = self._block, self.stops
+        is_main = threading.get_ident() == block.main
+        self._control.enter()
+        block.inside += is_main
+        try:
+            yield
+        except XLA_ERRORS:
+            if devices > 1 and self.stops > stops:
+                self._control.meet(devices, True)
+            raise
+        finally:
+            block.inside -= is_main
+            self._control.leave()
+
+    def _orphan(self) -> None:
+        """A forked child has no watcher, and must not wake its parent's."""
+        block = self._block
+        block.pipe, block.running, block.order = -1, 0, 0
+        self._tap.close()
+
+    def _on_exception(
+        self, code: CodeType, error: BaseException, leaving: bool
+    ) -> None:
+        try:
+            self._interrupts.on_exception(code, error, leaving)
+        finally:
+            press = self._interrupts.press
+            failed = isinstance(error, XLA_ERRORS) or (press and error is press.error)
+            if failed and not self._block.running:
+                self.bars.abandon()
+
+    def _watch(self, pipe: int) -> None:
+        # A hook waits for this thread, and so must never run on it.
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        block, selector = self._block, selectors.PollSelector()
+        selector.register(pipe, selectors.EVENT_READ)
+        due = busy_at = time.monotonic()
+        while True:
+            asleep = block.watch == Watch.ASLEEP and not self._interrupts.press
+            wait = _AFTER_CTRL_C if block.order else max(due - time.monotonic(), 0)
+            if selector.select(None if asleep else wait):
+                os.read(pipe, 512)
+            now = time.monotonic()
+            if asleep:
+                due = now + _TICK
+            if ticking := now >= due:
+                due = now + _TICK
+            try:
+                self._look(ticking)
+            except Exception:  # Kernels would be deaf from here on.
+                logging.getLogger("shardwise").exception("Watching kernels failed.")
+            if block.watch == Watch.BUSY or block.running:
+                block.watch, busy_at = Watch.QUIET, now
+            elif now > busy_at + _LINGERING and not self.bars.any_open:
+                block.watch = Watch.ASLEEP
+                listen(self._control)
+                if block.running:  # It has started just now, and woken nobody.
+                    block.watch = Watch.QUIET
+
+    def _look(self, ticking: bool) -> None:
+        interrupts = self._interrupts
+        listen(self._control)
+        if interrupts.waiting:
+            self._tap.open()
+            interrupts.hear()
+        interrupts.review()
+        self._control.announce()
+        self.bars.update(ticking)
+        if interrupts.press or self.bars.any_open:
+            self._tap.open()
+        else:
+            self._tap.close()
