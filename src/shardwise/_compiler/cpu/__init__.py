@@ -10,7 +10,7 @@ let it hear the host, whose side is `live`.
 
 from .launch import prepare
 from .live import TALLY, Interrupter, bar_class, has_audience
-from .loader import watcher
+from .loader import stops, watcher
 from .primitives import (
     Meter,
     gather,
@@ -35,6 +35,7 @@ __all__ = [
     "mark_p",
     "meter_for",
     "prepare",
+    "stops",
     "unsupported_platform",
     "watcher",
 ]

@@ -184,6 +184,11 @@ def watcher() -> live.Watcher | None:
     return None if unsupported_platform() else loader().watcher
 
 
+def stops() -> int:
+    """How many calls Ctrl-C has stopped so far."""
+    return 0 if _loader is None else _loader.watcher.stops
+
+
 def packed(modules: Sequence[str], cpu: Cpu) -> str:
     """The attribute by which a call of `TARGET` runs these modules' kernel.
 
