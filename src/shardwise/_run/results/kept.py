@@ -63,6 +63,8 @@ class Kept(NamedTuple):
             held = np.concatenate(parts)
             failed, held = np.split(held, [np.searchsorted(held, last, "right")])
             if len(failed):
-                numbers = np.delete(numbers, np.searchsorted(numbers, failed))
+                at = np.searchsorted(numbers, failed)
+                assert np.array_equal(numbers[at], failed), "Failures must rise."
+                numbers = np.delete(numbers, at)
             if len(numbers):
                 yield numbers % len(self.done), self.take(rows, numbers)

@@ -313,6 +313,12 @@ class Result:
                 inputs = functools.partial(copy.copy, self._inputs())
         return self.__dict__ | {"_recompute": None, "_inputs": inputs}
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_grid" not in state:  # A pickle of 0.1.0.
+            vars(self).update(converged=None, _grid=Grid(), _inputs=dict)
+            self._is_complete = state["done"] == state["n"]
+        vars(self).update(state)
+
     @functools.cached_property
     def _summaries(self) -> list[Summary]:
         return list(map(self._record.statistics.summary, range(len(self._leaves))))

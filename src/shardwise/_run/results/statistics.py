@@ -6,7 +6,7 @@ can be added, and sets merged, in any pieces and any order.
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -150,6 +150,20 @@ class Statistics:
             sketch = {name.removeprefix("sketch/"): arrays[name] for name in names}
             self.sketch.restore(list(map(str, self.ordered)), sketch)
         return self
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_accumulators" in state:  # A pickle of 0.1.0, which had a stack a leaf.
+            arrays = {"members": np.array([state["done"], state["count"]])}
+            # Leaves that hold keys had no entry, and any key stands in for them.
+            key = LeafType((), np.dtype(np.uint32), "threefry2x32", (2,))
+            leaves = [key] * (max(state["_accumulators"], default=-1) + 1)
+            for i, old in state["_accumulators"].items():
+                leaves[i], arrays[f"{i}/extremes"] = old.leaf, old.extremes
+                for depth, node in enumerate(old.stack):
+                    for name, x in node._asdict().items():
+                        arrays[f"{i}/{depth}/{name}"] = x[0]
+            state = vars(Statistics.from_arrays(leaves, arrays))
+        vars(self).update(state)
 
     def _to_levels(self, places: Mapping[Place, Nodes]) -> dict[str, np.ndarray]:
         """The nodes of each height, with ids that hold the point and then `k`."""
