@@ -36,6 +36,11 @@ def source_line(eqn: JaxprEqn) -> str:
     return user_line(eqn, or_library=True) or "an unknown line"
 
 
+def declare(primitive: Primitive) -> None:
+    """Note a primitive of this library's that no module has a name for."""
+    _known.add(primitive)
+
+
 @cache
 def is_known(primitive: Primitive) -> bool:
     """Whether JAX, Equinox or this library defines `primitive`.

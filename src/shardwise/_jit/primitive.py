@@ -19,6 +19,7 @@ from shardwise import _compat
 from shardwise._compiler.cpu import Meter
 from shardwise._jaxpr.interpreter import run_jaxpr
 from shardwise._jaxpr.nesting import equations
+from shardwise._jaxpr.sources import declare
 from shardwise._jaxpr.types import plain_type
 from shardwise._regions.run.metering import metered, with_meter
 
@@ -102,6 +103,7 @@ def _lower(
 @functools.cache
 def primitive_for(flavour: Flavour) -> Primitive:
     primitive, lower = _compat.like_jit(), functools.partial(_lower, flavour)
+    declare(primitive)
     # A cached lowering would be a function of its own, with other locations than jit's.
     mlir.register_lowering(primitive, lower, cacheable=False)
     return primitive

@@ -31,8 +31,10 @@ from .blocks import in_blocks
 from .catching import catching
 from .effects import call_for_rows, call_once
 from .faults import FaultLog, Table, no_faults
+from .gathering import gathered
 from .lapack import without_waiting
 from .masking import only_if, with_stand_ins
+from .metering import metered
 from .regions import run_region
 from .stretches import Stretch, stretched
 
@@ -41,6 +43,11 @@ def execute(
     job: MapJob, plan: Plan, shard: Shard, args: Sequence[Array]
 ) -> list[Array]:
     """Run `plan` on `args`, whose mapped arrays hold this device's rows."""
+    if job.meter and plan.cpu:
+        bare = job._replace(meter=None)
+        return list(
+            metered(job.meter, lambda *xs: execute(bare, plan, shard, xs), *args)
+        )
     shard = dataclasses.replace(shard, lanes=plan.lanes)
     log = FaultLog(shard, job.sites or Sites())
     relayed = job.record and job.sites
@@ -121,6 +128,7 @@ class _Executor:
             if self.spreads and here.faults is not None and _meets(step):
                 here = here.after(self.log.stop_all(here.faults))
             outs, faults = _RULES[type(step)](self, step, operands, here)
+            outs, faults = gathered(step, here, (outs, faults))
             values.update(zip(step.outvars, outs))
             here = here.after(faults)
         outs = list(map(read, jaxpr.outvars))
