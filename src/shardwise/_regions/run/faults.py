@@ -12,7 +12,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.experimental import io_callback
 
 from shardwise import _compiler
 from shardwise._jaxpr.masks import invert, merge
@@ -89,7 +88,7 @@ class FaultLog:
         values = list(compress(outs, real))
 
         def fail() -> list[jax.Array]:
-            io_callback(lambda row: Verdict(row, sites).enforce(), None, row)
+            _compiler.raise_on_host(lambda row: Verdict(row, sites).enforce(), row)
             return list(map(jnp.zeros_like, values))
 
         checked = lax.cond(row[0] != 0, fail, lambda: values)
