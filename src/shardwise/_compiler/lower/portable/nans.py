@@ -20,7 +20,7 @@ _SEARCHED = 16
 
 
 def _has_odd_nan(constant: np.ndarray) -> bool:
-    parts = np.concatenate([constant.real.ravel(), constant.imag.ravel()])
+    parts = np.concatenate([np.real(constant).ravel(), np.imag(constant).ravel()])
     nans = parts[np.isnan(parts)]
     return nans.tobytes() != np.full_like(nans, np.nan).tobytes()
 

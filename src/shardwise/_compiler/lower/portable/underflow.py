@@ -4,7 +4,7 @@ x86 rounds it, perhaps up to that number, and then flushes what is still subnorm
 flushes first, and so gets zero. Sums and quotients never round across that edge.
 A GPU may round as IEEE does, with one digit less, and then a quotient can cross it too.
 
-The correction takes seven instructions, so a term of a sum goes without. Such a sum can
+The correction takes five instructions, so a term of a sum goes without. Such a sum can
 then differ only if its other terms are nearly as small, or a huge factor comes between.
 """
 
@@ -51,6 +51,8 @@ def flushed_late(b: Builder, result: Element, gradual: bool) -> Element:
     if op is None or op.code not in (Opcode.MUL, Opcode.DIV, Opcode.CONVERT):
         return result
     x, *rest = op.args
+    if op.code is Opcode.MUL and rest[0].const is not None:  # Its double costs nothing.
+        rest, x = [x], rest[0]
     product = op.code is Opcode.MUL and not any(_is_safe(a, gradual) for a in op.args)
     if product or (gradual and op.code is Opcode.DIV):
         twice = b.op(op.code, b.op(Opcode.ADD, x, x), *rest)
@@ -59,12 +61,10 @@ def flushed_late(b: Builder, result: Element, gradual: bool) -> Element:
     else:
         return result
     # Twice the result is rounded well above the edge, and halving it is exact.
-    tiny = np.finfo(result.dtype).tiny
-    small = b.op(Opcode.LE, b.op(Opcode.ABS, result), tiny)
-    # Twice a huge factor is infinite, which would make NaN of a product with zero.
-    usable = b.op(Opcode.AND, small, b.op(Opcode.EQ, twice, twice))
-    half = b.const(0.5, result.dtype)
+    size, half = b.op(Opcode.ABS, twice), b.const(0.5, result.dtype)
     if gradual:  # The half of what is just below twice the edge would round up to it.
-        normal = b.op(Opcode.LE, b.const(2 * tiny, half.dtype), b.op(Opcode.ABS, twice))
+        normal = b.op(Opcode.LE, 2 * np.finfo(result.dtype).tiny, size)
         half = b.select(normal, half, b.const(0, half.dtype))
+    # Unless the doubling overflowed, that is the result everywhere.
+    usable = b.op(Opcode.LT, size, np.inf)
     return b.select(usable, b.op(Opcode.MUL, twice, half), result)

@@ -24,7 +24,7 @@ def _settle(b: Builder, node: Node, x: Element, *unless: Value) -> Element:
 def _is_odd(b: Builder, node: Node, x: Element) -> Value:
     def is_odd(part: Value) -> Value:
         bits = np.dtype(f"i{part.dtype.itemsize}")
-        usual = np.array(np.nan, part.dtype).view(bits)[()]
+        usual = np.array(np.nan, part.dtype).view(bits).item()
         other = b.op(Opcode.NE, b.bitcast(part, bits), usual)
         return b.op(Opcode.AND, b.op(Opcode.NE, part, part), other)
 

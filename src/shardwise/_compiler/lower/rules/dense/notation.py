@@ -17,6 +17,7 @@ from typing import Self
 
 import numpy as np
 
+from ....analysis.access import NARROWEST
 from ....analysis.spreading import NARROWEST
 from ....graph.nodes import part_dtypes
 from ....ir import INDEX, Builder, Value
@@ -127,7 +128,9 @@ class Code:
     def __init__(self, cx: Context, dtype: np.dtype) -> None:
         self.b, self.within, self.parts = cx.b, cx.mode == "within", part_dtypes(dtype)
         self.dtype = self.parts[0]
-        self.vector_length = cx.vector_bytes // self.dtype.itemsize
+        # NEON holds two float64, and so short a loop would be left as scalars.
+        least = NARROWEST if self.within else 1
+        self.vector_length = max(cx.vector_bytes // self.dtype.itemsize, least)
 
     def number(self, x: float, dtype: np.dtype | None = None) -> Scalar:
         return Scalar(self.b, self.b.const(x, dtype or self.dtype))
