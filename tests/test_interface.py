@@ -14,13 +14,13 @@ from shardwise import _compat
 SIGNATURES = {
     "ensemble": (
         "(member=None, in_axes=0, out_axes=0, *, axis_name=None, "
-        "axis_size=None, mesh=None, backend='auto')"
+        "axis_size=None, mesh=None, backend='auto', progress=False)"
     ),
     "jit": (
         "(fun=..., /, *, in_shardings=..., out_shardings=..., static_argnums=None, "
         "static_argnames=None, donate_argnums=None, donate_argnames=None, "
         "keep_unused=False, device=None, backend=None, inline=False, "
-        "compiler_options=None)"
+        "compiler_options=None, progress=False)"
     ),
     "shard_map": (
         "(f=None, /, *, out_specs, in_specs=..., mesh=None, axis_names=frozenset(), "
