@@ -216,14 +216,18 @@ class Kernel:
         out_mapped = (self.proof is not None,) * len(self.jaxpr.out_avals)
         return MapJob(self.jaxpr, count, mapped, out_mapped, _AXIS)
 
+    def operations(self) -> Iterator[Node]:
+        """One member's nodes at any depth, but for its loops and branches."""
+        return (node for node in walk(self._members.block.nodes) if not node.blocks)
+
     def refusals(self) -> Iterator[tuple[Node, str]]:
         """The nodes that keep the compiler from taking this kernel, and its reasons."""
         found = next(filter(None, map(_compiler.obstacle, self.jaxpr.eqns)), None)
         reason = found.reason if found else _compiler.too_large(self.jaxpr)
         if reason is None:
             return
-        inner = walk(self._members.block.nodes) if found else ()
-        refused = [(n, why) for n in inner if not n.blocks and (why := _refusal(n))]
+        inner = self.operations() if found else ()
+        refused = [(node, why) for node in inner if (why := _refusal(node))]
         yield from refused or ((node, reason) for node in self.nodes)
 
     def call(self, args: Sequence[Array]) -> list[Array]:
@@ -303,7 +307,12 @@ def _run_part(
     return launch(part, list(compress(args, kept)), list(compress(mapped, kept)), count)
 
 
-def _refusal(node: Node) -> str | None:
+def alone(node: Node) -> ClosedJaxpr:
+    """A jaxpr of one node, with its shapes in the member."""
     params: list[Value] = [x for x in dict.fromkeys(node.ins) if x.const is None]
-    found = map(_compiler.obstacle, staged(Block(params, [node], node.outs)).eqns)
+    return staged(Block(params, [node], node.outs))
+
+
+def _refusal(node: Node) -> str | None:
+    found = map(_compiler.obstacle, alone(node).eqns)
     return next((obstacle.reason for obstacle in found if obstacle), None)

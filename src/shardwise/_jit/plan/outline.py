@@ -51,7 +51,7 @@ class Cut(NamedTuple):
 
 
 class ProgramPlan(NamedTuple):
-    """How a whole program runs on one CPU device.
+    """How a whole program runs on one device.
 
     Attributes:
         run: Traces the planned program, from flat arguments to flat results.

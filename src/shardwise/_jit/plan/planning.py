@@ -10,11 +10,12 @@ from shardwise import _compiler
 from shardwise._compat import ClosedJaxpr
 from shardwise._jaxpr.interpreter import run_jaxpr
 from shardwise._jaxpr.nesting import equations
+from shardwise._jaxpr.platforms import settled_for
 
 from ..program.nodes import Block, Node, walk
 from ..program.reading import read
 from ..program.running import run
-from . import costs
+from . import costs, gpus
 from .choosing import Chooser
 from .describing import describe
 from .kernels import Kernel
@@ -27,11 +28,14 @@ _MOST_LEFT = 0.8  # The planned program may take this share of XLA's time.
 _ATTEMPTS = 6
 
 
-def plan_program(closed: ClosedJaxpr, *, eager: bool = False) -> ProgramPlan:
-    """Plan `closed` for one CPU device. `eager` ignores what it would cost."""
+def plan_program(
+    closed: ClosedJaxpr, *, eager: bool = False, gpu: bool = False
+) -> ProgramPlan:
+    """Plan `closed` for one CPU, or one `gpu`. `eager` ignores what it would cost."""
     plain = functools.partial(run_jaxpr, closed)
-    if reason := _why_no_kernels(closed):
+    if reason := _why_no_kernels(closed, gpu):
         return ProgramPlan(plain, (), [Part(Route.XLA, reason)], ())
+    closed = settled_for(closed, "cuda") if gpu else closed
     program = read(_compiler.mark_free_signs(closed))
     refusals: dict[tuple[int, bool], str] = {}
     chooser = Chooser(program, refusals, eager)
@@ -43,7 +47,10 @@ def plan_program(closed: ClosedJaxpr, *, eager: bool = False) -> ProgramPlan:
         more = {
             (id(node.eqn), kernel.proof is None): reason
             for kernel in _kernels(planned)
-            for node, reason in kernel.refusals()
+            for node, reason in (
+                *kernel.refusals(),
+                *(gpus.refusals(kernel) if gpu else ()),
+            )
         }
         if not more:
             break
@@ -62,14 +69,14 @@ def plan_program(closed: ClosedJaxpr, *, eager: bool = False) -> ProgramPlan:
     )
 
 
-def _why_no_kernels(closed: ClosedJaxpr) -> str | None:
-    if not getattr(jax.config, "jax_cpu_flush_subnormals", True):
+def _why_no_kernels(closed: ClosedJaxpr, gpu: bool) -> str | None:
+    if not gpu and not getattr(jax.config, "jax_cpu_flush_subnormals", True):
         return "lanes flush subnormals, and `jax_cpu_flush_subnormals` is off"
     made = (var for eqn in equations(closed.jaxpr) for var in eqn.outvars)
     for var in (*closed.jaxpr.invars, *made):
         if any(map(jax.export.is_symbolic_dim, getattr(var.aval, "shape", ()))):
             return "its shapes are symbolic"
-    return _compiler.unsupported_platform()
+    return None if gpu else _compiler.unsupported_platform()
 
 
 def _kernels(block: Block) -> Iterator[Kernel]:
