@@ -1,6 +1,7 @@
 import io
 import signal
 import sys
+import threading
 import types
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,6 +12,7 @@ import pytest
 from support.runs import result_bits, scaled, unbroken, walk
 
 import shardwise as sw
+from shardwise._run.results.memory import MemoryRecord
 
 
 class Terminal(io.StringIO):
@@ -23,11 +25,8 @@ class Interrupting:
 
     shape, dtype = (50,), np.dtype(np.float32)
 
-    def __init__(self, presses):
-        self.presses = presses
-
     def __getitem__(self, span):
-        for _ in range(self.presses if span.start == 20 else 0):
+        if span.start == 20:
             signal.raise_signal(signal.SIGINT)
         return np.ones(50, np.float32)[span]
 
@@ -64,22 +63,19 @@ def test_progress_is_quiet_off_a_terminal_or_when_unwanted(monkeypatch, stream, 
 
 
 def test_ctrl_c_without_a_store_returns_what_was_done():
-    with pytest.warns(RuntimeWarning, match="covers 30 of 50"):
-        result = sw.run(scaled, 50, key=jr.key(0), inputs=Interrupting(1), chunk=10)
-    whole = sw.run(scaled, 30, key=jr.key(0), inputs=np.ones(30), chunk=10)
+    with pytest.warns(RuntimeWarning, match="covers 20 of 50"):
+        result = sw.run(scaled, 50, key=jr.key(0), inputs=Interrupting(), chunk=10)
+    whole = sw.run(scaled, 20, key=jr.key(0), inputs=np.ones(20), chunk=10)
     assert result_bits(result) == result_bits(whole)
-    assert "30 of 50 members" in repr(result) and not result.complete
+    assert "20 of 50 members" in repr(result) and not result.complete
 
 
-@pytest.mark.parametrize(("presses", "done"), [(1, 30), (2, 20)])
-def test_ctrl_c_with_a_store_raises_once_the_chunks_are_written(
-    tmp_path, presses, done
-):
-    inputs = Interrupting(presses)
+def test_ctrl_c_with_a_store_raises_once_the_chunks_are_written(tmp_path):
+    inputs = Interrupting()
     with pytest.raises(KeyboardInterrupt):
         sw.run(scaled, 50, key=jr.key(0), inputs=inputs, chunk=10, store=tmp_path)
     partial = sw.open_run(tmp_path)
-    assert (partial.done, partial.n, len(partial.outputs)) == (done, 50, done)
+    assert (partial.done, partial.n, len(partial.outputs)) == (20, 50, 20)
 
 
 @pytest.mark.filterwarnings("ignore:`member` runs partly")
@@ -94,11 +90,14 @@ def test_ctrl_c_in_a_host_callback_is_not_recorded_as_a_failure():
         sw.run(member, 1, inputs=np.ones(1), on_error="record")
 
 
-def test_ctrl_c_in_the_last_chunk_is_raised():
-    inputs = Interrupting(1)
-    inputs.shape = (30,)
+def test_ctrl_c_after_the_last_chunk_is_raised(monkeypatch):
+    def append(self, chunk, append=MemoryRecord.append):
+        append(self, chunk)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    monkeypatch.setattr(MemoryRecord, "append", append)
     with pytest.raises(KeyboardInterrupt):
-        sw.run(scaled, 30, key=jr.key(0), inputs=inputs, chunk=10)
+        sw.run(scaled, 10, key=jr.key(0), inputs=np.ones(10), chunk=10)
 
 
 def test_a_run_works_off_the_main_thread():

@@ -143,7 +143,7 @@ def test_an_error_on_one_process_is_raised_or_recorded_on_all(both):
 
 def test_ctrl_c_on_one_process_stops_all_at_the_same_member(both):
     done = both[0]["interrupted"][0].view(np.int64).item()
-    assert 700 < done < len(X)
+    assert 600 < done <= 700
     expected = sw.run(scaled, done, key=jr.key(2), inputs=X[:done], chunk=64)
     for own in both:
         assert bits(own["interrupted"]) == bits(found(expected, expected.outputs))

@@ -89,7 +89,12 @@ class Chunker:
             if too_big and sizer.shrink():
                 continue
             start = time.perf_counter()
-            held.append(self._compute(members[:count], sizer.size))
+            try:
+                held.append(self._compute(members[:count], sizer.size))
+            except KeyboardInterrupt:  # Only the chunk in flight is lost.
+                if held:
+                    yield join(held)
+                raise
             seconds = time.perf_counter() - start
             members = members[count:]
             ran = engine.size_for(count, sizer.size)

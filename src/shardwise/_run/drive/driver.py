@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
@@ -14,7 +13,7 @@ from ..results.memory import MemoryRecord
 from ..results.records import Chunk, Sink
 from .chunks import Chunker
 from .overlap import overlap
-from .progress import Show, deferred_interrupt, progress_bar
+from .progress import Interrupt, Show, deferred_interrupt, progress_bar
 from .rounds import Rounds
 
 if TYPE_CHECKING:
@@ -80,7 +79,7 @@ class Driver(NamedTuple):
         return interrupted
 
     @contextlib.contextmanager
-    def _watching(self, done: int) -> Iterator[tuple[threading.Event, Show]]:
+    def _watching(self, done: int) -> Iterator[tuple[Interrupt, Show]]:
         recipe, team = self.chunker.engine.recipe, self.chunker.engine.team
         most = self.goal.n * recipe.grid.points
         with (
@@ -93,7 +92,7 @@ class Driver(NamedTuple):
         self,
         sink: Sink,
         more: Callable[[], Members | None],
-        interrupt: threading.Event,
+        interrupt: Interrupt,
         show: Show,
     ) -> bool:
         def record(chunk: Chunk) -> None:
@@ -102,7 +101,8 @@ class Driver(NamedTuple):
             show(sink.statistics)
 
         while not interrupt.is_set() and (members := more()):
-            overlap(self.chunker.chunks(members), record, interrupt.is_set)
+            chunks = interrupt.cutting(self.chunker.chunks(members))
+            overlap(chunks, record, interrupt.is_set)
         return interrupt.is_set()
 
     def _repair(self, writer: "StoreWriter | None", damaged: Sequence["Block"]) -> None:

@@ -16,6 +16,7 @@ from jax.typing import DTypeLike
 
 from shardwise import _compiler, _ensemble
 from shardwise._compat import forget_failed_effects
+from shardwise._compiler import cpu
 from shardwise._jaxpr.types import PyTree
 from shardwise._regions import MemberError
 
@@ -155,6 +156,7 @@ class Engine:
     def _finish(self, execute: MemberFunction, *arguments: PyTree) -> PyTree:
         journal = self.recipe.journal
         journal.begin()
+        stops = cpu.stops()
         try:
             return jax.block_until_ready(execute(*arguments))
         # JAX reports a failed computation as a ValueError once its call is cached.
@@ -164,6 +166,8 @@ class Engine:
             # Ctrl-C can land in a host callback, and is not the fault of that member.
             if not isinstance(cause, Exception):
                 raise cause from None
+            if cpu.stops() > stops:  # Off the main thread, Ctrl-C is an error of XLA's.
+                raise
             # A callback inside a rule or an inner ensemble is not in the journal.
             # JAX gives its error no type of its own, so only the status of XLA's, if
             # there is one, tells it from a lack of memory.

@@ -1,7 +1,6 @@
 """A run on several processes. Each computes a share alone, and then all are merged."""
 
 import contextlib
-import threading
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -20,7 +19,7 @@ from ..serialise.leaves import as_bytes
 from .chunks import Chunker
 from .overlap import overlap
 from .parts import Outbox, Part
-from .progress import Show
+from .progress import Interrupt, Show
 from .pulse import Pulse
 from .shares import ROUNDS, Dealer
 from .sizing import MOST_BYTES
@@ -40,7 +39,7 @@ class Rounds:
         chunker: Chunker,
         goal: Goal,
         keep: bool,
-        interrupt: threading.Event,
+        interrupt: Interrupt,
         show: Show,
     ):
         self._chunker, self._goal, self._keep = chunker, goal, keep
@@ -169,7 +168,7 @@ class Rounds:
 
         try:
             if share:
-                chunks = self._chunker.chunks(share)
+                chunks = self._interrupt.cutting(self._chunker.chunks(share))
                 overlap(chunks, record, lambda: pulse.should_stop(own.done))
             content = outbox.pack()
         except Exception:
