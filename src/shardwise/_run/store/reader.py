@@ -241,6 +241,14 @@ class Store:
         if self.statistics.count < self.statistics.done:
             yield from self.each(of, self.layout.begun(self.done_at))
 
+    @property
+    def block_rows(self) -> int:
+        return self.layout.rows
+
+    def have_failed(self, numbers: np.ndarray) -> np.ndarray:
+        """Whether each of some finished members did, from their blocks alone."""
+        return self.take(-1, numbers)
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "path" in state:  # A pickle from before there were places, or grids.
             Store.__init__(self, Folder(state["path"]), state["manifest"])
