@@ -79,8 +79,8 @@ def jit(  # pyright: ignore[reportInconsistentOverload]
     that gains nothing is exactly `jax.jit`'s.
 
     The arguments and their meaning are those of `jax.jit`. So `backend` names a
-    platform here, unlike in `ensemble`. This is also a decorator, with or without
-    options.
+    platform here, with one addition: "lanes" lets a GPU have kernels too. This is also
+    a decorator, with or without options.
 
     With `progress`, each call shows a bar, in a terminal or a notebook. A string is its
     label.
@@ -106,7 +106,8 @@ def jit(  # pyright: ignore[reportInconsistentOverload]
         return lambda fun: jit(fun, **options, progress=progress)
     check_callable(fun)
     static = options["static_argnums"], options["static_argnames"]
-    flavour = Flavour(meter_for(progress, function_name(fun)))
+    flavour = Flavour(meter_for(progress, function_name(fun)), backend == "lanes")
+    options["backend"] = None if flavour.lanes else backend
     function = function_for(fun, *static, flavour)
     # This is JAX's own object, so a later call never leaves its C++ dispatch.
     jitted = functools.update_wrapper(jax.jit(function, **options), fun, updated=())

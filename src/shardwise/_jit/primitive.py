@@ -15,7 +15,7 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, Primitive
 from jax.interpreters import mlir
 
-from shardwise import _compat
+from shardwise import _compat, _compiler
 from shardwise._compiler.cpu import Meter
 from shardwise._jaxpr.interpreter import run_jaxpr
 from shardwise._jaxpr.nesting import equations
@@ -33,6 +33,14 @@ class Flavour(NamedTuple):
     """What `jit` takes and `jax.jit` does not. JAX's rules pass on no parameter."""
 
     meter: Meter | None = None
+    lanes: bool = False  # Whether a GPU may get kernels.
+
+
+FLAVOURS: dict[Primitive, Flavour] = {}
+
+
+def _platform(ctx: mlir.LoweringRuleContext) -> str:
+    return " and ".join(ctx.platforms or ctx.module_context.platforms)
 
 
 def _has_64_bits(closed: ClosedJaxpr) -> bool:
@@ -40,11 +48,15 @@ def _has_64_bits(closed: ClosedJaxpr) -> bool:
     return any(getattr(x.aval, "dtype", None) in _WIDE for x in atoms)
 
 
-def _obstacle(ctx: mlir.LoweringRuleContext, closed: ClosedJaxpr) -> str | None:
+def _obstacle(
+    ctx: mlir.LoweringRuleContext, closed: ClosedJaxpr, platform: str
+) -> str | None:
     """Why a program can have no kernels in this lowering."""
-    platforms = tuple(ctx.platforms or ctx.module_context.platforms)
-    if platforms != ("cpu",):
-        return f"lanes are for CPUs, and this is for {' and '.join(platforms)}"
+    if platform not in ("cpu", "cuda"):
+        return f"lanes are for a CPU or an NVIDIA GPU, and this is for {platform}"
+    assert ctx.primitive is not None
+    if platform == "cuda" and not FLAVOURS[ctx.primitive].lanes:
+        return 'a GPU gets kernels only with backend="lanes"'
     if _compat.is_for_export(ctx) or ctx.dim_var_values:
         return "an exported program must run without shardwise, on any CPU"
     devices = _compat.devices_of(ctx) // math.prod(_compat.manual_axes(ctx).values())
@@ -72,11 +84,12 @@ def _as_on_one_device(ctx: mlir.LoweringRuleContext) -> Iterator[None]:
 
 def plan_in(ctx: mlir.LoweringRuleContext, closed: ClosedJaxpr) -> ProgramPlan:
     """The plan of a program, for the devices that it is being lowered for."""
-    if (reason := _obstacle(ctx, closed)) is not None:
+    platform = _compiler.kernel_platform(_platform(ctx))
+    if (reason := _obstacle(ctx, closed, platform)) is not None:
         run = functools.partial(run_jaxpr, closed)
         return ProgramPlan(run, (), [Part(Route.XLA, reason)], ())
     with _as_on_one_device(ctx):
-        return plan_program(off_mesh(closed))
+        return plan_program(off_mesh(closed), gpu=platform == "cuda")
 
 
 def _lower(
@@ -92,7 +105,8 @@ def _lower(
             jaxpr = with_meter(jaxpr, meter)
         return _compat.lower_in_place(ctx, jaxpr, args)
     plain = ctx.replace(avals_in=list(map(plain_type, ctx.avals_in)))
-    with _as_on_one_device(ctx):
+    settings = _compiler.settings_for(_platform(ctx))
+    with _as_on_one_device(ctx), _compiler.settings(settings):
         results = mlir.lower_fun(functools.partial(metered, meter, plan.run))(
             plain, *args
         )
@@ -104,6 +118,7 @@ def _lower(
 def primitive_for(flavour: Flavour) -> Primitive:
     primitive, lower = _compat.like_jit(), functools.partial(_lower, flavour)
     declare(primitive)
+    FLAVOURS[primitive] = flavour
     # A cached lowering would be a function of its own, with other locations than jit's.
     mlir.register_lowering(primitive, lower, cacheable=False)
     return primitive
