@@ -27,9 +27,12 @@ if not (0, 10, 2) <= jax.__version_info__ < (0, 13):
 from jax import Array
 from jax._src import (
     api_util,
+    callback,
     checkify,
     config,
     core,
+    debugging,
+    effects,
     hijax,
     pjit,
     sharding_impls,
@@ -75,6 +78,7 @@ cached_per_config = util.cache()
 check_callable = api_util.check_callable
 concrete_mesh = mesh_lib.get_concrete_mesh
 custom_typechecks = core.custom_typechecks
+debug_effect = debugging.debug_effect
 extend_axis_env_nd = core.extend_axis_env_nd
 function_name = util.fun_name
 manual_part_of_spec = shard_map_lib._manual_spec
@@ -161,6 +165,47 @@ def lowering_function(primitive: core.Primitive) -> Callable[..., Any] | None:
 def callback_function(eqn: JaxprEqn) -> Callable[..., object] | None:
     """The user's function behind a `pure_callback` equation."""
     return getattr(eqn.params["callback"], "callback_func", None)
+
+
+def is_ordered(effect: core.Effect) -> bool:
+    return effects.ordered_effects.contains(effect)
+
+
+def lower_callback(
+    ctx: mlir.LoweringRuleContext,
+    function: Callable[..., Sequence[np.generic]],
+    operands: Sequence[Any],
+    effect: core.Effect,
+) -> Sequence[Any]:
+    """Call `function` on each device, and in its turn if `effect` is ordered."""
+    token = ctx.tokens_in.get(effect) if is_ordered(effect) else None
+    types = cast(list[list[core.ShapedArray]], [ctx.avals_in, ctx.avals_out])
+    results, token, _ = callback.emit_python_callback(
+        *(ctx, function, token, operands, *types),
+        has_side_effect=True,
+        returns_token=token is not None,
+    )
+    if token is not None:
+        ctx.set_tokens_out(ctx.tokens_in.update_tokens(mlir.TokenSet({effect: token})))
+    return results
+
+
+def on_first_cpu(x: np.ndarray) -> Array:
+    """As JAX hands an operand to a callback, in a fraction of `device_put`'s time."""
+    device, sharding = _first_cpu()
+    aval = core.ShapedArray(x.shape, x.dtype)
+    return xla_client.batched_device_put(aval, sharding, [x], [device], True)
+
+
+@functools.cache
+def _first_cpu() -> tuple[Any, jax.sharding.Sharding]:
+    device = jax.local_devices(backend="cpu")[0]
+    return device, on_device(device)
+
+
+def on_device(device: Any) -> jax.sharding.Sharding:
+    make = getattr(jax.sharding, "make_single_device_sharding", None)
+    return (make or jax.sharding.SingleDeviceSharding)(device)
 
 
 def forget_failed_effects() -> None:
@@ -538,17 +583,30 @@ def track_keys_through(
     reuse.key_reuse_signatures[primitive] = reuse.DynamicKeyReuseSignature(signature)
 
 
-def checkify_through(
-    primitive: core.Primitive, expansion: Callable[..., ClosedJaxpr]
+ErrorKinds: TypeAlias = frozenset[checkify.ErrorCategory]
+
+
+def has_failed(error: checkify.Error) -> Array:
+    return jax.numpy.any(jax.numpy.array([False, *error._pred.values()]))
+
+
+def checkify_by(
+    primitive: core.Primitive,
+    checked: Callable[..., tuple[checkify.Error | None, list[Array]]],
 ) -> None:
-    """Have `checkify` check `expansion(*operands, **params)`, a closed jaxpr."""
+    """Have `checkify` take `checked(kinds, operands, **params)`: an error and results."""
     contexts = int(hasattr(checkify, "CheckifyContext"))
 
-    def rule(*args: object, **params: object) -> object:
-        context, (error, enabled, *operands) = args[:contexts], args[contexts:]
-        jaxpr = expansion(*operands, **params)
-        check = cast(Callable[..., object], checkify.checkify_jaxpr)
-        return check(*context, jaxpr, enabled, error, *operands)
+    def rule(*args: Any, **params: object) -> object:
+        context, (error, kinds, *operands) = args[:contexts], args[contexts:]
+        new, results = checked(kinds, operands, **params)
+        if new is not None:
+            leaves, tree = jax.tree.flatten(new)
+            merge = cast(Callable[..., Any], checkify.check_discharge_rule)
+            error, _ = merge(
+                *context, error, kinds, *leaves, err_tree=tree, debug=False
+            )
+        return error, results
 
     checkify.error_checks[primitive] = rule
 

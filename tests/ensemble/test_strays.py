@@ -48,7 +48,7 @@ ROUTES = {
 }
 
 
-@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize("route", ["references", "symbolic"])
 def test_a_callback_that_a_finished_member_would_make_is_refused(route):
     calls = []
     with pytest.raises(NotImplementedError, match="Only some members reach"):

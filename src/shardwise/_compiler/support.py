@@ -75,12 +75,12 @@ def obstacle(eqn: JaxprEqn, insist: bool = False) -> Obstacle | None:
 
 @cached_per_jaxpr
 def may_fail(jaxpr: AnyJaxpr) -> bool:
-    """Whether a jaxpr with no obstacle holds an `equinox.error_if`.
+    """Whether a jaxpr with no obstacle holds an `equinox.error_if`, or calls the host.
 
-    One may be hidden in a primitive's definition, as in Lineax's solve.
+    A check may be hidden in a primitive's definition, as in Lineax's solve.
     """
     return any(
-        how.kind is Kind.GUARD or any(map(may_fail, how.jaxprs))
+        how.kind in (Kind.GUARD, Kind.HOST) or any(map(may_fail, how.jaxprs))
         for how in map(define, opened(jaxpr).eqns)
     )
 

@@ -127,6 +127,8 @@ def _may_race(loop: Op, outer: Container[Value], laid: Arrangement) -> bool:
     for op in walk(loop.blocks[0]):
         if op.code in _FEEDING or (op.code is Opcode.COPY and op.args[0] in outer):
             return True
+        if op.code is Opcode.CALL:  # The host hears a member's calls in their order.
+            return True
         if op.code is Opcode.STORE and op.args[0] in outer:
             stores.setdefault(op.args[0], []).append(op)
         if op.code is Opcode.LOAD or op.blocks or not loaded.isdisjoint(op.args):

@@ -18,6 +18,7 @@ from shardwise._jaxpr.types import AnyJaxpr, Params, avals_of
 
 from ..registry import EXPANSIONS, Form, Unsupported, check, is_complex, lookup, read_by
 from ..registry.parameters import Function
+from .host import attend_p, host_call_p
 from .nodes import part_dtypes
 from .tracing import signature, trace
 
@@ -34,6 +35,7 @@ class Kind(enum.Enum):
     SCALAR = enum.auto()
     DRAW = enum.auto()
     GUARD = enum.auto()
+    HOST = enum.auto()
     COND = enum.auto()
     SCAN = enum.auto()
     WHILE = enum.auto()
@@ -109,6 +111,8 @@ def _define(eqn: JaxprEqn) -> Definition:
         if not isinstance(aval, ShapedArray):
             raise Unsupported(f"it uses a value of type {aval}, which is no array")
         _check_type(aval.shape, aval.dtype)
+    if eqn.primitive in (attend_p, host_call_p):
+        return Definition(Kind.HOST, params=eqn.params)
     if function := EXPANSIONS.get(eqn.primitive):
         return _traced(Kind.CALL, function, eqn, eqn.params)
     if (entry := lookup(eqn)) is None:

@@ -18,10 +18,12 @@ from shardwise._jaxpr.nesting import constants_of, opened
 from shardwise._jaxpr.types import AnyJaxpr, Atom, Params, aval_of, is_key
 
 from .definitions import Definition, Kind, define
+from .host import attend_p
 from .nodes import SELECTS, Graph, Node, Var
 from .rewrites.complex_constants import shortcut
 from .rewrites.dead_code import remove_dead_code
 from .rewrites.multiply_adds import fuse_multiply_adds
+from .rewrites.observers import mark_observers
 from .rewrites.related_calls import Function, share_related_calls
 from .rewrites.triangles import use_triangles
 from .rewrites.updates import branch_on_updates
@@ -42,11 +44,17 @@ def _exactly(value: object) -> object:
     return repr(value) if isinstance(value, float | complex | np.inexact) else value
 
 
+def _calls(graph: Graph) -> bool:
+    return any(node.calls for node in graph.nodes)
+
+
 class _Flattener:
     """Collects the nodes of one graph. Nested graphs share its `constants`."""
 
-    def __init__(self, exact: bool, constants: dict[Hashable, Var]) -> None:
-        self.exact = exact
+    def __init__(
+        self, exact: bool, constants: dict[Hashable, Var], attended: bool = False
+    ) -> None:
+        self.exact, self.attended = exact, attended
         self.constants = constants
         self.nodes: list[Node] = []
         self.seen: dict[Hashable, list[Var]] = {}
@@ -71,7 +79,7 @@ class _Flattener:
         return interpret(jaxpr, args, self.equation, self.constant)
 
     def body(self, jaxpr: AnyJaxpr, free: list[Var], ins: list[Var]) -> Graph:
-        inner = _Flattener(self.exact, self.constants)
+        inner = _Flattener(self.exact, self.constants, self.attended)
         return Graph(list(ins), inner.nodes, inner.inline(jaxpr, free + ins))
 
     def node(
@@ -91,7 +99,9 @@ class _Flattener:
             if key in self.seen:
                 return self.seen[key]
             self.seen[key] = outs
-        self.nodes.append(Node(name, ins, list(outs), params, list(bodies), self.exact))
+        node = Node(name, ins, list(outs), params, list(bodies), self.exact)
+        node.calls = self.attended and any(map(_calls, bodies))
+        self.nodes.append(node)
         return outs
 
 
@@ -141,6 +151,14 @@ def _guard(f: _Flattener, eqn: JaxprEqn, how: Definition, ins: list[Var]) -> lis
     return f.node("guard", eqn, [which, detail, *_call(f, eqn, how, ins)], params)
 
 
+def _host(f: _Flattener, eqn: JaxprEqn, how: Definition, ins: list[Var]) -> list[Var]:
+    f.attended |= eqn.primitive is attend_p
+    outs = list(map(_variable, eqn.outvars))
+    # Two equal calls are both made.
+    f.nodes.append(Node(eqn.primitive.name, ins, outs, how.params, calls=f.attended))
+    return list(outs)
+
+
 def _cond(f: _Flattener, eqn: JaxprEqn, how: Definition, ins: list[Var]) -> list[Var]:
     branches, _, which, operands = view_cond(eqn.params, ins)
     bodies = [f.body(branch, operands, []) for branch in branches]
@@ -170,6 +188,7 @@ _CONVERSIONS = {
     Kind.SCALAR: _scalar,
     Kind.DRAW: _draw,
     Kind.GUARD: _guard,
+    Kind.HOST: _host,
     Kind.COND: _cond,
     Kind.SCAN: _scan,
     Kind.WHILE: _while,
@@ -204,6 +223,7 @@ def flatten(jaxpr: core.Jaxpr, known: Sequence[tuple[int, bytes]] = ()) -> Graph
     graph = Graph(list(ins.values()), f.nodes, outs)
     # Before the rewrites, which count each variable's readers.
     remove_dead_code(graph)
+    mark_observers(graph)
     # Before any input is known, since that depends on the caller and this sets bits.
     share_related_calls(graph, _compiled)
     use_triangles(graph)

@@ -7,6 +7,8 @@ JAX's first-order primitives there are these nodes:
     while(*carries)                  bodies: the condition and the step, on the same ins
     cond(index)                      bodies: () -> results
     guard(predicate, detail, *xs)    returns xs, and fails if the predicate holds
+    attend(line, present)            see `host`
+    host_call(*operands)             returns a callback's results, if it has any
     scalar(*arrays)                  applies graph params["function"] to each element
     draw(keys)                       the same, to a key's words and each position
     multiply_add(x, y, z)            x * y + z rounded once, with one perhaps negated
@@ -62,6 +64,17 @@ class Node:
     bodies: list["Graph"] = field(default_factory=list)
     exact: bool = False  # part of a math function, whose every rounding is meant
     hidden: tuple[int, ...] = ()  # operands that must not be treated as constants
+    calls: bool = False  # It is or holds a call to the host, and may have no `outs`.
+    observes: bool = False  # Only the host sees what it makes.
+
+    @property
+    def is_fixed(self) -> bool:
+        """Whether it may fail or call the host, and so no rewrite looks beyond it.
+
+        An observer is not. It must change no rewrite, and goes after what is joined.
+        """
+        acts = self.name == "guard" or self.calls or bool(self.bodies)
+        return acts and not self.observes
 
 
 @dataclass(eq=False, slots=True)

@@ -329,6 +329,14 @@ class Builder:
         block.ops.append(Op(code, args, attr))
         block.refs |= _depths(args)
 
+    def call(self, args: Sequence[Value], site: int, first: bool) -> Value:
+        """The host's answer. Like an `effect`, a call stays where it is."""
+        self.effect(Opcode.CALL, args, site)
+        block = self.stack[-1]
+        op, answer = block.ops[-1], Value(args[0].dtype, block, args[0].size)
+        op.results, op.role, answer.op = [answer], "first" if first else None, op
+        return answer
+
     def assume(self, predicate: Value, holds: bool = True) -> None:
         """Records what is true for the rest of the current `while` or `if` block."""
         self._facts[predicate] = holds

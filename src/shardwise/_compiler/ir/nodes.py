@@ -111,7 +111,8 @@ class Op:
         # The two loops of a lane that is refilled: see `passes.refill`.
         # An `if` is "rare" if its first block hardly ever runs.
         # A `while` that "waits" pauses for lanes that left it: see `passes.nesting`.
-        self.role: Literal["feeds", "pauses", "rare", "waits"] | None = None
+        # A `call` is made only by the "first" member to reach it, each time.
+        self.role: Literal["feeds", "first", "pauses", "rare", "waits"] | None = None
         self.rounds = 0  # of a `while` that was a `for`: the trips that it had
         self.turn: Turn | None = None
         # Of a `pack`: the operand that each part comes from, and its place there.
@@ -144,6 +145,11 @@ class Program:
     @property
     def member(self) -> Block:
         return self.members.blocks[0]
+
+    @property
+    def calls_host(self) -> bool:
+        ops = walk(self.body) if self.errors else ()
+        return any(op.code is Opcode.CALL for op in ops)
 
 
 def walk(block: Block) -> Iterator[Op]:

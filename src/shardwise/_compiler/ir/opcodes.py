@@ -73,6 +73,9 @@ class Opcode(Enum):
     WRITE = Signature("index T[] ->")
     # Records the error `attr` with a detail, and ends the member's loops.
     FAIL = Signature("bool index ->")
+    # Gives the host a message, from a member and by a line, and waits for the answer:
+    # see `messages`. `attr` is the site of the `fail` that follows it.
+    CALL = Signature("T[] index index[] -> T[]", "u", on_buffers="T[] index index[] ->")
 
     # These have blocks. After the colon stands each block's own form, and `...` are
     # values of any types, the same wherever they appear.
@@ -112,4 +115,4 @@ class Opcode(Enum):
 
 LOOPS = Opcode.FOR, Opcode.WHILE
 ACCESSES = Opcode.LOAD, Opcode.STORE  # Their operands start with an array and an index.
-WRITES = Opcode.STORE, Opcode.COPY, Opcode.READ  # These change `Op.target`.
+WRITES = Opcode.STORE, Opcode.COPY, Opcode.READ, Opcode.CALL  # They change `Op.target`.

@@ -16,7 +16,9 @@ import numpy as np
 from .nodes import BOOL, UNDEFINED, Block, Op, Program, Value
 from .opcodes import Opcode
 
-_WITH_ATTR = Opcode.FOR, Opcode.SHARED, Opcode.READ, Opcode.WRITE, Opcode.FAIL
+_WITH_ATTR = {
+    *(Opcode.FOR, Opcode.SHARED, Opcode.READ, Opcode.WRITE, Opcode.FAIL, Opcode.CALL)
+}
 
 
 def _type(value: Value) -> str:

@@ -1,4 +1,7 @@
-"""Records errors. Each lane keeps its first: a site counted from 1, and a detail."""
+"""Records errors. Each lane keeps its first: a site counted from 1, and a detail.
+
+Until it has one, the detail's place counts the calls that only the first member makes.
+"""
 
 from ..ir import INDEX, Op, Value
 from . import structure
@@ -27,6 +30,14 @@ class FaultRecord:
         """The lanes that have met no error."""
         site = self.memory.read(self.buffer, constant(0, I32))
         return self.values.held(self.w.splat(self.w.compare("eq", site, 0), lanes))
+
+    def count_one(self, healthy: Operand) -> Operand:
+        """Adds to the count of some healthy lanes, and gives it as it was."""
+        w, place = self.w, constant(1, I32)
+        count = self.memory.read(self.buffer, place)
+        more = self.values.blend(healthy, w.binary("add", count, 1), count)
+        self.memory.write(self.buffer, place, more)
+        return count
 
     def fail(self, op: Op, mask: Operand | None) -> None:
         values, lanes = self.values, self.lanes
@@ -69,7 +80,8 @@ class SharedRecord(FaultRecord):
         w = own.w
         places = (w.address(words, "i64", constant(k, I64)) for k in range(2))
         site, detail = (w.cast("trunc", w.load(at, I64), INDEX) for at in places)
-        own._write(site, detail, None)
+        count = own.memory.read(own.buffer, constant(1, I32))
+        own._write(site, w.select(w.compare("eq", site, 0), count, detail), None)
 
     def healthy(self, lanes: int) -> Operand:
         w = self.w

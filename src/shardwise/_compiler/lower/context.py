@@ -43,6 +43,7 @@ class Context:
         self.b = Builder()
         self.member: Value | None = None
         self.errors: list[Callable[..., object]] = []
+        self.line: Array | None = None  # to the host, if the member may call it
         self.copies: dict[Hashable, Stored] = {}  # rearranged arrays that rules share
         self.invariants = Invariants(set(), set(), set(), set())
         self.often: set[Var] = set()  # Their elements are read more than a few times.
@@ -53,7 +54,8 @@ class Context:
             self._bind(var, array)
         for node in graph.nodes:
             # So no rule need think of empty results. A guard may fail all the same.
-            if not any(var.size for var in node.outs) and node.name != "guard":
+            acts = node.calls or node.name == "guard"
+            if not (acts or any(var.size for var in node.outs)):
                 results = [self.zeros(var) for var in node.outs]
             else:
                 rule = RULES[node.name]
@@ -64,6 +66,12 @@ class Context:
             for var, array in zip(node.outs, results, strict=True):
                 self._bind(var, array)
         return [self._read(var) for var in graph.outs]
+
+    def site_of(self, error: Callable[..., object]) -> int:
+        """The number of the place at which a member fails with the text of `error`."""
+        if error not in self.errors:
+            self.errors.append(error)
+        return self.errors.index(error)
 
     def apply(self, function: Graph, operands: Sequence[Element]) -> list[Element]:
         """Applies a function of scalars. It takes a key whole, or word by word."""

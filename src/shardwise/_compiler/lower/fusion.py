@@ -75,6 +75,10 @@ class _Readers:
             self.node(node)
 
     def node(self, node: Node) -> None:
+        if not node.outs:  # It calls the host.
+            for position, var in enumerate(node.ins):
+                self.read(var, [(node, position)])
+            return
         rule, out = RULES[node.name], node.outs[0]
         stays_lazy = len(node.outs) == 1 and out.size > SMALL and not out.pinned
         maps, stores = rule.access is Access.MAP, rule.access is Access.STORE
@@ -131,10 +135,11 @@ def _delay_pins(graph: Graph, uses: dict[Var, int]) -> None:
     """Pins a formula of excerpts, not each of them, if no update comes in between."""
     recent: set[Var] = set()
     for node in graph.nodes:
-        rule, out = RULES[node.name], node.outs[0]
+        rule = RULES[node.name]
         if node.bodies or rule.updates(node):
             recent.clear()
-        if rule.access is Access.MAP and len(node.outs) == 1 and out.size > SMALL:
+        maps = rule.access is Access.MAP and len(node.outs) == 1
+        if maps and (out := node.outs[0]).size > SMALL:
             for var in recent.intersection(node.ins):
                 if uses[var] == 1 and var.size == out.size:
                     var.pinned, out.pinned = False, True

@@ -50,7 +50,7 @@ class _Finder:
         for node in graph.nodes:
             self.enter(node, depth, floor)
             level = max([floor, *map(self.level, node.ins)])
-            if node.bodies or node.name in ("guard", "member_index"):
+            if node.bodies or node.calls or node.name in ("guard", "member_index"):
                 level = depth
             self.levels.update(dict.fromkeys(node.outs, level))
             if node.bodies or any(map(self.has_data, node.ins)):

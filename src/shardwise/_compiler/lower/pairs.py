@@ -32,6 +32,7 @@ def _axes(node: Node) -> tuple[int, ...]:
     """Those of a sum that can be joined, or none."""
     if (
         node.name != "reduce_sum"
+        or node.observes
         or node.ins[0].kind != "f"
         or not _is_matrix(node.ins[0])
     ):
@@ -50,7 +51,7 @@ def _families(graph: Graph) -> dict[Var, Var]:
             var = parents[var]
         return var
 
-    for node in graph.nodes:
+    for node in (node for node in graph.nodes if node.outs and not node.observes):
         (out, *_), maps = node.outs, RULES[node.name].access is Access.MAP
         if _is_matrix(out) and (maps or node.name in _ALONG_ROWS):
             sources = [
@@ -87,9 +88,9 @@ def _join(graph: Graph, first: Node, families: dict[Var, Var]) -> None:
     sums, later, family = [first], set(first.outs), families[first.ins[0]]
     for position in range(start + 1, min(start + _MOST_BETWEEN, len(graph.nodes))):
         node = graph.nodes[position]
-        if node.name == "guard" or node.bodies:  # Errors must keep their order.
+        if node.is_fixed:
             break
-        if not later.isdisjoint(node.ins):
+        if node.observes or not later.isdisjoint(node.ins):
             later.update(node.outs)
         elif _axes(node) and families.get(node.ins[0]) is family and fit([*sums, node]):
             sums, stop = [*sums, node], position
@@ -97,8 +98,8 @@ def _join(graph: Graph, first: Node, families: dict[Var, Var]) -> None:
     # Columns alone are better summed in registers.
     if len(sums) > 1 and any(1 in _axes(node) for node in sums):
         rest = [node for node in graph.nodes[start : stop + 1] if node not in sums]
-        before = [node for node in rest if later.isdisjoint(node.outs)]
-        after = [node for node in rest if not later.isdisjoint(node.outs)]
+        after = [n for n in rest if n.observes or not later.isdisjoint(n.outs)]
+        before = [node for node in rest if node not in after]
         graph.nodes[start : stop + 1] = [*before, *_joined(sums), *after]
 
 

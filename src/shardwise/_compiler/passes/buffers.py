@@ -110,7 +110,7 @@ class _Assigner:
             elif op.code in (Opcode.MEMBERS, Opcode.LANES):
                 # Every member needs the shared arrays, so none may overwrite them.
                 self.block(op.blocks[0], set())
-            elif op.code is Opcode.STORE:
+            elif op.code in (Opcode.STORE, Opcode.CALL):
                 op.args[0] = self.home[op.results.pop()] = self.take(
                     block, op.args[0], dying
                 )

@@ -54,8 +54,8 @@ def _forwarded(first: Op, second: Op) -> dict[Value, Value] | None:
 
 
 def _is_ordered(ops: list[Op]) -> bool:
-    """Errors must keep their order, and one might end a `while`."""
-    return any(op.code in (Opcode.FAIL, Opcode.WHILE) for op in ops)
+    """Errors and calls must keep their order, and an error might end a `while`."""
+    return any(op.code in (Opcode.FAIL, Opcode.CALL, Opcode.WHILE) for op in ops)
 
 
 def _depth(loop: Op) -> int:

@@ -12,7 +12,7 @@ That is still a program for one lane, so masks and buffers are found as for any 
 """
 
 from ..analysis.cost import cost
-from ..ir import BOOL, INDEX, UNDEFINED, Block, Op, Opcode, Program, Value
+from ..ir import BOOL, INDEX, UNDEFINED, Block, Op, Opcode, Program, Value, nested
 from ..ir.editing import (
     append,
     branch,
@@ -61,7 +61,11 @@ def refill_lanes(program: Program) -> None:
     given = append(start, Opcode.NEXT_MEMBER, dtype=INDEX)
     real = append(start, Opcode.LE, literal(start, 0, INDEX), given)
     # A lane given none starts a copy of member 0, as stale values could loop for ever.
-    start.ops += [define(member, Opcode.MAX, given, literal(start, 0, INDEX)), *before]
+    start.ops.append(define(member, Opcode.MAX, given, literal(start, 0, INDEX)))
+    if any(op.code is Opcode.CALL for op in nested(before)):  # The copy makes no call.
+        spare = append(start, Opcode.XOR, real, literal(start, True, BOOL))
+        start.ops.append(Op(Opcode.FAIL, [spare, given]))
+    start.ops += before
     kept = list(dict.fromkeys([real, member, *(v for v in uses if v in made)]))
 
     # A lane's state is `go`, the loop's carries, and what else is needed from `before`.

@@ -64,6 +64,10 @@ def _is_plus_zero(number: float | None) -> bool:
     return number is not None and number == 0 and math.copysign(1, number) > 0
 
 
+def _is_pure(op: Op) -> bool:
+    return bool(op.results) and not op.blocks and op.code is not Opcode.CALL
+
+
 class _Unroller:
     """Builds again what changes, so that the builder folds it and moves it."""
 
@@ -122,7 +126,7 @@ class _Unroller:
                     self.operation(inner, cloning=True)
                 args = self.get(body.results)
             self.new.update(zip(op.results, map(self.veiled, args)))
-        elif op.results and not op.blocks and (cloning or args != op.args):
+        elif _is_pure(op) and (cloning or args != op.args):
             self.new[op.results[0]] = self.veiled(self.rebuilt(op, args))
         else:
             sources = op.blocks

@@ -2,12 +2,17 @@
 
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 
+from shardwise._compat import callback_function
 from shardwise._jaxpr.control import CALLBACKS, CONTROL_FLOW
 from shardwise._jaxpr.nesting import cached_per_jaxpr, children, has_effects, variables
-from shardwise._jaxpr.types import is_inexact
+from shardwise._jaxpr.types import avals_of, is_inexact
 
 from .guards import is_guard
 from .pools import DECLARATION, POOLS
+
+# The `vmap_method`s of a callback that takes a whole batch.
+_BATCHING = "expand_dims", "broadcast_all", "legacy_vectorized"
+_METERS = "diffrax._progress_meter", "equinox.internal._progress_meter"
 
 
 def calls_host(eqn: JaxprEqn) -> bool:
@@ -25,6 +30,23 @@ def _calls_host(jaxpr: Jaxpr) -> bool:
 def is_callback(eqn: JaxprEqn) -> bool:
     """Whether `eqn` itself calls the host."""
     return calls_host(eqn) and not children(eqn)
+
+
+def takes_batches(eqn: JaxprEqn) -> bool:
+    """Whether `eqn` is meant to get many members in one call."""
+    has_rule = eqn.primitive.name == "custom_vmap_call"
+    batching = has_rule or eqn.params.get("vmap_method") in _BATCHING
+    return batching and not has_effects(eqn)
+
+
+def is_meters_step(eqn: JaxprEqn) -> bool:
+    """Whether `eqn` shows a fraction on a library's meter, and returns the meter."""
+    if eqn.primitive.name != "pure_callback":
+        return False
+    operands = [(aval.shape, aval.dtype) for aval in avals_of(eqn.invars)]
+    results = [(aval.shape, aval.dtype) for aval in avals_of(eqn.outvars)]
+    fits = len(operands) == 2 and not operands[0][0] and results == operands[1:]
+    return fits and getattr(callback_function(eqn), "__module__", None) in _METERS
 
 
 def _only_reports(eqn: JaxprEqn, jaxpr: Jaxpr, read: set[Var]) -> bool:

@@ -7,8 +7,9 @@ from itertools import compress
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var
 
 from shardwise._compat import weakref_lru_cache
+from shardwise._compiler.graph.host import host_call_p
 from shardwise._jaxpr.collectives import COLLECTIVES, NAMED, REDUCTIONS, named_axes
-from shardwise._jaxpr.control import Rules, callee, view_cond, view_scan
+from shardwise._jaxpr.control import Rules, callee, view_cond, view_scan, view_while
 from shardwise._jaxpr.dataflow import Flow
 from shardwise._jaxpr.masks import Mask, mask_of
 from shardwise._jaxpr.nesting import cached_per_jaxpr, children, closed_over
@@ -91,6 +92,8 @@ class Variation(Flow[bool]):
         if self.axis in axes_of(eqn):
             grouped = eqn.params.get("axis_index_groups") is not None
             varies = grouped or name not in _AGREEING
+        elif eqn.primitive is host_call_p:  # Each member may get another answer.
+            varies = True
         elif self.pooled and (name in POOLS or name == DECLARATION):
             varies = False
         else:
@@ -133,3 +136,31 @@ DEPENDENCE = Variation(None, pooled=False)
 @weakref_lru_cache
 def _outputs(jaxpr: AnyJaxpr, mapped: Mask, analysis: Variation) -> Mask:
     return tuple(analysis.solve(jaxpr, mapped, False))
+
+
+# Each body with the inputs that vary, and whether the predicate does.
+_Bodies = tuple[list[tuple[ClosedJaxpr, list[bool]]], bool]
+
+
+def _scan(eqn: JaxprEqn, mapped: Mask, flow: Flow[bool]) -> _Bodies:
+    body = view_scan(eqn.params, mapped).body
+    return [(body, flow.scan_inputs(eqn, mapped, False))], False
+
+
+def _while(eqn: JaxprEqn, mapped: Mask, flow: Flow[bool]) -> _Bodies:
+    test, body, test_consts, body_consts, _ = view_while(eqn.params, mapped)
+    carry, ragged = flow.while_carry(eqn, mapped, False)
+    return [(test, test_consts + carry), (body, body_consts + carry)], ragged
+
+
+def _cond(eqn: JaxprEqn, mapped: Mask, flow: Flow[bool]) -> _Bodies:
+    branches, _, ragged, operands = view_cond(eqn.params, mapped)
+    return [(branch, operands) for branch in branches], ragged
+
+
+_BODIES = {"scan": _scan, "while": _while, "cond": _cond}
+
+
+def bodies_of(eqn: JaxprEqn, mapped: Mask, flow: Flow[bool]) -> _Bodies:
+    """What varies in a loop or a branch, whose `mapped` operands do."""
+    return _BODIES[eqn.primitive.name](eqn, mapped, flow)

@@ -43,6 +43,11 @@ class Policy(NamedTuple):
     cpu: bool = False
     gpu: bool = False
 
+    @property
+    def runs_effects(self) -> bool:
+        """Whether kernels can make callbacks by themselves. A GPU's cannot."""
+        return self.cpu and not self.xla
+
 
 def cuts(eqn: JaxprEqn, axis: AxisName, backend: str) -> bool:
     """Whether a kernel would have to end at `eqn`."""

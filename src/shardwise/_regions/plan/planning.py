@@ -7,7 +7,6 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
 
 from shardwise import _compiler
 from shardwise._compat import weakref_lru_cache
-from shardwise._jaxpr.control import view_cond, view_scan, view_while
 from shardwise._jaxpr.editing import build, prune
 from shardwise._jaxpr.masks import Mask, invert, mask_of
 from shardwise._jaxpr.nesting import (
@@ -22,7 +21,13 @@ from shardwise._jaxpr.sources import source_line
 from ..analysis.callbacks import callbacks_for_all, calls_host
 from ..analysis.guards import holds_guard
 from ..analysis.pools import POOLS
-from ..analysis.variation import Given, Variation, collectives_in, meetings_in
+from ..analysis.variation import (
+    Given,
+    Variation,
+    bodies_of,
+    collectives_in,
+    meetings_in,
+)
 from ..exchange.collectives import has_rule
 from ..job import job_of
 from .barriers import Policy, find_barriers, is_barrier, obstacle, opens
@@ -197,7 +202,7 @@ class _Planner:
         flow = Given(lambda body, mapped: plan(body, mapped).out_mapped)
         name, mapped = eqn.primitive.name, mask_of(eqn.invars, self.varying)
         out_mapped = tuple(flow.equation(eqn, list(mapped), False))
-        bodies, ragged = _BODIES[name](eqn, mapped, flow)
+        bodies, ragged = bodies_of(eqn, mapped, flow)
         plans = [plan(body, tuple(inputs), ragged) for body, inputs in bodies]
         meetings = meetings_in(eqn, self.policy.axis)
         if ragged and meetings:
@@ -218,26 +223,3 @@ class _Planner:
         if found and (found.primitive, found.source) == own:
             return Reason(found.reason, *own)
         return None
-
-
-# Each body with the inputs that vary, and whether the predicate does.
-_Bodies = tuple[list[tuple[ClosedJaxpr, list[bool]]], bool]
-
-
-def _scan(eqn: JaxprEqn, mapped: Mask, flow: Given) -> _Bodies:
-    body = view_scan(eqn.params, mapped).body
-    return [(body, flow.scan_inputs(eqn, mapped, False))], False
-
-
-def _while(eqn: JaxprEqn, mapped: Mask, flow: Given) -> _Bodies:
-    test, body, test_consts, body_consts, _ = view_while(eqn.params, mapped)
-    carry, ragged = flow.while_carry(eqn, mapped, False)
-    return [(test, test_consts + carry), (body, body_consts + carry)], ragged
-
-
-def _cond(eqn: JaxprEqn, mapped: Mask, flow: Given) -> _Bodies:
-    branches, _, ragged, operands = view_cond(eqn.params, mapped)
-    return [(branch, operands) for branch in branches], ragged
-
-
-_BODIES = {"scan": _scan, "while": _while, "cond": _cond}

@@ -8,7 +8,9 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
 
 from shardwise import _compiler
+from shardwise._compiler.graph.host import host_call_p
 from shardwise._jaxpr.masks import Mask
+from shardwise._jaxpr.nesting import primitives
 from shardwise._jaxpr.types import Atom
 
 
@@ -54,6 +56,11 @@ class Region(Step):
     @property
     def may_fault(self) -> bool:
         return self.reason is None and _compiler.may_fail(self.jaxpr)
+
+    @property
+    def calls_host(self) -> bool:
+        """Whether it is a kernel that makes callbacks by itself."""
+        return host_call_p.name in primitives(self.jaxpr.jaxpr)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -123,6 +130,10 @@ class Plan:
     @property
     def may_fault(self) -> bool:
         return any(step.may_fault for step in self.walk())
+
+    @property
+    def calls_host(self) -> bool:
+        return any(isinstance(step, Region) and step.calls_host for step in self.walk())
 
     def in_xla(self) -> Iterator[tuple[Reason, ClosedJaxpr]]:
         """The work that no kernel runs, and why. Inner jobs answer for themselves."""

@@ -1,8 +1,10 @@
 """Which members are at a point of a plan, and which devices."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from ..exchange.shard import Shard
@@ -49,6 +51,18 @@ class Attendance(NamedTuple):
         # A device that holds only padding still returns the shared results.
         idle = ~self.shard.real().any() & (self.faults[0, 0] == 0)
         return self.healthy().any() | idle
+
+    def first_device(self) -> Array:
+        """The first device with a healthy member here, or -1, if devices can agree."""
+        shard = self.shard
+        if not self.together or self.needed() is None:
+            return jnp.int32(0)
+        each = replace(shard, size=shard.devices)
+        able = each.all_members(self.healthy().any()[None])
+        return jnp.where(able.any(), jnp.argmax(able).astype(np.int32), -1)
+
+    def is_on(self, device: Array) -> Array:
+        return replace(self.shard, size=self.shard.devices).start() == device
 
     def agreed(self, x: Array) -> Array:
         """A shared predicate, even on devices whose members have all failed.

@@ -4,8 +4,6 @@ An error ends only its own device's program. The other devices would wait for th
 in their next collective, until XLA aborted the process.
 """
 
-import traceback
-import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -24,15 +22,15 @@ from shardwise._jaxpr.types import Aval, avals_of, is_key
 
 from ..analysis.callbacks import calls_host
 from ..analysis.guards import holds_guard
+from ..callbacks import IN_A_BATCH, checked_results
 from ..exchange.shard import Shard
 from ..job import MapJob, job_of, vmapped, with_job
 from ..plan.barriers import Policy
 from ..plan.planning import make_plan
 from ..plan.steps import Check, Control, Plan, Region, Relay, Step
-from ..verdicts import Sites
+from ..verdicts import Failures, Sites
 
 _MAY_RAISE = ("pure_callback", "io_callback", "debug_callback")
-_BATCH = "in a batch from this member on: "
 Execute = Callable[[MapJob, Plan, Shard, Sequence[jax.Array]], list[jax.Array]]
 
 
@@ -62,7 +60,7 @@ def _caught(step: Step, sites: Sites, execute: Execute) -> list[Step]:
     elif eqn.primitive.name in _MAY_RAISE:
         error, catcher = _integers(), _Catcher(eqn)
         jaxpr = retrace(catcher.stage, avals_of(step.invars), None, 1)
-        after = Check([error, error], (), (own, own), (), catcher.raise_again)
+        after = Check([error, error], (), (own, own), (), catcher.failures)
     else:
         return [step]
     outvars, out_mapped = [*step.outvars, error], (*step.out_mapped, own)
@@ -106,7 +104,9 @@ def _tabling_rule(
         known = set(sites.messages)
         *outs, table = run(vmapped(call, tuple(batched), each, size), *args)
         for site in sites.messages.keys() - known:
-            sites.messages[site] = lambda x, text=sites.messages[site]: _BATCH + text(x)
+            sites.messages[site] = lambda x, text=sites.messages[site]: (
+                IN_A_BATCH + text(x)
+            )
         return [*outs, table], [*each, False]
 
     body = inline(call, lambda eqn: True, lambda eqn: callee(eqn, losing=Rules.ALL))
@@ -124,7 +124,7 @@ class _Catcher:
         types = [(aval.shape, aval.dtype) for aval in avals_of(eqn.outvars)]
         self._types = [jax.ShapeDtypeStruct(*x) for x in [*types, ((), np.int32)]]
         self._ranks = list(map(_rank_on_host, avals_of(eqn.invars)))
-        self._errors: dict[int, str] = {}
+        self.failures = Failures()
 
     def stage(self, *args: jax.Array) -> list[jax.Array]:
         """Call it on the values of the equation's distinct variables."""
@@ -143,23 +143,11 @@ class _Catcher:
         batch = np.broadcast_shapes(*(x.shape[: x.ndim - rank] for x, rank in pairs))
         *blanks, code = (np.zeros(batch + x.shape, x.dtype) for x in self._types)
         try:
-            results = list(map(np.asarray, self._eqn.params["callback"](*args)))
-            # JAX checks this too, but where its error cannot be caught.
-            if (got := _show(results)) != (promised := _show(blanks)):
-                raise TypeError(f"A callback must return {promised}, but gave {got}.")
-            return [*results, code]
+            # JAX checks these too, but where its error cannot be caught.
+            return [*checked_results(self._eqn.params["callback"](*args), blanks), code]
         except BaseException as error:  # It is raised again, once all devices know.
-            blame = _BATCH if batch else ""
-            stack = "".join(traceback.format_exception(error))
-            text = f"{blame}{type(error).__name__}: {error}\n\n{stack}"
-            # A position in a list would name another error on another process.
-            number = zlib.crc32(text.encode(errors="replace")) >> 1 or 1
-            self._errors[number] = text
+            number = self.failures.note(error, IN_A_BATCH if batch else "")
             return [*blanks, np.full_like(code, number)]
-
-    def raise_again(self, code: np.ndarray) -> None:
-        elsewhere = "an error in a callback, on another process"
-        raise RuntimeError(self._errors.get(int(code), elsewhere))
 
 
 def _rank_on_host(aval: Aval) -> int:
@@ -167,7 +155,3 @@ def _rank_on_host(aval: Aval) -> int:
     if is_key(aval):
         return jax.eval_shape(jax.random.key_data, struct(aval)).ndim
     return aval.ndim
-
-
-def _show(arrays: list[np.ndarray]) -> list[str]:
-    return [f"{jax.dtypes.canonicalize_dtype(x.dtype)}{list(x.shape)}" for x in arrays]

@@ -1,4 +1,4 @@
-"""Call the host as often as the members would alone, and no more."""
+"""Call the host from XLA as often as the members would alone, and no more."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -9,16 +9,14 @@ import numpy as np
 from jax import Array, lax
 
 from shardwise._jaxpr.interpreter import run_jaxpr
-from shardwise._jaxpr.nesting import has_effects
 from shardwise._jaxpr.types import avals_of
 
+from ..analysis.callbacks import takes_batches
 from ..job import vmapped
 from ..plan.steps import Region
 from .attendance import Attendance
 from .masking import only_if
 
-# The `vmap_method`s of a callback that takes a whole batch.
-_BATCHING = ("expand_dims", "broadcast_all", "legacy_vectorized")
 # Each size of batch is this many times the next, which bounds both calls and code.
 _RATIO = 4
 # How many of the chosen rows are done, and the results so far.
@@ -32,18 +30,15 @@ def call_once(region: Region, args: Sequence[Array], here: Attendance) -> list[A
     if shard.devices == 1 or not here.together:
         return only_if(needed, perform)
     # A device whose members have all failed may have skipped the operands' work.
-    each = dataclasses.replace(shard, size=shard.devices)
-    able = np.ones(shard.devices, bool)
-    if needed is not None:
-        able = each.all_members(here.healthy().any()[None])
-    first = jnp.argmax(able)
-    outs = only_if(able.any() & (each.start() == first), perform)
+    first, each = here.first_device(), dataclasses.replace(shard, size=shard.devices)
+    outs = only_if(here.is_on(first), perform)
     return [each.all_members(x[None])[first] for x in outs]
 
 
 def call_for_rows(region: Region, args: Sequence[Array], rows: Array) -> list[Array]:
     """Run a region that calls the host, once for each of `rows`, in order."""
-    jaxpr, mapped, batches = region.jaxpr, region.mapped, _takes_batches(region)
+    (eqn,) = region.jaxpr.eqns
+    jaxpr, mapped, batches = region.jaxpr, region.mapped, takes_batches(eqn)
     outs = [jnp.zeros((len(rows), *a.shape), a.dtype) for a in avals_of(region.outvars)]
     if not len(rows):
         return outs
@@ -74,11 +69,3 @@ def call_for_rows(region: Region, args: Sequence[Array], rows: Array) -> list[Ar
     for size in sizes:
         progress = lax.while_loop(partial(fits, size), partial(call, size), progress)
     return progress[1]
-
-
-def _takes_batches(region: Region) -> bool:
-    """Whether the region's callback is meant to get many members in one call."""
-    (eqn,) = region.jaxpr.eqns
-    has_rule = eqn.primitive.name == "custom_vmap_call"
-    batching = has_rule or eqn.params.get("vmap_method") in _BATCHING
-    return batching and not has_effects(eqn)

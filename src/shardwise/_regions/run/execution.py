@@ -23,6 +23,7 @@ from ..analysis.pools import POOLS
 from ..exchange import collectives
 from ..exchange.shard import Shard
 from ..job import MapJob, vmapped
+from ..plan.backends import plan_for
 from ..plan.steps import Check, Control, Exchange, Gathered, Plan, Region, Relay, Step
 from ..verdicts import Sites
 from . import control
@@ -32,6 +33,7 @@ from .catching import catching
 from .effects import call_for_rows, call_once
 from .faults import FaultLog, Table, no_faults
 from .gathering import gathered
+from .hosted import Host
 from .lapack import without_waiting
 from .masking import only_if, with_stand_ins
 from .metering import metered
@@ -49,12 +51,15 @@ def execute(
             metered(job.meter, lambda *xs: execute(bare, plan, shard, xs), *args)
         )
     shard = dataclasses.replace(shard, lanes=plan.lanes)
+    if shard.partitioned and plan.calls_host:  # Each device might run the same rows.
+        plan = plan_for(job, "cpu", effects=False)
     log = FaultLog(shard, job.sites or Sites())
     relayed = job.record and job.sites
     # A run finds the member itself: a callback's error may be that of a whole batch.
     if relayed or (shard.devices > 1 and not job.record):
         plan = catching(plan, log.sites, execute)
-    executor = _Executor(log, job.axis, _failure_spreads(plan))
+    host = Host() if plan.calls_host else None
+    executor = _Executor(log, job.axis, _failure_spreads(plan), host)
     outs, faults = executor.run(plan, args, Attendance(shard), job.out_mapped)
     # A shared value that passes a member's `error_if` leaves a kernel once for each.
     outs = [
@@ -68,6 +73,8 @@ def execute(
         rows = jnp.expand_dims(faults, range(1, outs[-1].ndim - 1))
         return [*outs[:-1], jnp.broadcast_to(rows, outs[-1].shape)]
     if job.record:
+        if host:
+            outs = log.raise_from_program(log.verdict(log.blameless(faults)), outs)
         return [*outs[:-1], log.failed(faults)]
     if job.sites:
         return [*outs[:-1], log.verdict(faults)]
@@ -110,6 +117,7 @@ class _Executor:
     log: FaultLog
     axis: AxisName
     spreads: bool
+    host: Host | None
 
     def run(
         self, plan: Plan, args: Sequence[Array], here: Attendance, want: Mask
@@ -150,7 +158,10 @@ class _Executor:
                 operands = with_stand_ins(here.healthy(), args, step.mapped)
             return run_region(step, operands, shard, self.log)
 
-        outs, tables = only_if(needed, run)
+        if self.host and step.calls_host:
+            outs, tables = self.host.run(step, args, here, self.log)
+        else:
+            outs, tables = only_if(needed, run)
         for table in tables:
             faults = self.log.first(faults, table)
         return outs, faults
@@ -161,7 +172,9 @@ class _Executor:
         if step.mapped[0]:
             failing = here.shard.without_padding(failing, 0)
         # A member's own predicate may be an array, of which any entry fails it.
-        columns = [x.max(tuple(range(1, x.ndim)), initial=0) for x in (failing, detail)]
+        failing = failing.max(tuple(range(1, failing.ndim)), initial=0)
+        least = np.iinfo(np.int32).min  # A callback's detail may be negative.
+        columns = [failing, detail.max(tuple(range(1, detail.ndim)), initial=least)]
         found = _compiler.Faults(jnp.stack(columns, axis=1), (step.callback,))
         return [], self.log.first(here.faults, self.log.entries(found))
 

@@ -1,4 +1,4 @@
-"""Members that reach an `equinox.error_if`.
+"""Members that reach an `equinox.error_if`, or whose callback raises.
 
 Nothing raises in the middle of an ensemble: other devices would be left waiting in a
 collective. Each member keeps its first fault, and from there on starts no loop and
@@ -39,6 +39,7 @@ class FaultLog:
         """A table of one kernel's faults."""
         number, codes = len(self.sites.messages) + 1, faults.codes
         self.sites.messages[number] = faults.message
+        self.sites.callbacks[number] = faults.callbacks
         site = jnp.where(codes[:, :1] != 0, np.int32(number), np.int32(0))
         return jnp.concatenate([site, codes], axis=1)
 
@@ -51,6 +52,10 @@ class FaultLog:
         if earlier is None:
             return later
         return select_rows(earlier[:, 0] != 0, earlier, later)
+
+    def blameless(self, table: Table) -> Table:
+        """Only the errors that are no member's fault, such as `KeyboardInterrupt`."""
+        return jnp.where(table[:, 2:] < 0, table, 0)
 
     def stop_all(self, table: Table) -> Table:
         """Stop every row if a member has failed, before its value reaches them."""

@@ -102,6 +102,8 @@ def _is_private(step: Step, inside: bool = False) -> bool:
     if isinstance(step, Exchange):  # A pool inside covers only one device in any case.
         private = step.name == "axis_index" or (inside and step.name in POOLS)
         return private and not any(map(_sees_batch, step.eqns))
+    if isinstance(step, Region) and step.calls_host:  # Blocks may overlap.
+        return False
     if isinstance(step, Region) and step.reason:
         # A collective over a caller's mesh axis is an effect too.
         eqns = step.jaxpr.eqns

@@ -1,6 +1,7 @@
 """Finds what depends on what, and drops what no result needs."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 from itertools import compress
 
 from ..nodes import LOOPS, Graph, Node, Var, graphs_in, nodes_in
@@ -62,11 +63,22 @@ def _trim(node: Node, live: set[Var]) -> None:
     node.outs = list(compress(node.outs, kept))
 
 
+def _heard(graph: Graph) -> Iterator[Var]:
+    """What calls to the host take, and what decides whether they are made."""
+    for node in (node for node in graph.nodes if node.calls):
+        if node.name == "while":
+            yield from node.bodies[0].outs
+        elif node.name != "scan":
+            yield from node.ins
+        for body in node.bodies:
+            yield from _heard(body)
+
+
 def remove_dead_code(graph: Graph) -> None:
-    """Drops what no result needs. As in JAX, that includes an unused `error_if`."""
-    live = _reachable(graph.outs, _dependencies(graph))
+    """Drops what no result or call needs. As in JAX, an unused `error_if` goes too."""
+    live = _reachable([*graph.outs, *_heard(graph)], _dependencies(graph))
     for inner in graphs_in(graph):
-        inner.nodes = [n for n in inner.nodes if not live.isdisjoint(n.outs)]
+        inner.nodes = [n for n in inner.nodes if n.calls or not live.isdisjoint(n.outs)]
         for node in inner.nodes:
             _trim(node, live)
 

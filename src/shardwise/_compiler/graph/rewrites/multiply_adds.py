@@ -1,7 +1,8 @@
 """Fuses products with sums. No later stage does, so that bits depend on this alone."""
 
-from ..nodes import Graph, Node, Var, graphs_in, use_counts
+from ..nodes import Graph, Node, Var, graphs_in
 from .dead_code import remove_dead_code
+from .observers import felt_counts
 
 
 def fuse_multiply_adds(graph: Graph) -> None:
@@ -9,7 +10,7 @@ def fuse_multiply_adds(graph: Graph) -> None:
 
     The rule sees the member's program alone, so every layout rounds the same way.
     """
-    uses = use_counts(graph)
+    uses = felt_counts(graph)
     for inner in graphs_in(graph):
         # Only within one body: fusing into a loop would repeat the product each trip.
         products: dict[Var, Node] = {}
@@ -17,7 +18,7 @@ def fuse_multiply_adds(graph: Graph) -> None:
             if node.exact or node.name not in ("mul", "add", "add_any", "sub"):
                 continue
             (out,) = node.outs
-            if out.kind != "f":
+            if out.kind != "f" or node.observes:
                 continue
             if node.name == "mul":
                 # A second reader would see the product rounded, and this sum would not.

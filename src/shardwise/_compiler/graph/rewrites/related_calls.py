@@ -14,8 +14,9 @@ from ...math.elementary.exponential import decay, logistic_of_decay
 from ...math.elementary.logarithm import log1p_of_fraction
 from ...math.elementary.power import CONSTANT_POWERS, RSQRT_OVER_X, half_log, pow_of_log
 from ...math.elementary.trigonometric import sin_and_cos
-from ..nodes import Graph, Node, Var, graphs_in, nodes_in, use_counts
+from ..nodes import Graph, Node, Var, graphs_in, nodes_in
 from .dead_code import remove_dead_code
+from .observers import felt_counts
 
 Function = Callable[..., Array]
 # Gives the graph of a function of scalars, for the types of some operands.
@@ -55,7 +56,7 @@ class _Rewriter:
     def __init__(self, graph: Graph, compile: Compile) -> None:
         self.compile = compile
         self.makers = {out: node for node in nodes_in(graph) for out in node.outs}
-        self.uses = use_counts(graph)
+        self.uses = felt_counts(graph)
         self.before: dict[Node, Node] = {}  # a new node, by its first reader
         self.changed = False
         self.folded: dict[Var, np.generic] = {}
@@ -99,7 +100,8 @@ class _Rewriter:
 
 
 def _calls(graph: Graph, *names: str) -> Iterator[Node]:
-    return (node for node in graph.nodes if node.params.get("primitive") in names)
+    felt = (node for node in graph.nodes if not node.observes)
+    return (node for node in felt if node.params.get("primitive") in names)
 
 
 def _grouped(pairs: Iterator[tuple[Hashable, Node]]) -> list[list[Node]]:

@@ -100,9 +100,9 @@ def _join(
     for position in range(start + 1, min(start + _MOST_BETWEEN, len(graph.nodes))):
         node = graph.nodes[position]
         reads, other = node.ins, _use(node, transposes)
-        if node.name == "guard" or node.bodies:  # Errors must keep their order.
+        if node.is_fixed:
             break
-        if not later.isdisjoint(reads):
+        if node.observes or not later.isdisjoint(reads):
             later.update(node.outs)
         elif by_row.isdisjoint(reads):
             continue
@@ -128,7 +128,8 @@ def _join(
     sweep = Node("sweep", [use.matrix, use.vector, *others], outs, params)
     uses.update(sweep.ins)
     rest = [node for node in between if node not in work and node not in backward]
-    after = [node for node in rest if node.outs[0] in later or node.outs[0] in by_row]
+    moved = later | by_row
+    after = [node for node in rest if node.observes or node.outs[0] in moved]
     before = [node for node in rest if node not in after]
     graph.nodes[start : stop + 1] = [*before, sweep, *after]
 

@@ -5,7 +5,7 @@ from functools import partial
 from itertools import islice
 from typing import TypeVar
 
-from ...graph.nodes import SELECTS, Graph, Node, Var, nodes_in, part_dtypes
+from ...graph.nodes import LOOPS, SELECTS, Graph, Node, Var, nodes_in, part_dtypes
 from ...ir import BOOL, INDEX, Opcode, Value, parts_of
 from ...ir.bounds import bounds_of
 from .. import indices
@@ -202,7 +202,8 @@ def _while(cx: Context, node: Node, *initial: Array) -> list[Array]:
 
     def body(values: list[Value]) -> tuple[Value, list[Value]]:
         # The test is known to hold in the body, which folds away any repeat of it.
-        cx.b.assume(holds(values))
+        if not any(inner.calls for inner in test.nodes):
+            cx.b.assume(holds(values))
         following = carries.pack(cx.run(step, carries.unpack(values)))
         return holds(following), following
 
@@ -213,9 +214,17 @@ def _while(cx: Context, node: Node, *initial: Array) -> list[Array]:
     return carries.unpack(cx.b.repeat(holds(start), start, body, flags))
 
 
+def _only_calls(taken: Graph, other: Graph) -> bool:
+    """Whether a branch is there to call the host, which takes too long to be usual."""
+    loops = any(node.name in LOOPS for node in nodes_in(taken))
+    return any(node.calls for node in taken.nodes) and not (loops or other.nodes)
+
+
 @control("cond")
 def _cond(cx: Context, node: Node, index: Array, *, rare: bool = False) -> list[Array]:
     b, which = cx.b, index.get(())
+    two_ways = node.calls and len(node.bodies) == 2
+    rare = rare or (two_ways and _only_calls(*node.bodies[::-1]))
 
     def among(first: int, last: int) -> list[Value]:
         if first == last:
@@ -226,9 +235,10 @@ def _cond(cx: Context, node: Node, index: Array, *, rare: bool = False) -> list[
             upper = b.convert(which, BOOL)
         else:
             upper = b.op(Opcode.LT, middle, which)
-        return b.branch(
-            upper, lambda: among(middle + 1, last), lambda: among(first, middle), rare
-        )
+        sides = partial(among, middle + 1, last), partial(among, first, middle)
+        if two_ways and _only_calls(*node.bodies):
+            return b.branch(b.invert(upper), *sides[::-1], rare=True)
+        return b.branch(upper, *sides, rare)
 
     return _arrays(cx, node.outs, among(0, len(node.bodies) - 1))
 
@@ -246,8 +256,6 @@ def _guard(
     failed = b.known(b.convert(which.get(()), BOOL))
     # A check that cannot fail must leave no effect, or its operands stay alive.
     if failed.const != 0:
-        if callback not in cx.errors:
-            cx.errors.append(callback)
-        site = cx.errors.index(callback)
+        site = cx.site_of(callback)
         b.effect(Opcode.FAIL, [failed, b.convert(detail.get(()), INDEX)], site)
     return list(xs)

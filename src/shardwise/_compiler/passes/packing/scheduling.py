@@ -8,9 +8,9 @@ from ...ir.editing import operands
 from .cells import Pack, address
 
 _Address = tuple[Value | None, int] | None  # None is the whole buffer.
-# Errors keep their order, and one might end a `while`. The rest feed the lanes.
+# Errors and calls keep their order, and one might end a `while`. The rest feed lanes.
 _ORDERED = {
-    *(Opcode.FAIL, Opcode.WHILE, Opcode.MEMBERS, Opcode.LANES),
+    *(Opcode.FAIL, Opcode.CALL, Opcode.WHILE, Opcode.MEMBERS, Opcode.LANES),
     *(Opcode.NEXT_MEMBER, Opcode.RETIRE, Opcode.HEALTHY, Opcode.BUSY),
 }
 

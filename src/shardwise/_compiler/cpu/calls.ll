@@ -1,0 +1,139 @@
+; The queue by which kernels call the host. See calls.py for its other end.
+;
+; A thread puts one request in the queue, from its own stack, and sleeps until that has
+; been answered. So the queue is bounded, and is empty when a kernel ends. No Python runs
+; on a kernel's thread, which may be the main one, where a Ctrl-C would land in it.
+
+@calls.lock = internal global [$SYNCHRONISER x i8] zeroinitializer, align 16
+@calls.posted = internal global [$SYNCHRONISER x i8] zeroinitializer, align 16
+@calls.first = internal global ptr null
+@calls.end = internal global ptr @calls.first
+
+declare i32 @pthread_mutex_init(ptr, ptr)
+declare i32 @pthread_mutex_lock(ptr)
+declare i32 @pthread_mutex_unlock(ptr)
+declare i32 @pthread_cond_init(ptr, ptr)
+declare i32 @pthread_cond_destroy(ptr)
+declare i32 @pthread_cond_wait(ptr, ptr)
+declare i32 @pthread_cond_timedwait(ptr, ptr, ptr)
+declare i32 @pthread_cond_signal(ptr)
+
+define void @open_queue() #0 {
+  call i32 @pthread_mutex_init(ptr @calls.lock, ptr null)
+  call i32 @pthread_cond_init(ptr @calls.posted, ptr null)
+  ret void
+}
+
+; Sets a `timespec` to 5 ms from now, by the clock of a condition variable.
+define internal void @soon(ptr %time) #0 {
+  call i32 @clock_gettime(i32 0, ptr %time)
+  %seconds = load i64, ptr %time
+  %rest.p = getelementptr i64, ptr %time, i64 1
+  %rest = load i64, ptr %rest.p
+  %sum = add i64 %rest, 5000000
+  %carry = udiv i64 %sum, 1000000000
+  %later = add i64 %seconds, %carry
+  %fraction = urem i64 %sum, 1000000000
+  store i64 %later, ptr %time
+  store i64 %fraction, ptr %rest.p
+  ret void
+}
+
+; Returns whether the job is stopped. It still waits for a callback that is under way.
+define i1 @ask(ptr %leader, ptr %line, ptr %message, ptr %members, i64 %lanes, i64 %site, i32 %turn) #0 {
+entry:
+  %request = alloca [$Request x i8], align 16
+  %deadline = alloca [2 x i64]
+  %job = $get(%leader, Leader.job)
+  %calls = $field(%job, Job.calls)
+  $set(%request, Request, abandoned = i64 0, calls = ptr %calls, line = ptr %line)
+  $set(%request, Request, message = ptr %message, members = ptr %members, lanes = i64 %lanes)
+  $set(%request, Request, site = i64 %site, turn = i32 %turn, answered = i64 0, following = ptr null)
+  %bell = $field(%request, Request.bell)
+  call i32 @pthread_cond_init(ptr %bell, ptr null)
+  call i32 @pthread_mutex_lock(ptr @calls.lock)
+  %end = load ptr, ptr @calls.end
+  store ptr %request, ptr %end
+  %link = $field(%request, Request.following)
+  store ptr %link, ptr @calls.end
+  call i32 @pthread_cond_signal(ptr @calls.posted)
+  br label %waiting
+waiting:
+  call void @soon(ptr %deadline)
+  call i32 @pthread_cond_timedwait(ptr %bell, ptr @calls.lock, ptr %deadline)
+  call i32 @pthread_mutex_unlock(ptr @calls.lock)
+  %stopped = call i1 @heed(ptr %job)
+  %abandoned = zext i1 %stopped to i64
+  call i32 @pthread_mutex_lock(ptr @calls.lock)
+  $set(%request, Request, abandoned = i64 %abandoned)
+  %answered = $get(%request, Request.answered)
+  %open = icmp eq i64 %answered, 0
+  br i1 %open, label %waiting, label %leaving
+leaving:
+  call i32 @pthread_mutex_unlock(ptr @calls.lock)
+  call i32 @pthread_cond_destroy(ptr %bell)
+  ret i1 %stopped
+}
+
+; Waits for a request, and takes it out of the queue.
+define ptr @next_request() #0 {
+entry:
+  call i32 @pthread_mutex_lock(ptr @calls.lock)
+  br label %look
+look:
+  %request = load ptr, ptr @calls.first
+  %none = icmp eq ptr %request, null
+  br i1 %none, label %waiting, label %taking
+waiting:
+  call i32 @pthread_cond_wait(ptr @calls.posted, ptr @calls.lock)
+  br label %look
+taking:
+  %following = $get(%request, Request.following)
+  store ptr %following, ptr @calls.first
+  %last = icmp eq ptr %following, null
+  %old = load ptr, ptr @calls.end
+  %end = select i1 %last, ptr @calls.first, ptr %old
+  store ptr %end, ptr @calls.end
+  call i32 @pthread_mutex_unlock(ptr @calls.lock)
+  ret ptr %request
+}
+
+; Lets the request's thread go on. The request is gone from then on.
+define void @release(ptr %request) #0 {
+  %bell = $field(%request, Request.bell)
+  call i32 @pthread_mutex_lock(ptr @calls.lock)
+  $set(%request, Request, answered = i64 1)
+  call i32 @pthread_cond_signal(ptr %bell)
+  call i32 @pthread_mutex_unlock(ptr @calls.lock)
+  ret void
+}
+
+; Starts a helper outside XLA's pool, and returns whether it could. A callback may run a
+; program that needs the pool, which must not be full of helpers that wait for it.
+define internal i1 @hire(ptr %seat) #0 {
+entry:
+  %thread.p = alloca i64
+  %status = call i32 @pthread_create(ptr %thread.p, ptr null, ptr @help, ptr %seat)
+  %started = icmp eq i32 %status, 0
+  br i1 %started, label %detaching, label %end
+detaching:
+  %thread = load i64, ptr %thread.p
+  call i32 @pthread_detach(i64 %thread)
+  br label %end
+end:
+  ret i1 %started
+}
+
+define internal i1 @calls_host(ptr %job) #0 {
+  %kernel = $get(%job, Job.kernel)
+  %calls = $get(%kernel, Kernel.calls_host)
+  %some = icmp ne i64 %calls, 0
+  ret i1 %some
+}
+
+define i32 @heard(ptr %leader) #0 {
+  %job = $get(%leader, Leader.job)
+  %heard.p = $field(%job, Job.calls.heard)
+  %heard = load atomic i32, ptr %heard.p acquire, align 4
+  ret i32 %heard
+}
