@@ -22,11 +22,9 @@ define internal void @announce() #0 {
   ret void
 }
 
-; A call starts. The host watches only while there are some.
-define void @enter() #0 {
+; The host watches only while there are calls.
+define internal void @be_watched() #0 {
 entry:
-  %running.p = $field(@control, Control.running)
-  atomicrmw add ptr %running.p, i64 1 seq_cst
   %watch = $read(@control, Control.watch)
   %known = icmp eq i64 %watch, $BUSY
   br i1 %known, label %end, label %telling
@@ -41,9 +39,11 @@ end:
   ret void
 }
 
-define void @leave() #0 {
+; For the host's own calls, which start with a %change of 1 and end with one of -1.
+define void @count_call(i64 %change) #0 {
   %running.p = $field(@control, Control.running)
-  atomicrmw sub ptr %running.p, i64 1 seq_cst
+  atomicrmw add ptr %running.p, i64 %change seq_cst
+  call void @be_watched()
   ret void
 }
 
@@ -239,12 +239,27 @@ define i1 @poll(ptr %leader, double %position, double %gain) #0 {
   ret i1 %stopped
 }
 
-; Starts a job, which `@close_job` must end. Returns whether it is stopped already.
+; Starts a job, which `@close_job` must end. Returns whether it is stopped already. A
+; tiny kernel takes 0.2 microseconds in all, so the usual way makes no call.
 define internal i1 @open_job(ptr %job, ptr %launch) #0 {
+entry:
   %thread = call i64 @pthread_self()
   $set(%job, Job, launch = ptr %launch, thread = i64 %thread)
   $set(%job, Job, stopped = i64 0, refusals = i64 0, reported = double 0.0)
-  call void @enter()
+  %running.p = $field(@control, Control.running)
+  atomicrmw add ptr %running.p, i64 1 seq_cst
+  %watch = $read(@control, Control.watch)
+  %order = $read(@control, Control.order)
+  %meter = $get(%launch, Launch.meter)
+  %unknown = xor i64 %watch, $BUSY
+  %wanted = or i64 %order, %meter
+  %any = or i64 %unknown, %wanted
+  %usual = icmp eq i64 %any, 0
+  br i1 %usual, label %end, label %telling
+end:
+  ret i1 false
+telling:
+  call void @be_watched()
   call void @credit(ptr %launch, double 0.0)
   %stopped = call i1 @heed(ptr %job)
   ret i1 %stopped
@@ -263,17 +278,24 @@ define internal ptr @close_job(ptr %api, ptr %job) #0 {
 entry:
   %stopped = $read(%job, Job.stopped)
   %whole = icmp eq i64 %stopped, 0
-  br i1 %whole, label %crediting, label %failing
-crediting:
+  br i1 %whole, label %finished, label %failing
+finished:
   %launch = $get(%job, Job.launch)
+  %meter = $get(%launch, Launch.meter)
+  %none = icmp eq i64 %meter, 0
+  br i1 %none, label %end, label %crediting
+crediting:
   %reported = $get(%job, Job.reported)
   %rest = fsub double 1.0, %reported
   call void @credit(ptr %launch, double %rest)
-  call void @leave()
-  ret ptr null
+  br label %end
 failing:
-  %error = call ptr @interruption(ptr %api)
-  call void @leave()
+  %interruption = call ptr @interruption(ptr %api)
+  br label %end
+end:
+  %error = phi ptr [null, %finished], [null, %crediting], [%interruption, %failing]
+  %running.p = $field(@control, Control.running)
+  atomicrmw sub ptr %running.p, i64 1 seq_cst
   ret ptr %error
 }
 
@@ -343,8 +365,7 @@ failing:
   %error = call ptr @interruption(ptr %api)
   ret ptr %error
 ending:
-  call void @enter()
-  call void @leave()
+  call void @be_watched()
   %meter = call ptr @meter_of(ptr %launch)
   $publish(%meter, Meter.done, 0)
   $publish(%meter, Meter.touched, 0)

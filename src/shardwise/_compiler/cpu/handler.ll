@@ -82,14 +82,20 @@ end:
 define void @run_members(ptr %caller, ptr %shared) #0 {
 entry:
   %held = alloca [$Scratch x i8], align 8
+  %stack = alloca [$STACK_BYTES x i8], align $ALIGNMENT
   %job = $get(%caller, Leader.job)
   %kernel = $get(%job, Job.kernel)
   %bytes = $get(%kernel, Kernel.scratch_bytes)
   $set(%held, Scratch, memory = ptr null, bytes = i64 0)
-  %scratch = call ptr @reserve(ptr %held, i64 %bytes)
-  %none = icmp eq ptr %scratch, null
+  ; `malloc` would be a tenth of a tiny kernel's time.
+  %small = icmp sle i64 %bytes, $STACK_BYTES
+  br i1 %small, label %running, label %reserving
+reserving:
+  %heap = call ptr @reserve(ptr %held, i64 %bytes)
+  %none = icmp eq ptr %heap, null
   br i1 %none, label %end, label %running
 running:
+  %scratch = phi ptr [%stack, %entry], [%heap, %reserving]
   %threads = $get(%job, Job.threads)
   %nanoseconds = $get(%job, Job.nanoseconds)
   $set(%job, Job, shared = ptr %shared, working = i64 %threads, ran = i64 1)
@@ -97,6 +103,8 @@ running:
   call void @dismiss(ptr %caller)
   $set(%caller, Leader, team = ptr null, patience = i64 $BETWEEN_CALLS)
   call void @divide(ptr %caller, ptr @work, ptr %job, ptr %scratch, i64 %bytes, i64 %threads, i64 %nanoseconds, i64 %threads)
+  br i1 %small, label %end, label %freeing
+freeing:
   call void @give_back(ptr %held)
   br label %end
 end:

@@ -59,6 +59,7 @@ define internal void @leave_core(i64 %core) #0 {
 }"""
 # glibc maps every block of 32 MB or more, and smaller ones when its heaps are full.
 _KEPT = {"KEPT_BYTES": 2**24, "KEPT_BLOCKS": 64, "KEPT_MICROSECONDS": 100_000}
+_KEPT |= {"STACK_BYTES": 2048}
 _STOPPED = "shardwise did not compute this result, because Ctrl-C stopped its call."
 _CONTROL = {"STOPPED_TEXT": _STOPPED, "STOPPED_BYTES": len(_STOPPED) + 1}
 # A hook waits about 0.2 s for the host, and a call 1 s for its bar.

@@ -6,7 +6,7 @@ from ctypes import CFUNCTYPE, PYFUNCTYPE, c_bool, c_int64
 from .. import abi
 
 _HOOKS = tuple(f"hook_{k}" for k in range(abi.HOOKS))
-SYMBOLS = "enter", "leave", "meet", "release_signal", "note_answer", "trace_exceptions"
+SYMBOLS = "count_call", "meet", "release_signal", "note_answer", "trace_exceptions"
 SYMBOLS += _HOOKS
 
 
@@ -17,8 +17,7 @@ class Control:
         self.address_of = address_of
         self.block = abi.Control.from_address(address_of("control"))
         self.hooks = list(map(address_of, _HOOKS))
-        self.enter = PYFUNCTYPE(None)(address_of("enter"))
-        self.leave = PYFUNCTYPE(None)(address_of("leave"))
+        self.count_call = PYFUNCTYPE(None, c_int64)(address_of("count_call"))
         self.release_signal = PYFUNCTYPE(c_int64)(address_of("release_signal"))
         self.meet = CFUNCTYPE(c_int64, c_int64, c_bool)(address_of("meet"))
 

@@ -52,7 +52,7 @@ class Watcher:
         """For Python that XLA calls on so many devices, and that runs more kernels."""
         block, stops = self._block, self.stops
         is_main = threading.get_ident() == block.main
-        self._control.enter()
+        self._control.count_call(1)
         block.inside += is_main
         try:
             yield
@@ -62,7 +62,7 @@ class Watcher:
             raise
         finally:
             block.inside -= is_main
-            self._control.leave()
+            self._control.count_call(-1)
 
     def _orphan(self) -> None:
         """A forked child has no watcher, and must not wake its parent's."""
