@@ -117,6 +117,7 @@ Kernel = _structure(
     arguments=c_int64,
     results=c_int64,
     scratch_bytes=c_int64,
+    calls_host=c_int64,
     given=c_int64,
     balance=c_int64,
 )
@@ -156,6 +157,24 @@ def _pointers(*names: str) -> dict[str, type]:
     return dict.fromkeys(names, c_void_p)
 
 
+# What the host remembers of one call's callbacks. It starts as zeros.
+Calls = _structure(
+    "Calls",
+    heard=c_int32,  # how many the first member to reach them has made
+    ended=c_int32,  # the status of an error that ends all members
+    failed=c_int32,  # whether any has raised
+    lowest=c_int32,  # the lowest member for which one has
+    shown=c_double,  # the fraction on a progress meter
+)
+SYNCHRONISER = 64  # bytes, for any C library's mutex or condition variable
+# See `calls.ll`.
+Request = _structure(
+    "Request",
+    bell=c_char * SYNCHRONISER,
+    **_pointers("calls", "line", "message", "members", "following"),
+    **_words("lanes", "site", "answered", "abandoned"),
+    turn=c_int32,
+)
 # One call. If the threads' first portions cover all members, those are `fixed`, so that
 # a thread meets the same rows in each call. `working` counts threads that have members.
 Job = _spaced(
@@ -165,6 +184,7 @@ Job = _spaced(
     | _words("ran", "working", "thread")
     | _pointers("launch"),
     _words("next", "stopped", "refusals") | {"reported": c_double},
+    {"calls": Calls},
 )
 # A thread that may hand out work. Its team's helpers linger for `patience` nanoseconds.
 Leader = _structure(
@@ -260,6 +280,7 @@ STRUCTURES = {
     structure.__name__: structure
     for structure in (
         *XLA.values(),
+        *(Calls, Request),
         *(Kernel, Launch, Job, Leader, Loop, Scratch, Seat, Team, Loading),
         *(Meter, Control),
     )
@@ -272,6 +293,7 @@ def constants() -> dict[str, int]:
     found |= {"LINES": LINES, "SEATS": SEATS, **SEAT_STATES, **HELPER_STATES}
     found |= {x.name: x.value for x in (*Order, *Watch, *Signal, *Meeting)}
     found["HOOKS"] = HOOKS
+    found["SYNCHRONISER"] = SYNCHRONISER
     for name, structure in STRUCTURES.items():
         found[name] = ctypes.sizeof(structure)
         found |= {f"{name}.{field}": at for field, at in offsets(structure).items()}

@@ -21,6 +21,7 @@ from ..llvm.text import I32, I64, Operand, constant, sequence, type_name
 from ..llvm.worker import (
     BlockWorker,
     Parts,
+    Question,
     RefillingWorker,
     Transfer,
     Worker,
@@ -102,6 +103,15 @@ class _Thread(Worker):
         sizes = (constant(number, I64) for number in numbers)
         stopped = self.w.call("parallel_for", "i1", _LEADER, *pointers, *sizes)
         self.poller.leave_if(stopped)
+
+    def ask(self, question: Question) -> None:
+        line, message, members, *numbers = question
+        pointers = (f"ptr {pointer}" for pointer in (line, message, members))
+        leader = self.poller.leader
+        self.poller.leave_if(self.w.call("ask", "i1", leader, *pointers, *numbers))
+
+    def heard(self) -> Operand:
+        return Operand(self.w.call("heard", "i32", self.poller.leader), I32)
 
     def ties(self, block: Block) -> set[Value]:
         return lockstep.meeting_points(block) if self.cpu.registers <= 16 else set()

@@ -291,6 +291,7 @@ starting:
   %stopped = call i1 @open_job(ptr %job, ptr %launch)
   br i1 %stopped, label %closing, label %running
 running:
+  $set(%job, Job, calls = [$Calls x i8] zeroinitializer)
   call void @run(ptr %job)
   br label %closing
 closing:

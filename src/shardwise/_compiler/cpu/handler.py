@@ -49,7 +49,7 @@ _ARM = (
     "call void @llvm.aarch64.set.fpcr(i64 %mode)",
     "call void @llvm.aarch64.isb(i32 15)",  # `yield` would take no time at all.
 )
-_FILES = "handler.ll", "teams.ll", "scratch.ll", "control.ll", "signals.ll"
+_FILES = "handler.ll", "calls.ll", "teams.ll", "scratch.ll", "control.ll", "signals.ll"
 # In place of `cores.ll`: macOS lets no thread choose its core.
 _ANY_CORE = """define internal i64 @core() #0 {
   ret i64 -1

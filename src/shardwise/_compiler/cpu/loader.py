@@ -31,8 +31,10 @@ _STAGES = "instantiate", "execute"
 MARKS = "checkpoint", "gather", "finish"  # Each is the target `shardwise_NAME`.
 # What a kernel may use.
 _SERVICES = "claim", "parallel_for", "run_members", "control", "poll", "advance"
+_SERVICES += "ask", "heard"
 _EXPORTS = *_STAGES, *_SERVICES, *MARKS, *live.SYMBOLS
 _EXPORTS += "let_go", "loader", "type_id", "type_info"
+_EXPORTS += "open_queue", "next_request", "release"
 
 
 @dataclass(frozen=True)
@@ -70,6 +72,10 @@ class _Loader:
         for name, address in imports.items():
             builder.import_symbol(name, address)
         return builder.link(self._linker, f"shardwise_{next(self._names)}")
+
+    def symbol(self, name: str) -> int:
+        """The address of one of the handler's exports."""
+        return self._handler[name]
 
     def register(self) -> None:
         symbols, capsule = self._handler, jax.ffi.pycapsule

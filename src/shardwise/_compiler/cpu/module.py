@@ -37,6 +37,7 @@ def _description(arrangement: Arrangement, splitting: Splitting) -> str:
         "arguments": arrangement.program.arguments,
         "results": arrangement.program.results + bool(arrangement.faults),
         "scratch_bytes": arrangement.scratch,
+        "calls_host": int(arrangement.program.calls_host),
         "given": 0,
         "balance": 0,
     }

@@ -10,6 +10,8 @@
 ; one does no harm.
 
 @teams = internal global ptr null
+; Kernels that call the host have teams of their own, whose helpers come from @hire.
+@hired = internal global ptr null
 
 declare ptr @aligned_alloc(i64, i64)
 declare i32 @clock_gettime(i32, ptr)
@@ -51,11 +53,13 @@ end:
 }
 
 ; The first team that has no leader, or null if there is no memory for another.
-define internal ptr @take_team(i64 %patience) #0 {
+define internal ptr @take_team(ptr %job, i64 %patience) #0 {
 entry:
+  %calls = call i1 @calls_host(ptr %job)
+  %list = select i1 %calls, ptr @hired, ptr @teams
   br label %look
 look:
-  %link = phi ptr [@teams, %entry], [%following, %trying], [%link, %linking], [%link, %late]
+  %link = phi ptr [%list, %entry], [%following, %trying], [%link, %linking], [%link, %late]
   %team = load atomic ptr, ptr %link acquire, align 8
   %last = icmp eq ptr %team, null
   br i1 %last, label %founding, label %trying
@@ -292,6 +296,12 @@ reserving:
 scheduling:
   %core = call i64 @core()
   $set(%seat, Seat, team = ptr %team, woken_from = i64 %core)
+  %calls = call i1 @calls_host(ptr %job)
+  br i1 %calls, label %hiring, label %pooling
+hiring:
+  %hired = call i1 @hire(ptr %seat)
+  br i1 %hired, label %going, label %refused
+pooling:
   %api = $get(%job, Job.api)
   %context = $get(%job, Job.context)
   %error = $ask(%request, ThreadPool_Schedule, ctx = ptr %context, task = ptr @help, data = ptr %seat)
@@ -301,7 +311,7 @@ refused:
   $publish(%seat, Seat.helper, $ABSENT)
   br label %going
 going:
-  %any = phi i1 [%woken, %look], [%woken, %reserving], [true, %scheduling], [%woken, %refused]
+  %any = phi i1 [%woken, %look], [%woken, %reserving], [true, %hiring], [true, %pooling], [%woken, %refused]
   %next = add i64 %k, 1
   %again = icmp slt i64 %next, %threads
   br i1 %again, label %look, label %sent
@@ -418,7 +428,7 @@ finding:
   br i1 %first, label %taking, label %found
 taking:
   %patience = $get(%leader, Leader.patience)
-  %taken = call ptr @take_team(i64 %patience)
+  %taken = call ptr @take_team(ptr %job, i64 %patience)
   $set(%leader, Leader, team = ptr %taken)
   %none = icmp eq ptr %taken, null
   br i1 %none, label %alone, label %found

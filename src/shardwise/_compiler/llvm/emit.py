@@ -14,6 +14,7 @@ from ..analysis.splitting import UNSPLIT, Split, Splitting
 from ..ir import BOOL, Block, Op, Opcode, Value, carries, walk
 from . import packs, structure
 from .arithmetic import OPERATIONS, convert, operation
+from .calls import write_call
 from .closures import CLOSURE, Closure
 from .faults import FaultRecord, SharedRecord
 from .memory import SCRATCH, Memory
@@ -201,6 +202,10 @@ class _Emitter:
     def _fail(self, op: Op) -> None:
         assert self.faults
         self.faults.fail(op, self.mask)
+
+    def _call(self, op: Op) -> None:
+        assert self.faults
+        write_call(self.worker, self.faults, op, self.mask)
 
     # Members
 
@@ -440,6 +445,7 @@ _RULES: dict[Opcode, Callable[[_Emitter, Op], None]] = {
     Opcode.WRITE: _Emitter._write,
     Opcode.HEALTHY: _Emitter._healthy,
     Opcode.FAIL: _Emitter._fail,
+    Opcode.CALL: _Emitter._call,
     Opcode.MEMBERS: _Emitter._members,
     Opcode.LANES: _Emitter._lanes,
     Opcode.NEXT_MEMBER: _Emitter._next_member,

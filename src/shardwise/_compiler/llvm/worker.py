@@ -35,6 +35,17 @@ class Parts(NamedTuple):
     nanoseconds: int
 
 
+class Question(NamedTuple):
+    """What some lanes ask the host. `members` points at -1 for each of the others."""
+
+    line: str
+    message: str
+    members: str
+    lanes: Operand
+    site: Operand
+    turn: Operand
+
+
 def row_type(buffer: Value) -> str:
     return f"[{buffer.size} x {type_name(buffer.dtype)}]"
 
@@ -61,6 +72,14 @@ class Worker(ABC):
 
     def divide(self, parts: Parts) -> None:
         """Runs all units of a loop. Only a back end that splits loops needs this."""
+        raise NotImplementedError
+
+    def ask(self, question: Question) -> None:
+        """Waits for the answer. Only a back end that calls the host needs this."""
+        raise NotImplementedError
+
+    def heard(self) -> Operand:
+        """How many calls the host has had from the first member to reach each."""
         raise NotImplementedError
 
     def prologue(self, closure: str) -> str:
