@@ -9,10 +9,8 @@ from .serialise import leaves
 
 _leaves = types.ModuleType("leaves")
 vars(_leaves)["Leaf"] = leaves.LeafType
-vars(statistics).update(
-    _Accumulator=types.SimpleNamespace,
-    _Nodes=collections.namedtuple("_Nodes", "size total squares"),
-)
+vars(statistics)["_Accumulator"] = types.SimpleNamespace
+vars(statistics)["_Nodes"] = collections.namedtuple("_Nodes", "size total squares")
 
 _MOVED = {
     "lazy": lazy,

@@ -9,7 +9,7 @@ from support.results import result_of
 from support.runs import identity, walk
 
 import shardwise as sw
-from shardwise._run.results import lazy, sources
+from shardwise._run.places.folder import Folder
 
 
 def page(result):
@@ -88,13 +88,16 @@ def test_odd_values_can_be_shown():
     assert len(cells(sw.run(identity, 2, key=jr.key(0)))) == 1
 
 
+@pytest.mark.filterwarnings("ignore:.*members failed")
 def test_a_large_store_is_hardly_read_and_a_lost_one_still_shows(tmp_path, monkeypatch):
-    monkeypatch.setattr(sources, "_BLOCK_ROWS", 16)
-    result = sw.run(identity, 9000, inputs=np.arange(9000.0), store=tmp_path / "run")
-    read, take = [], lazy.LazyRows.of_members
-    note = lambda self, members: read.extend(members // 16) or take(self, members)
-    monkeypatch.setattr(lazy.LazyRows, "of_members", note)
-    assert float(cells(result)[1][-1]) > 8000
-    assert len(set(read)) <= 48
+    monkeypatch.setattr("shardwise._run.store.manifest.BLOCK_ROWS", 8)
+    monkeypatch.setattr("os.fsync", lambda descriptor: None)
+    options = {"store": tmp_path / "run", "chunk": 2000, "valid": lambda x: x != 0}
+    result = sw.run(identity, 2000, inputs=np.arange(2000.0), **options)
+    files, read = [], Folder.read
+    monkeypatch.setattr(Folder, "read", lambda *x: files.append(x) or read(*x))
+    *_, low, _, high = cells(result)[1]
+    assert 0 < float(low) < 10 and float(high) > 1800
+    assert len(files) <= 2 * 48
     shutil.rmtree(tmp_path / "run")
-    assert cells(result)[1][:2] == ["output", "4499.5"]
+    assert cells(result)[1] == ["output", "1000", "13", "1", "1999"]

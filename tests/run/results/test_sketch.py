@@ -92,7 +92,10 @@ def test_a_few_distinct_values_are_exact(dtype):
 
 
 def test_the_outermost_values_are_exact():
-    values = np.random.default_rng(6).normal(size=100_001)
+    rng = np.random.default_rng(6)
+    # The least share one bin with half of all the values.
+    peak, wide = rng.normal(1.1, 1e-9, 50_001), 2 + rng.exponential(size=50_000)
+    values = rng.permutation(np.concatenate([peak, wide]))
     q = np.r_[0:1000, 99_001:100_001] / 100_000
     assert_array_equal(sketched(values).quantile(q), np.quantile(values, q))
 

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from . import order
+from .strata import ENDS, Sample
 
 MOST_BINS = 2**12
 
@@ -21,7 +22,7 @@ class Bins(NamedTuple):
     shift: int
     low: np.ndarray
     high: np.ndarray
-    count: np.ndarray
+    counts: np.ndarray
 
     @classmethod
     def of(cls, codes: np.ndarray, dtype: np.dtype, shift: int) -> "Bins":
@@ -72,26 +73,34 @@ class Distribution:
     spread as those of a weighted sample are, or evenly if the sample has none there.
     """
 
-    def __init__(
-        self, bins: Bins, sample: np.ndarray, weights: np.ndarray, dtype: np.dtype
-    ):
+    def __init__(self, bins: Bins, sample: Sample, dtype: np.dtype):
         self._bins, self._sample, self._dtype = bins, sample, dtype
-        self._before = np.append(0, np.cumsum(bins.count))
-        self._weight_before = np.append(0, np.cumsum(weights))
+        self._before = np.append(0, np.cumsum(bins.counts))
+        self._weight_before = np.append(0, np.cumsum(sample.weights))
 
     def at(self, ranks: np.ndarray) -> np.ndarray:
         """The codes of the values that have so many before them."""
+        least, greatest = self._sample.least, self._sample.greatest
+        from_end = ranks - (self._before[-1] - ENDS)
+        return np.select(
+            [ranks < ENDS, from_end >= 0],
+            [least.take(ranks, mode="clip"), greatest.take(from_end, mode="clip")],
+            np.clip(self._estimate(ranks), least[-1], greatest[0]),
+        )
+
+    def _estimate(self, ranks: np.ndarray) -> np.ndarray:
+        codes = self._sample.codes
         i = np.searchsorted(self._before, ranks, "right") - 1
         low, high, count = (x[i] for x in self._bins[1:])
         place = ranks - self._before[i]
         step = np.rint((high - low) * (place / np.maximum(count - 1, 1)))
         found = low + np.minimum(step.astype(low.dtype), high - low)
-        first = np.searchsorted(self._sample, low)
-        stop = np.searchsorted(self._sample, high, "right")
+        first = np.searchsorted(codes, low)
+        stop = np.searchsorted(codes, high, "right")
         start, end = self._weight_before[first], self._weight_before[stop]
         weight = start + (place + 0.5) / count * (end - start)
         drawn = np.minimum(np.searchsorted(self._weight_before, weight), stop) - 1
-        found[first < stop] = self._sample[np.maximum(drawn, first)[first < stop]]
+        found[first < stop] = codes[np.maximum(drawn, first)[first < stop]]
         return np.select([place == 0, place == count - 1], [low, high], found)
 
     def histogram(self, edges: np.ndarray) -> np.ndarray:

@@ -51,7 +51,7 @@ class Table(NamedTuple):
         sizes = [
             0 if x.is_key else grid.points * math.prod(x.shape) for _, x, _ in outputs
         ]
-        share = most // max(np.count_nonzero(sizes), 1) if grid.shape else 0
+        share = most // max(sum(map(bool, sizes)), 1) if grid.shape else 0
         each = (
             itertools.islice(_rows(i, *x, grid, counts), max(share, _ROWS_PER_LEAF))
             for i, x in enumerate(outputs)

@@ -70,7 +70,7 @@ class Nodes(NamedTuple):
         )
 
     @property
-    def index(self) -> np.ndarray | slice:
+    def at(self) -> np.ndarray | slice:
         """The points, as a slice if they make one, since that is much quicker."""
         first, last = int(self.points[0]), int(self.points[-1])
         is_range = last - first + 1 == len(self.points)
@@ -145,7 +145,7 @@ def _subtrees(leaf: LeafType, rows: np.ndarray, failed: np.ndarray) -> Moments:
     columns = found.total.shape[1]
     rows = rows.reshape(length, points, math.prod(leaf.shape))
     if is_complex(leaf):
-        rows = np.ascontiguousarray(rows).view(rows.real.dtype)
+        rows = np.ascontiguousarray(rows).view(np.real(rows).dtype)
     across = max(_TILE // length, 1)
     down = max(across // max(columns, 1), 1)
     for i, j in itertools.product(range(0, points, down), range(0, columns, across)):
@@ -221,8 +221,8 @@ class Forest:
         """How many members each point has, and how many of those are valid."""
         done, count = np.zeros((2, points), np.int64)
         for (height, _), nodes in self.places().items():
-            done[nodes.index] += 1 << height
-            count[nodes.index] += nodes.size.astype(np.int64)
+            done[nodes.at] += 1 << height
+            count[nodes.at] += nodes.size.astype(np.int64)
         return done, count
 
     def roots(self, leaf: int, points: int) -> tuple[np.ndarray, Moments]:
@@ -231,9 +231,9 @@ class Forest:
         root = Nodes(np.arange(points), np.zeros(points), [found])
         for nodes in self.places().values():
             nodes = nodes._replace(leaves=[nodes.leaves[leaf]])
-            if root.size[nodes.index].any():
-                nodes = _joined(nodes, root.take(nodes.index))
-            root.combined(functools.partial(_put, nodes.index), nodes)
+            if root.size[nodes.at].any():
+                nodes = _joined(nodes, root.take(nodes.at))
+            root.combined(functools.partial(_put, nodes.at), nodes)
         return root.size, found
 
     def _keep(self, place: Place, *pieces: Nodes) -> None:

@@ -337,7 +337,8 @@ class Result:
         """The best that is known of a leaf's distribution."""
         if self._rows is None or not has_order(leaf := self._leaves[i]):
             return self._sketched(i)
-        return KeptValues(leaf, np.ravel(self.count), self._kept(), self._rows[i])
+        counts = np.ravel(self.count)
+        return KeptValues(leaf, counts, self._kept(), self._rows[i], self._record)
 
     def _of_each(
         self,

@@ -131,7 +131,7 @@ class Sketch:
         """Of a point that is `binned`."""
         binned = self._binned[point][leaf]
         sample = strata.sample(binned.strata, column)
-        return Distribution(binned.bins[column], *sample, self._dtypes[leaf])
+        return Distribution(binned.bins[column], sample, self._dtypes[leaf])
 
     def _take_in(self, members: _Members) -> None:
         self._new.append(members)
@@ -200,7 +200,7 @@ class Sketch:
                 "bins": np.array([len(x.low) for x in bins], np.int64),
                 "low": np.concatenate([none, *(x.low for x in bins)]),
                 "high": np.concatenate([none, *(x.high for x in bins)]),
-                "count": np.concatenate([zero, *(x.count for x in bins)]),
+                "count": np.concatenate([zero, *(x.counts for x in bins)]),
                 "strata": np.array([x.size for x in sampled], np.int64),
                 "sample": np.concatenate([codes[:0].T, *(x.codes for x in sampled)], 1),
             }
@@ -216,13 +216,14 @@ class Sketch:
                 raise ValueError("This is no sketch of these outputs.")
         self._loose = loose
         self._binned = {point: [] for point in arrays["binned"].tolist()}
+        fields = "low", "high", "count"
         for name, columns in zip(names, self._columns):
             stops = np.cumsum(arrays[f"{name}/bins"])
-            parts = (np.split(arrays[f"{name}/{x}"], stops) for x in Bins._fields[1:])
+            parts = (np.split(arrays[f"{name}/{x}"], stops) for x in fields)
             bins = map(Bins, arrays[f"{name}/shift"].tolist(), *parts)
             sizes = arrays[f"{name}/strata"].tolist()
             stops = np.cumsum(list(map(Stratum.kept, sizes)), dtype=np.int64)
             sampled = map(Stratum, sizes, np.split(arrays[f"{name}/sample"], stops, 1))
             for leaves in self._binned.values():
-                own = islice(bins, columns), islice(sampled, strata.STRATA)
-                leaves.append(_Binned(*map(list, own)))
+                own = list(islice(bins, columns)), list(islice(sampled, strata.STRATA))
+                leaves.append(_Binned(*own))

@@ -6,8 +6,9 @@ has some values for each of a few cells, which are pairs of a point and a column
 
 import functools
 import itertools
+import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -15,14 +16,23 @@ from ..serialise.leaves import LeafType
 from . import order
 from .bins import Distribution
 from .kept import Kept
-from .lazy import LazyRows
 from .quantiles import Values
-from .records import Rows
+from .records import Record, Rows
 from .sketch import Sketch
 
 GLIMPSE = 2**12
-# What a block of a store holds at most, but for one row.
-_BLOCK_ROWS, _BLOCK_BYTES = 2**16, 2**20
+# A block of a store is about this large, unless one row is larger.
+_BLOCK_BYTES = 2**20
+
+
+@runtime_checkable
+class _Stored(Protocol):
+    """A record that is read a block of members at a time."""
+
+    @property
+    def block_rows(self) -> int: ...
+
+    def have_failed(self, numbers: np.ndarray) -> np.ndarray: ...
 
 
 class KeptValues(NamedTuple):
@@ -32,6 +42,7 @@ class KeptValues(NamedTuple):
     counts: np.ndarray
     kept: Kept
     rows: Rows
+    record: Record
 
     def values(self) -> Values:
         passes = functools.partial(self.kept.valid, self.rows, self.leaf)
@@ -51,54 +62,51 @@ class KeptValues(NamedTuple):
                 some = rng.choice(size, min(size, GLIMPSE // len(reached)), False)
                 chosen.append((start + some) * kept.grid.points + point)
         numbers = np.unique(np.concatenate(chosen))
-        for failed in kept.failures() if self._has_failures(points) else ():
-            if not len(numbers) or (len(failed) and failed[0] > numbers[-1]):
-                break
-            numbers = numbers[~np.isin(numbers, failed)]
-        at = numbers % kept.grid.points
-        if isinstance(self.rows, LazyRows):
-            values = kept.take(self.rows, numbers)
+        if isinstance(self.record, _Stored):
+            if (self.counts < kept.done).any():
+                numbers = numbers[~self.record.have_failed(numbers)]
+            at, values = numbers % kept.grid.points, kept.take(self.rows, numbers)
             return [values[at == point, column] for point, column in cells]
+        for failed in kept.failures():
+            numbers = numbers[~np.isin(numbers, failed)]
         return [
             np.asarray(self.rows)[
-                *kept.grid.index(numbers[at == point]),
+                *kept.grid.index(numbers[numbers % kept.grid.points == point]),
                 *np.unravel_index(column, self.leaf.shape),
             ]
             for point, column in cells
         ]
 
-    def _has_failures(self, points: list[int]) -> bool:
-        return bool((self.counts[points] < self.kept.done[points]).any())
-
     def _windows(self, points: list[int], blocks: int) -> tuple[np.ndarray, int]:
         """The starts of some ranges of replicates that are cheap, and their length."""
-        done, row = int(self.kept.done[points].max()), max(self.leaf.nbytes, 1)
-        length = max(min(_BLOCK_ROWS, _BLOCK_BYTES // row) // self.kept.grid.points, 1)
-        windows = blocks // -(-len(points) * row // _BLOCK_BYTES)
-        if windows * length >= done or not isinstance(self.rows, LazyRows):
-            return np.zeros(1, np.int64), done
-        # A store tells its failures from the first member on.
-        stride = 1 if self._has_failures(points) else done // length // max(windows, 1)
-        return np.arange(windows) * stride * length, length
+        done = int(self.kept.done[points].max())
+        if isinstance(self.record, _Stored):
+            block, row = self.record.block_rows, self.leaf.nbytes
+            length = max(block // self.kept.grid.points, 1)
+            cost = math.ceil(len(points) / block) * math.ceil(row / _BLOCK_BYTES)
+            if (windows := blocks // cost) * length < done:
+                stride = done // length // max(windows, 1) * length
+                return np.arange(windows) * stride, length
+        return np.zeros(1, np.int64), done
 
 
 class SketchedValues(NamedTuple):
-    """One output, which is the sketch's leaf number `index`."""
+    """One output, which is the sketch's leaf of this `number`."""
 
     leaf: LeafType
     counts: np.ndarray
     sketch: Sketch
-    index: int
+    number: int
 
     def values(self) -> Values:
         exact = ~np.isin(np.arange(len(self.counts)), self.sketch.binned())
-        passes = functools.partial(self.sketch.loose, self.index)
+        passes = functools.partial(self.sketch.loose, self.number)
         return Values(self.leaf, self.counts, passes, exact, self._estimates)
 
     def _estimates(self) -> Iterator[tuple[int, int, Distribution]]:
-        columns = range(self.values().columns)
+        columns = range(math.prod(self.leaf.shape))
         for cell in itertools.product(self.sketch.binned(), columns):
-            yield *cell, self.sketch.distribution(self.index, *cell)
+            yield *cell, self.sketch.distribution(self.number, *cell)
 
     def glimpse(
         self, cells: Sequence[tuple[int, int]], blocks: int
@@ -108,7 +116,7 @@ class SketchedValues(NamedTuple):
         points = [point for point, _ in cells]
         pieces = [
             (at[is_shown], values[is_shown])
-            for at, values in self.sketch.loose(self.index)
+            for at, values in self.sketch.loose(self.number)
             if (is_shown := np.isin(at, points)).any()
         ]
 
@@ -117,7 +125,7 @@ class SketchedValues(NamedTuple):
                 found = [values[at == point, column] for at, values in pieces]
                 return np.concatenate(found or [np.empty(0)])
             ranks = (2 * np.arange(GLIMPSE) + 1) * self.counts[point] // (2 * GLIMPSE)
-            codes = self.sketch.distribution(self.index, point, column).at(ranks)
+            codes = self.sketch.distribution(self.number, point, column).at(ranks)
             return order.decode(codes, self.leaf.dtype)
 
         return list(itertools.starmap(of, cells))

@@ -70,8 +70,24 @@ class Stratum(NamedTuple):
         return Stratum.of(self.size + other.size, codes)
 
 
-def sample(strata: Sequence[Stratum], column: int) -> tuple[np.ndarray, np.ndarray]:
-    """A column's sorted codes, and how many members each stands for."""
+class Sample(NamedTuple):
+    """Sorted codes of one column.
+
+    Attributes:
+        weights: How many members each of `codes` stands for.
+        least: The `ENDS` least of all the members' codes.
+        greatest: The `ENDS` greatest.
+    """
+
+    codes: np.ndarray
+    weights: np.ndarray
+    least: np.ndarray
+    greatest: np.ndarray
+
+
+def sample(strata: Sequence[Stratum], column: int) -> Sample:
+    least = np.sort(np.concatenate([x.codes[column, :ENDS] for x in strata]))
+    greatest = np.sort(np.concatenate([x.codes[column, -ENDS:] for x in strata]))
     parts = [x.codes[column] for x in strata if x.size <= WHOLE]
     whole, gaps = sum(map(len, parts)), []
     for size, codes in (x for x in strata if x.size > WHOLE):
@@ -85,4 +101,5 @@ def sample(strata: Sequence[Stratum], column: int) -> tuple[np.ndarray, np.ndarr
     for size, low, high in gaps:
         covered[: np.searchsorted(codes, low)] += size
         covered[np.searchsorted(codes, high, "right") :] += size
-    return codes, sum(x.size for x in strata) / covered
+    weights = sum(x.size for x in strata) / covered
+    return Sample(codes, weights, least[:ENDS], greatest[-ENDS:])
