@@ -17,7 +17,6 @@ from typing import Self
 
 import numpy as np
 
-from ....analysis.access import NARROWEST
 from ....analysis.spreading import NARROWEST
 from ....graph.nodes import part_dtypes
 from ....ir import INDEX, Builder, Value
