@@ -15,6 +15,7 @@ class Target:
     triple: str
     cpu: str
     features: str
+    optimised: bool = True
 
 
 @cache
@@ -22,7 +23,11 @@ def _machine(target: Target) -> llvm.TargetMachine:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     return llvm.Target.from_triple(target.triple).create_target_machine(
-        cpu=target.cpu, features=target.features, opt=2, reloc="pic", codemodel="small"
+        cpu=target.cpu,
+        features=target.features,
+        opt=2 if target.optimised else 0,
+        reloc="pic",
+        codemodel="small",
     )
 
 
