@@ -10,18 +10,22 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn
 from shardwise import _compiler
 from shardwise._jaxpr.platforms import settled_for
 
-from ..analysis.callbacks import is_callback
+from ..analysis.callbacks import is_callback, takes_batches
 from ..analysis.pools import POOLS
 from ..analysis.variation import axes_of
 from ..job import MapJob
 from .barriers import Policy, is_barrier
+from .hosting import hosted
 from .planning import RaggedCollectiveError, make_plan
 from .separation import separated
 from .steps import Control, Exchange, Plan, Reason, Step
 
 
-def plan_for(job: MapJob, platform: str) -> Plan:
-    """How `job` runs on `platform`. Raises if `backend="lanes"` cannot be met."""
+def plan_for(job: MapJob, platform: str, effects: bool = True) -> Plan:
+    """How `job` runs on `platform`. Raises if `backend="lanes"` cannot be met.
+
+    Without `effects`, XLA makes every callback, even where kernels could.
+    """
     jaxpr, insist = job.jaxpr, job.backend == "lanes"
     platform = _compiler.kernel_platform(platform)
     xla = _why_not_lanes(jaxpr, job.backend, platform)
@@ -29,6 +33,8 @@ def plan_for(job: MapJob, platform: str) -> Plan:
     policy = Policy(job.axis, insist, xla, recompute, cpu=platform == "cpu", gpu=gpu)
     if gpu:  # A kernel would take the CPU's branch.
         jaxpr = settled_for(jaxpr, platform)
+    if effects and policy.runs_effects:
+        jaxpr = hosted(jaxpr, job.mapped, job.axis, insist)
     # Kernels keep members apart by themselves, even with collectives between them.
     if xla or any(is_barrier(eqn, policy) and not axes_of(eqn) for eqn in jaxpr.eqns):
         jaxpr = separated(jaxpr, job.axis, platform, results=True)
@@ -55,9 +61,14 @@ def _refusals(plan: Plan, gpu: bool) -> list[Reason]:
     regions = (
         reason
         for reason, jaxpr in plan.in_xla()
-        if not (gpu and all(map(_is_for_xla_on_a_gpu, jaxpr.eqns)))
+        if not all(map(_is_for_xla_on_a_gpu if gpu else _is_for_all, jaxpr.eqns))
     )
     return [*regions, *filter(None, controls)]
+
+
+def _is_for_all(eqn: JaxprEqn) -> bool:
+    """Whether `eqn` calls the host once for all, and so is like a collective."""
+    return is_callback(eqn) and not takes_batches(eqn)
 
 
 def _is_for_xla_on_a_gpu(eqn: JaxprEqn) -> bool:
