@@ -140,6 +140,11 @@ class _Reading:
         return values == self._values and all(map(is_, objects, self._objects))
 
 
+def buffers_in(roots: Iterable[object]) -> list[Buffer]:
+    """The arrays that can be reached from some objects, and can change in place."""
+    return _Reading(roots)._buffers
+
+
 class Watch:
     """Tells whether anything that a member could read has changed since its trace."""
 
