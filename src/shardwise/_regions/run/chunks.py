@@ -11,6 +11,7 @@ from jax import Array, lax
 from jax.extend.core import ClosedJaxpr
 from jax.typing import ArrayLike
 
+from shardwise._compiler import current_settings
 from shardwise._jaxpr.masks import Mask, invert, merge
 from shardwise._jaxpr.types import avals_of
 
@@ -22,6 +23,7 @@ from .faults import Table
 # but never for too few members to keep the lanes of a few cores busy.
 _NUMBERS = 1 << 20
 _MEMBERS = 64
+_NUMBERS_ON_A_GPU = 1 << 25  # It has no cache to fit, and many threads to keep busy.
 
 # Takes a member count and operands. Gives results, and perhaps a table of faults.
 Compute = Callable[[int, Sequence[Array]], tuple[list[Array], Table | None]]
@@ -40,7 +42,8 @@ def for_members(
     """`compute`, which runs `jaxpr`, on all rows but the padding."""
     terms = avals_of(compress(jaxpr.jaxpr.outvars, summed))
     numbers = sum(math.prod(aval.shape) for aval in terms)
-    chunk = max(1, _NUMBERS // numbers // _MEMBERS) * _MEMBERS if numbers else 0
+    at_once = _NUMBERS_ON_A_GPU if current_settings().gpu else _NUMBERS
+    chunk = max(1, at_once // numbers // _MEMBERS) * _MEMBERS if numbers else 0
 
     def once(count: int, args: Sequence[Array]) -> _Outcome:
         outs, table = compute(count, args)
