@@ -53,7 +53,7 @@ def run(
     """Run `n` members in chunks, with streaming statistics and a resumable store.
 
     On lanes, no bit of the result depends on `chunk`, `mesh` or interruptions. Ctrl-C
-    stops after the chunk in flight, and raises `KeyboardInterrupt`. Only a run that is
+    drops the chunk in flight, and raises `KeyboardInterrupt`. Only a run that is
     unfinished and has no store instead returns what it has, with a warning.
 
     Args:
