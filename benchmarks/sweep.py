@@ -2,9 +2,9 @@
 
     python benchmarks/sweep.py
 
-Exits with an error if a sweep takes over 1.1 times as long as an ensemble that is handed
-the same members' keys and values, or if peak memory grows by 15% with ten times the
-members.
+Exits with an error if a sweep takes over 1.1 times as long as an ensemble that is
+handed the same members' keys and values, or if peak memory grows by 15% with ten times
+the members.
 """
 
 import functools
@@ -93,9 +93,8 @@ def growth(side, replicates):
             seconds, peak = pool.submit(stream, side, count).result()
         peaks.append(peak)
         what = f"{side**2:,} points, {count:,} replicates"
-        print(
-            f"  {what:<36}{seconds:6.2f} s {peak / 2**20:6.0f} MiB {peak / peaks[0]:6.2f}x"
-        )
+        size = f"{peak / 2**20:6.0f} MiB {peak / peaks[0]:6.2f}x"
+        print(f"  {what:<36}{seconds:6.2f} s {size}")
     return peaks[1] / peaks[0]
 
 

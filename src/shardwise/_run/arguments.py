@@ -59,7 +59,7 @@ def replicate_count(replicates: object, key: object, until_stderr: object) -> in
 def tolerances(
     until_stderr: PyTree,
     tree: structure.Structure,
-    treedef: jax.tree_util.PyTreeDef,
+    treedef: PyTree,
     leaves: Sequence[LeafType],
 ) -> list[np.ndarray | None] | None:
     """The tolerance of each output leaf, from a prefix of the outputs."""
@@ -84,8 +84,8 @@ def tolerances(
                 found[i] = tolerance
     if all(x is None for x in found):
         raise ValueError(
-            "`until_stderr` gives no numeric output a tolerance, so there is nothing to "
-            "wait for. Give one a positive number, or leave `until_stderr` out."
+            "`until_stderr` gives no numeric output a tolerance, so there is nothing "
+            "to wait for. Give one a positive number, or leave `until_stderr` out."
         )
     return found
 
@@ -131,8 +131,8 @@ def check_member(member: object, has_inputs: bool) -> None:
         )
     if isinstance(member, Ensemble) and not has_inputs:
         raise TypeError(
-            "`member` gets one key or one point, but this one is an ensemble, which maps "
-            "over many. Pass the function itself: a run makes its own ensemble."
+            "`member` gets one key or one point, but this one is an ensemble, which "
+            "maps over many. Pass the function itself: a run makes its own ensemble."
         )
 
 

@@ -44,11 +44,10 @@ def _unconverged(
     missed: np.ndarray,
 ) -> str:
     point, bound = int(missed.argmax()), "replicates" if grid.shape else "n"
-    where = (
-        f" at {missed.sum():,} of {grid.points:,} points, such as {grid.show_point(point)}"
-        if grid.shape
-        else ""
-    )
+    where = ""
+    if grid.shape:
+        where = f" at {missed.sum():,} of {grid.points:,} points"
+        where += f", such as {grid.show_point(point)}"
     at = np.unravel_index(point, grid.shape)
     leaf, summary, within = next(
         x for x in goal.verdicts(statistics) if not x[2][at].all()
@@ -56,18 +55,19 @@ def _unconverged(
     value = np.unravel_index(within[at].argmin(), within[at].shape)
     name = structure.labels("outputs", tree)[leaf] + "".join(f"[{i}]" for i in value)
     stderr = np.asarray(summary.stderr)[at + value]
-    tolerance = np.broadcast_to((goal.tolerances or ())[leaf], within.shape)[at + value]
+    tolerance = np.broadcast_to(goal.watched[leaf], within.shape)[at + value]
     if not np.isfinite(stderr):
         why = "has no stderr, as it has a NaN or an infinity, or too few valid members"
     elif stderr > tolerance:
         needed = goal.n * (stderr / tolerance) ** 2
-        why = f"has a stderr of {stderr:.2g}, not {tolerance:.2g}, which needs about {needed:.2g} members"
+        why = f"has a stderr of {stderr:.2g}, not {tolerance:.2g}"
+        why += f", which needs about {needed:.2g} members"
     elif stderr == 0:
         why = "has not varied, so its stderr of 0 may hide a rare event"
     else:
         why = "owes its spread to one or two members, so its stderr cannot be trusted"
     return (
         f"Reached {bound}={goal.n} without converging to `until_stderr`{where}: "
-        f"`{name}` {why}. Raise `{bound}`, which continues a store, or give None as the "
-        "tolerance of an output that does not matter. See `result.converged`."
+        f"`{name}` {why}. Raise `{bound}`, which continues a store, or give None as "
+        "the tolerance of an output that does not matter. See `result.converged`."
     )

@@ -1,6 +1,7 @@
 """Computing some members, a chunk at a time."""
 
 import dataclasses
+import functools
 import time
 from collections.abc import Iterator, Sequence
 
@@ -46,12 +47,9 @@ class Chunker:
     def __init__(
         self, engine: Engine, chunk: int | None, *, record: bool, staged: bool
     ):
-        self.engine, self.chunk, self.record, self.staged = (
-            engine,
-            chunk,
-            record,
-            staged,
-        )
+        self.engine, self.chunk = engine, chunk
+        self.record, self.staged = record, staged
+        self._working_memory = functools.cache(engine.working_memory)
         self._sizer: Sizer | None = None
 
     @property
@@ -60,11 +58,9 @@ class Chunker:
         return _LANES * max(available_cores(), self.engine.devices)
 
     def chunks(self, members: Members) -> Iterator[Chunk]:
-        return (
-            self._timed(members)
-            if self.chunk is None
-            else self._fixed(members, self.chunk)
-        )
+        if self.chunk is None:
+            return self._timed(members)
+        return self._fixed(members, self.chunk)
 
     def _fixed(self, members: Members, chunk: int) -> Iterator[Chunk]:
         size = self._padded(self._reusable(len(members), chunk))
@@ -85,8 +81,8 @@ class Chunker:
         held_seconds = 0.0
         while members:
             count = self._count(len(members), sizer.size)
-            too_big = engine.working_memory(engine.size_for(count, sizer.size)) > budget
-            if too_big and sizer.shrink():
+            ran = engine.size_for(count, sizer.size)
+            if self._working_memory(ran) > budget and sizer.shrink():
                 continue
             start = time.perf_counter()
             try:
@@ -97,16 +93,13 @@ class Chunker:
                 raise
             seconds = time.perf_counter() - start
             members = members[count:]
-            ran = engine.size_for(count, sizer.size)
             sizer.update(seconds, len(members), code.by_size, code.compile_seconds, ran)
 
             # Recording has a fixed cost, so quick chunks are handed over together.
             held_seconds += seconds
             waiting = members.span.start - held[0].members.span.start
-            may_wait = (
-                waiting + sizer.size <= sizer.most and held_seconds < QUICK_SECONDS
-            )
-            if not (members and may_wait):
+            has_room = waiting + sizer.size <= sizer.most
+            if not (members and has_room and held_seconds < QUICK_SECONDS):
                 yield join(held)
                 held, held_seconds = [], 0.0
 

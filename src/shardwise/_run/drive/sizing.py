@@ -97,7 +97,7 @@ class Sizer:
             near = (s for s in ready if self.size < s <= min(2 * ideal, remaining))
             # The quickest chunk bounds what each costs whatever its size.
             overhead = min(self._quickest + _HANDOVER_SECONDS, seconds)
-            # Members may come in lots of which none pays alone, so those gone count too.
+            # Members may come in lots of which none pays alone, so past ones count.
             members = remaining + self._since_growth * (self.size == self._usual)
             pays = overhead * members / self.size > compile_seconds
             self.size = max(near, default=ideal if pays else self.size)

@@ -38,7 +38,7 @@ class _Stored(BackendArray):
 
 def _with_nans(masked: np.ma.MaskedArray) -> np.ndarray:
     """xarray has no masks. Like its own readers, this makes floats of such integers."""
-    return np.ma.asarray(masked).astype(float).filled(np.nan)
+    return np.ma.filled(np.ma.asarray(masked, float), np.nan)
 
 
 def _variable(

@@ -43,17 +43,22 @@ class Goal:
         """How many members every point is sure to get."""
         return self.n if self.tolerances is None else min(self.n, _FIRST_COUNT)
 
+    @property
+    def watched(self) -> dict[int, np.ndarray]:
+        """The tolerance of each leaf that has one."""
+        return {i: x for i, x in enumerate(self.tolerances or ()) if x is not None}
+
     def to_json(self) -> list[object] | None:
         """The tolerances."""
-        return self.tolerances and [
-            x if x is None else x.tolist() for x in self.tolerances
-        ]
+        if self.tolerances is None:
+            return None
+        return [x if x is None else x.tolist() for x in self.tolerances]
 
     @classmethod
     def from_json(cls, n: int, tolerances: Sequence[object] | None) -> "Goal":
-        return cls(
-            n, tolerances and [x if x is None else np.array(x) for x in tolerances]
-        )
+        if tolerances is None:
+            return cls(n)
+        return cls(n, [x if x is None else np.array(x) for x in tolerances])
 
     def next(self, statistics: Statistics) -> Members | None:
         """The members to run before asking again. None if the goal is reached."""
@@ -88,13 +93,12 @@ class Goal:
         self, statistics: Statistics
     ) -> Iterator[tuple[int, Summary, np.ndarray]]:
         """Each leaf that matters, its statistics, and which of its values will do."""
-        for i, tolerance in enumerate(self.tolerances or ()):
-            if tolerance is not None:
-                summary = statistics.summary(i)
-                spare = (1,) * (np.ndim(summary.mean) - len(statistics.grid))
-                count = statistics.count_each().reshape(statistics.grid + spare)
-                within = np.less_equal(np.asarray(summary.stderr), tolerance)
-                yield i, summary, np.asarray(within & _has_varied(summary, count))
+        for i, tolerance in self.watched.items():
+            summary, grid = statistics.summary(i), statistics.grid
+            stderr = np.asarray(summary.stderr)
+            spare = (1,) * (stderr.ndim - len(grid))
+            varied = _has_varied(summary, statistics.count_each().reshape(grid + spare))
+            yield i, summary, np.asarray(varied & (stderr <= tolerance))
 
 
 def _has_varied(summary: Summary, count: np.ndarray) -> np.ndarray:

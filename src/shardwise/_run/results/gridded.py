@@ -1,8 +1,8 @@
-"""One output of a sweep: stored rows along the grid's axes, and those that never ran."""
+"""One output of a sweep: stored rows along the grid, and those that never ran."""
 
 import math
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,8 @@ from .records import Rows
 
 # Members are read about this many bytes at a time, beside the array that they fill.
 _SLAB_BYTES = 2**24
+# Indices along one axis, which rise.
+_Places: TypeAlias = range | np.ndarray
 
 
 def have_run(grid: Grid, done: np.ndarray) -> np.ndarray:
@@ -93,7 +95,7 @@ class GridRows(LazyRows):
         spare = len(shape) - sum(map(axes_taken, parts))
         if spare < 0:
             raise IndexError(f"Too many indices for an array of shape {self.shape}.")
-        chosen = [range(size) for size in self._axes]
+        chosen: list[_Places] = [range(size) for size in self._axes]
         rest, axis = [], 0
         for part in parts:
             taken = spare if part is Ellipsis else axes_taken(part)
@@ -105,13 +107,13 @@ class GridRows(LazyRows):
                     )
                 pieces = list(part.nonzero())
             for at, piece in enumerate(pieces, axis):
-                if taken and at < len(chosen) and part is not Ellipsis:
+                if taken and at < len(chosen) and isinstance(piece, slice | np.ndarray):
                     chosen[at], piece = _narrowed(piece, shape[at], at)
                 rest.append(piece)
             axis += taken
         return *self._box(chosen), tuple(rest)
 
-    def _box(self, chosen: list[Any]) -> tuple[np.ndarray, np.ndarray]:
+    def _box(self, chosen: list[_Places]) -> tuple[np.ndarray, np.ndarray]:
         """The rows of every combination of some indices, and which of those ran."""
         grid, leaf = self._grid, self._leaf
         lengths = tuple(map(len, chosen))
@@ -133,7 +135,7 @@ class GridRows(LazyRows):
         return f"<{math.prod(self._axes)} stored rows of {self._leaf}, as {self._axes}>"
 
 
-def _narrowed(part: Any, size: int, axis: int) -> tuple[range | np.ndarray, object]:
+def _narrowed(part: slice | np.ndarray, size: int, axis: int) -> tuple[_Places, object]:
     """The places that one part of an index takes, in order, and the part among them."""
     if isinstance(part, slice):
         places = range(size)[part]

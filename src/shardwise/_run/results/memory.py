@@ -32,22 +32,21 @@ def require_room(
     n, points = goal.n, grid.points
     row = sum(leaf.nbytes for leaf in outputs)
     chunk = devices * (row + sum(leaf.nbytes for leaf in inputs)) * min(n, 1)
-    # In float64: a mean, a variance, an error, and two sums at each level of the tree.
     values = sum(math.prod(leaf.shape) for leaf in outputs if not leaf.is_key)
-    statistics = points * (8 * values * (3 + 2 * n.bit_length()) + 4 * row + 32)
+    # Each level of a tree has two sums in float64, the extremes, a count and an id. The
+    # summary has a mean, a variance and an error.
+    level = 16 * values + 2 * row + 16
+    statistics = points * (level * n.bit_length() + 24 * values + 4 * row + 32)
     limit = available_memory() * 0.9
     if chunk + statistics > limit:
-        need = (
-            f"need {(chunk + statistics) / 2**30:,.1f} GiB, which is more memory than"
-        )
+        what = "One member's inputs and outputs, with the statistics of those outputs,"
+        remedy = "take or return less, or use `ensemble`, which keeps no statistics"
+        if points > 1:
+            what = f"The statistics of {points:,} points"
+            remedy = "return less, or sweep over parts of the grid, which draw the same"
         raise MemoryError(
-            f"One member's inputs and outputs, with the statistics of those outputs, {need} "
-            "this process can have. Make `member` take or return less, or use "
-            "`ensemble`, which keeps no statistics."
-            if points == 1
-            else f"The statistics of {points:,} points {need} this process can have. Make "
-            "`member` return less, or sweep over parts of the grid: a point draws the "
-            "same numbers in any grid."
+            f"{what} need {(chunk + statistics) / 2**30:,.1f} GiB, which is more "
+            f"memory than this process can have. Make `member` {remedy}."
         )
     if quantiles:
         sketch.require_room(outputs, n, points)
@@ -96,12 +95,14 @@ class MemoryRecord:
             return None
         done = self.statistics.done_each().ravel()
         length = int(done.max()) if self._grid.replicated else 1
+        # The spare room holds whatever was in that memory, which no pickle may carry.
+        self._rows, self._room = [rows[:, :length] for rows in self._rows], length
         for points, (count,) in alike(done):
             for rows in self._rows:
-                rows[points, count:length] = blank(rows.dtype)
+                rows[points, count:] = blank(rows.dtype)
         axes = self._grid.axes(length)
         return [
-            leaf.wrap(rows[:, :length].reshape(axes + leaf.data_shape))
+            leaf.wrap(rows.reshape(axes + leaf.data_shape))
             for leaf, rows in zip(self._leaves, self._rows)
         ]
 
@@ -119,14 +120,12 @@ class MemoryRecord:
         ]
 
     def _grow(self, kept: list[np.ndarray], replicates: int) -> None:
-        before, self._room = (
-            self._room,
-            min(max(replicates, 2 * self._room), self._most),
-        )
-        members = self._grid.points * self._room
-        row = sum(leaf.nbytes for leaf in self._leaves)
-        if members * row > available_memory() * 0.9:
-            raise _too_many(members, row)
+        points, row = self._grid.points, sum(leaf.nbytes for leaf in self._leaves)
+        fits = int(available_memory() * 0.9) // max(points * row, 1)
+        if replicates > fits:
+            raise _too_many(points * replicates, row)
+        before = self._room
+        self._room = max(replicates, min(2 * before, self._most, fits))
         self._rows = self._allocate()
         for old, new in zip(kept, self._rows):
             new[:, :before] = old

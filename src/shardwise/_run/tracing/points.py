@@ -11,12 +11,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from shardwise._machine import available_memory
+
 from ..grid import Grid
 from ..serialise import names
 from ..serialise.leaves import is_numeric, refuse_masked, to_host, widened
 
 # A point's index has 32 bits, and one of those may be a sign.
 MOST_POINTS = 2**31
+# About what one value of an axis needs while it is checked and hashed.
+_VALUE_BYTES = 96
 _RESERVED = re.compile(rf"{names.FAILED}|{names.RAN}|.*_dim_\d+")
 _BY_INDEX = (
     "For other values, sweep over range(len(values)) and index an array of them."
@@ -28,12 +32,12 @@ def read(grid: object, replicated: bool) -> Grid:
     if not isinstance(grid, Mapping):
         raise TypeError(
             "`grid` must be a dict from names to 1-D values, but got "
-            f"{type(grid).__name__}. To run the rows of a table, use `run` with `inputs`."
+            f"{type(grid).__name__}. For a table's rows, use `run` with `inputs`."
         )
     if not grid:
         raise ValueError(
-            "`grid` is empty. Give it a name and its values, as in {'rate': [0.1, 0.2]}, "
-            "or use `run`."
+            "`grid` is empty. Give it a name and its values, as in "
+            "{'rate': [0.1, 0.2]}, or use `run`."
         )
     for name in grid:
         _check_name(name)
@@ -43,6 +47,12 @@ def read(grid: object, replicated: bool) -> Grid:
         raise ValueError(
             f"`grid` must have at most 2**31 points, but it has {points:,}. Sweep over "
             "parts of it: a point draws the same numbers in any grid."
+        )
+    if sum(lengths) * _VALUE_BYTES > available_memory():
+        raise MemoryError(
+            f"The axes of `grid` have {sum(lengths):,} values, which need more memory "
+            "than this process can have. Sweep over parts of them: a point draws the "
+            "same numbers in any grid."
         )
     return Grid({k: _values(f"grid[{k!r}]", v) for k, v in grid.items()}, replicated)
 
@@ -55,8 +65,8 @@ def _check_name(name: object) -> None:
         )
     if not name.isidentifier() or _RESERVED.fullmatch(name):
         raise ValueError(
-            f"`grid` cannot have the name {name!r}: a name must be a Python identifier, "
-            f"but not {names.FAILED} or {names.RAN}, and not end like x_dim_0. Rename it."
+            f"`grid` cannot have the name {name!r}: a name must be an identifier, but "
+            f"not {names.FAILED} or {names.RAN}, and not end like x_dim_0. Rename it."
         )
 
 
@@ -118,7 +128,8 @@ def _check_distinct(where: str, values: np.ndarray) -> None:
         lost = (np.isinf(seen) & np.isfinite(values)) | ((seen == 0) & (values != 0))
     if lost.any():
         raise ValueError(
-            f"`{where}` has {values[lost][0]}, which does not fit in {seen.dtype}. {x64}"
+            f"`{where}` has {values[lost][0]}, which does not fit in {seen.dtype}. "
+            f"{x64}"
         )
     order = np.argsort(seen.astype(widened(seen.dtype)), kind="stable")
     if len(repeats := np.flatnonzero(seen[order[1:]] == seen[order[:-1]])):
@@ -129,8 +140,8 @@ def _check_distinct(where: str, values: np.ndarray) -> None:
                 "`replicates` to run a point again."
             )
         raise ValueError(
-            f"`{where}` has a repeated value: {a} and {b} are the same in {seen.dtype}, "
-            f"which `member` gets. {x64}"
+            f"`{where}` has a repeated value: {a} and {b} are the same in "
+            f"{seen.dtype}, which `member` gets. {x64}"
         )
 
 
@@ -151,9 +162,7 @@ def require_takes(member: Callable[..., object], grid: Grid, has_key: bool) -> N
         return
     try:
         keys, point = [None] * has_key, dict.fromkeys(grid.coordinates)
-        signature.bind_partial(
-            *keys, **point
-        )  # An unknown name explains a missing one.
+        signature.bind_partial(*keys, **point)  # An unknown name comes first.
         signature.bind(*keys, **point)
     except TypeError as error:
         call = ", ".join(["key"] * has_key + [f"{x}=..." for x in grid.coordinates])
@@ -166,7 +175,7 @@ def require_takes(member: Callable[..., object], grid: Grid, has_key: bool) -> N
 
 
 class Axis(NamedTuple):
-    """One axis as a member reads it: each value, and the two words that stand for it."""
+    """One axis as a member reads it: each value, and two words that stand for it."""
 
     values: np.ndarray
     words: tuple[np.ndarray, np.ndarray]
@@ -201,7 +210,7 @@ def look_up(
 
 
 def _words(name: str, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """A hash of each value, whatever its type. Stores depend on it: it may not change."""
+    """A hash of each value, whatever its type. Stores depend on it never changing."""
     seed = int.from_bytes(hashlib.sha256(name.encode()).digest()[:8], "little")
     exact = values.astype(np.complex128)
     # Adding zero makes -0.0 into 0.0.
