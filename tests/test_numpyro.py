@@ -138,9 +138,11 @@ def test_new_data_are_used_without_compiling():
     fitter().run(KEY, y)
     with no_compilation():
         mcmc = fitter()
+        held = jax.make_jaxpr(lambda x: x + y)(0.0)  # It keeps JAX's old copy.
         y += 5
         mcmc.run(KEY, y)
         assert_allclose(mean_of(mcmc), 5, atol=0.1)
+        assert not held.consts[0].any()
         mcmc.run(KEY, y=y, centre=1.0, width=0.25)
         assert_allclose(mean_of(mcmc), 3, atol=0.1)
 

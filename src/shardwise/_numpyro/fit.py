@@ -13,6 +13,7 @@ from numpyro.infer.mcmc import MCMCKernel
 
 from shardwise._compat import trace_state_clean
 from shardwise._ensemble import Ensemble
+from shardwise._jaxpr.conversions import Renewal
 from shardwise._jaxpr.nesting import closed_over
 from shardwise._jaxpr.tracing import trace
 from shardwise._jaxpr.types import PyTree, is_inexact, plain_type
@@ -120,7 +121,9 @@ class Fit:
         rows = [plain_type(jax.typeof(x), x.shape[1:]) for x in own]
         origin = debug_info("MCMC", chain, (), {})
         jaxpr, consts = trace(chain, rows, {}, origin)
-        closed, shared = closed_over(jaxpr), list(map(jnp.asarray, consts))
+        renewal = Renewal(self.kernel, self.args, self.kwargs, self.postprocess)
+        closed = renewal.jaxpr(closed_over(jaxpr))
+        shared = list(map(jnp.asarray, renewal.constants(consts)))
         if trace_state_clean():
             programs, shared = reused_programs(closed, shared, self.method)
         else:  # The caller's own transformation compiles it, and may differentiate it.
