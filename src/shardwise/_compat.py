@@ -9,7 +9,15 @@ import os
 import sys
 import types
 import warnings
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence, Set
+from collections.abc import (
+    Callable,
+    Hashable,
+    Iterable,
+    Iterator,
+    Mapping,
+    Sequence,
+    Set,
+)
 from typing import Any, TypeAlias, TypeVar, cast
 
 import jax
@@ -680,10 +688,13 @@ def lower_in_place(
 
 
 def lower_by_rule(
-    traced: jax.stages.Traced, primitive: core.Primitive, rule: Callable[..., Any]
+    traced: jax.stages.Traced,
+    primitives: Iterable[core.Primitive],
+    rule: Callable[..., Any],
 ) -> None:
-    """Lower a program with another rule for one primitive, and drop the result."""
-    rules = mlir.LoweringParameters(override_lowering_rules=((primitive, rule),))
+    """Lower a program with another rule for some primitives, and drop the result."""
+    pairs = tuple((primitive, rule) for primitive in primitives)
+    rules = mlir.LoweringParameters(override_lowering_rules=pairs)
     traced.lower(_private_parameters=rules)
 
 

@@ -22,7 +22,7 @@ from shardwise._regions.report import (
 )
 
 from .plan import Axis, Cut, Part, ProgramPlan
-from .primitive import plan_in, program_p
+from .primitive import FLAVOURS, plan_in
 
 _BITS = "Bits may differ with the arrays' sizes and, where XLA runs, with the device."
 
@@ -89,7 +89,7 @@ def _planned(traced: jax.stages.Traced, platform: str | None) -> _Planned:
         around.pop()
         return results
 
-    _compat.lower_by_rule(traced, program_p, note)
+    _compat.lower_by_rule(traced, FLAVOURS, note)
     gaining = [plan for plan in plans if plan.gains]
     return _Planned(gaining or plans[:1], programs, platform or "cpu")
 
