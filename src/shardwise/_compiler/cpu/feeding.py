@@ -37,7 +37,7 @@ _COMMON = f"{_LEADER}, ptr %buffers, ptr noalias align 64 {SCRATCH}"
 
 
 class _Thread(Worker):
-    members = _TOTAL
+    members, listens = _TOTAL, True
     valid = _TOTAL  # how many members the thread's work is for: at first, all
 
     def __init__(self, cpu: Cpu, memory: Memory) -> None:

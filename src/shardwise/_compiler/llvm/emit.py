@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence, Set
 from functools import partial
 
 from ..analysis.arrangement import Arrangement
-from ..analysis.polls import polls_of
+from ..analysis.polls import Polls, polls_of
 from ..analysis.splitting import UNSPLIT, Split, Splitting
 from ..ir import BOOL, Block, Op, Opcode, Value, carries, walk
 from . import packs, structure
@@ -51,7 +51,9 @@ class _Emitter:
             self.memory, arrangement.faults
         )
         self.mask: Operand | None = None  # None when every lane is active
-        self.polls = polls_of(self.program, arrangement.spread)
+        self.polls = Polls({}, {})
+        if self.worker.listens:
+            self.polls = polls_of(self.program, arrangement.spread)
         self.masks: dict[Block, Operand | None] = {}  # of this function's blocks
         self.count = self.worker.members  # any that LLVM does not know
         self.used: set[Value] = set()

@@ -54,6 +54,7 @@ class Worker(ABC):
     """Writes one thread's part of a kernel that is particular to a back end."""
 
     members: Operand  # how many the whole call has, as an i64
+    listens = False  # Whether `poll` does anything.
 
     def __init__(self, memory: Memory) -> None:
         self.memory, self.values, self.w = memory, memory.values, memory.w
