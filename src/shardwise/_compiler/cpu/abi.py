@@ -183,7 +183,7 @@ Job = _spaced(
     | _words("members", "threads", "grain", "fixed", "cores", "pool", "nanoseconds")
     | _words("ran", "working", "thread")
     | _pointers("launch"),
-    _words("next", "stopped", "refusals") | {"reported": c_double},
+    _words("next", "stopped", "parks_after") | {"reported": c_double},
     {"calls": Calls},
 )
 # A thread that may hand out work. Its team's helpers linger for `patience` nanoseconds.

@@ -155,7 +155,12 @@ choosing:
   ; One thread speaks for a device.
   %caller = $get(%job, Job.thread)
   %speaks = icmp eq i64 %thread, %caller
-  br i1 %speaks, label %meeting, label %no
+  br i1 %speaks, label %timing, label %no
+timing:
+  %time = call i64 @now()
+  %after = $get(%job, Job.parks_after)
+  %ready = icmp sge i64 %time, %after
+  br i1 %ready, label %meeting, label %no
 meeting:
   %outcome = call i64 @meet(i64 %devices, i1 true)
   %agreed = icmp eq i64 %outcome, $ALL_STOP
@@ -163,12 +168,9 @@ meeting:
   %settled = or i1 %agreed, %forced
   br i1 %settled, label %stopping, label %refusing
 refusing:
-  %earlier = $get(%job, Job.refusals)
-  %refusals = add i64 %earlier, 1
-  $set(%job, Job, refusals = i64 %refusals)
-  %often = icmp sge i64 %refusals, $MOST_REFUSALS
-  br i1 %often, label %telling, label %no
-telling:
+  %left = call i64 @now()
+  %later = add i64 %left, $UNPARKED
+  $set(%job, Job, parks_after = i64 %later)
   $publish(@control, Control.refused, 1)
   br label %no
 no:
@@ -245,7 +247,7 @@ define internal i1 @open_job(ptr %job, ptr %launch) #0 {
 entry:
   %thread = call i64 @pthread_self()
   $set(%job, Job, launch = ptr %launch, thread = i64 %thread)
-  $set(%job, Job, stopped = i64 0, refusals = i64 0, reported = double 0.0)
+  $set(%job, Job, stopped = i64 0, parks_after = i64 0, reported = double 0.0)
   %running.p = $field(@control, Control.running)
   atomicrmw add ptr %running.p, i64 1 seq_cst
   %watch = $read(@control, Control.watch)

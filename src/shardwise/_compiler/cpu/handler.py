@@ -63,7 +63,7 @@ _KEPT |= {"STACK_BYTES": 2048}
 _STOPPED = "shardwise did not compute this result, because Ctrl-C stopped its call."
 _CONTROL = {"STOPPED_TEXT": _STOPPED, "STOPPED_BYTES": len(_STOPPED) + 1}
 # A hook waits about 0.2 s for the host, and a call 1 s for its bar.
-_CONTROL |= {"HOLDING_NAPS": 800, "DRAWING_NAPS": 6000, "MOST_REFUSALS": 3}
+_CONTROL |= {"HOLDING_NAPS": 800, "DRAWING_NAPS": 6000}
 # A C handler has no closure, so each that a hook stands in front of needs its own hook.
 _HOOK = """define void @hook_{0}(i32 %signal, ptr %info, ptr %context) #0 {{
   call void @hook(i64 {0}, i32 %signal, ptr %info, ptr %context)
@@ -151,6 +151,4 @@ def handler_module(cpu: Cpu) -> str:
         restore_subnormals=restore,
         pause=pause,
     )
-    # Optimising it would double the wait for a first kernel, to save next to nothing.
-    text = text.replace(") #0 {", ") #0 optnone {")
     return as_module(f"{declarations}\n{text}", cpu)

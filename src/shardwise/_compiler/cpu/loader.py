@@ -15,7 +15,7 @@ import os
 import threading
 from collections.abc import Sequence
 from ctypes import addressof, byref, sizeof
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count
 
 import jax
@@ -56,7 +56,9 @@ class _Loader:
         self.mark = cache.digest(host(), text).encode()
         self.kernels: dict[bytes, _Loaded] = {}
         self._lock, self._process = threading.Lock(), os.getpid()
-        self._handler = self._link([cache.cached_code(text, host())], _EXPORTS)
+        # Optimising it would add 0.1 s to a first kernel, to save 10 ns a call.
+        code = cache.cached_code(text, replace(host(), optimised=False))
+        self._handler = self._link([code], _EXPORTS)
         self.watcher = live.Watcher(self._handler.__getitem__)
         # ctypes frees a callback's code with this object, so it is kept.
         self._callback = abi.Loader(lambda loading: self._answer(loading.contents))

@@ -39,7 +39,9 @@ MOST_DEBT = 300_000
 REST_RATIO = 8
 LONGEST_REST = 30_000_000
 
-# How long a device that is to stop waits for the others, before it goes on for a while.
-PARKING = 100_000_000
+# How long a device that is to stop waits for the others, and how long it then goes on,
+# since they may be waiting for it in a collective.
+PARKING = 80_000_000
+UNPARKED = 20_000_000
 # How long one that has finished waits for others, once no kernel is running.
 MEETING = 250_000_000

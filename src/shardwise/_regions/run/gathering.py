@@ -7,35 +7,37 @@ next collective, or hand out its part of a result that is not whole.
 import jax
 
 from shardwise._compiler import cpu
-from shardwise._jaxpr.nesting import primitives
 
+from ..analysis.hazards import may_hang
 from ..plan.steps import Control, Region, Step
 from .attendance import Attendance, State
+from .metering import whole_time
 from .stretches import Stretch
 
+# Nanoseconds, if members took turns. Devices do not drift far apart in less.
+_LONG = 10_000_000
 
-def _may_lag(step: Step, loops: set[str]) -> bool:
-    """Whether one device may be in a kernel here for much longer than another."""
-    if isinstance(step, Region):
-        return step.reason is None and bool(loops & primitives(step.jaxpr.jaxpr))
+
+def _may_lag(step: Step, rows: int) -> bool:
+    """Whether one device may be in kernels here for much longer than another."""
     if isinstance(step, Stretch):
         inner = step.plan.steps
-        return step.tiling.threads > 1 or any(_may_lag(s, loops) for s in inner)
-    if isinstance(step, Control) and not step.together:
-        inner = [s for plan in step.plans for s in plan.walk() if isinstance(s, Region)]
-        is_loop = step.eqn.primitive.name in loops
-        return any(_may_lag(s, loops) or (is_loop and not s.reason) for s in inner)
-    return False
+        return step.tiling.threads > 1 or any(_may_lag(s, rows) for s in inner)
+    if isinstance(step, Region) and step.reason is None:
+        eqns = step.jaxpr.eqns
+    elif isinstance(step, Control) and not step.together:
+        inner = (s for plan in step.plans for s in plan.walk())
+        has_kernel = any(isinstance(s, Region) and s.reason is None for s in inner)
+        eqns = [step.eqn] if has_kernel else []
+    else:
+        return False
+    return any(map(may_hang, eqns)) or rows * sum(map(whole_time, eqns)) > _LONG
 
 
 def gathered(step: Step, here: Attendance, state: State) -> State:
     """The `state` after `step`, which devices may first have to wait for."""
     shard = here.shard
-    if shard.devices == 1 or not here.together:
-        return state
-    # Counted loops take equally long on devices that have equally many members.
-    loops = {"while", "scan"} if shard.size % shard.devices else {"while"}
-    if not _may_lag(step, loops):
+    if shard.devices == 1 or not (here.together and _may_lag(step, shard.rows)):
         return state
     leaves, tree = jax.tree.flatten(state)
     return jax.tree.unflatten(tree, cpu.gather(leaves))

@@ -55,11 +55,11 @@ def _trips(eqn: JaxprEqn) -> float:
     return _WHILE_TRIPS if name is None else eqn.params.get(name, 1)
 
 
-def _whole_time(eqn: JaxprEqn, each: float) -> float:
-    """If every equation costs `each`, beside its arithmetic."""
+def whole_time(eqn: JaxprEqn, each: float = 1) -> float:
+    """Roughly, if every equation costs `each` nanoseconds beside its arithmetic."""
     if not (bodies := children(eqn)):
         return each + _own_time(eqn)
-    return _trips(eqn) * sum(_whole_time(e, each) for body in bodies for e in body.eqns)
+    return _trips(eqn) * sum(whole_time(e, each) for body in bodies for e in body.eqns)
 
 
 class _Metering:
@@ -74,10 +74,10 @@ class _Metering:
         if eqn.primitive is kernel_p:
             return _Time(shown=eqn.params["nanoseconds"])
         if job := job_of(eqn):
-            return _Time(shown=1 + _whole_time(eqn, 1) * job.size / _LANES)
+            return _Time(shown=1 + whole_time(eqn) * job.size / _LANES)
         # Any other primitive may look into its jaxpr, and would not know a checkpoint.
         if not (name in {*_CALLS, *_TRIPS, "cond"} or eqn.primitive is jit_p):
-            return _Time(silent=_whole_time(eqn, _EQUATION))
+            return _Time(silent=whole_time(eqn, _EQUATION))
         shown, silent = map(max, zip(*map(self.of_jaxpr, children(eqn))))
         if name not in _TRIPS:
             return _Time(shown, silent)

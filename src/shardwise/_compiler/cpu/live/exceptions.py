@@ -26,11 +26,12 @@ if sys.version_info >= (3, 12):
         def _shown(self, leaving: bool) -> Callable[..., None]:
             main = threading.main_thread().ident
 
-            def show(code: CodeType, offset: int, error: BaseException) -> None:
+            # A traceback may end here, and then this name explains it.
+            def ctrl_c(code: CodeType, offset: int, error: BaseException) -> None:
                 if threading.get_ident() == main:
                     self._listener(code, error, leaving)
 
-            return show
+            return ctrl_c
 
         def open(self) -> None:
             monitoring, events = sys.monitoring, sys.monitoring.events

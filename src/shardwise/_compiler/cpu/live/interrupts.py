@@ -66,14 +66,14 @@ class _Press:
     Attributes:
         code: That of Python's handler.
         stops: How many calls had been stopped before.
-        client: XLA's, if it may have kernels in its queue.
+        pending: The arrays that were being computed, perhaps by kernels.
         error: What the handler has raised.
         lost: Whether that has gone into native code, which reports its own instead.
     """
 
     code: CodeType | None
     stops: int
-    client: object
+    pending: list[jax.Array]
     order: Order
     made_at: float = field(default_factory=time.monotonic)
     busy_at: float = field(default_factory=time.monotonic)
@@ -107,8 +107,9 @@ class Interrupts:
         )
         if ignored or (block.refused and block.running and order == Order.STOP):
             order = Order.FORCE
-        client = block.watch != Watch.ASLEEP and jax.devices("cpu")[0].client
-        press = self.press = _Press(_code_of(handler), block.stops, client, order)
+        arrays = [] if block.watch == Watch.ASLEEP else jax.live_arrays("cpu")
+        pending = list(filter(_is_pending, arrays))
+        press = self.press = _Press(_code_of(handler), block.stops, pending, order)
         if last and block.unanswered:
             press.made_at = last.made_at
         block.refused = 0
@@ -194,25 +195,30 @@ class Interrupts:
 
         A kernel cannot tell whether its call was queued before Ctrl-C or after it.
         """
-        block, stops = self._block, press.stops
+        block, stops, spoilt = self._block, press.stops, []
         began = active = time.monotonic()
         while (now := time.monotonic()) < began + _LONGEST:
-            if block.refused:
-                logging.getLogger("shardwise").warning(
-                    "A kernel is still running, because other devices may be waiting"
-                    " for it in a collective. Press Ctrl-C again to stop it anyway."
-                )
-                return
+            press.pending = list(filter(_is_pending, press.pending))
             if block.running or block.stops != stops:
                 active, stops = now, block.stops
-            elif now > active + _QUIET and not _is_pending(press.client):
-                if stops > press.stops:
-                    forget_failed_effects()
-                return
-            elif now > active + _PENDING:
-                return
+            elif now > active + (_PENDING if press.pending else _QUIET):
+                break
+            may_force = block.refused and block.order == Order.STOP
+            if may_force and _only_kernels_are_left(press.pending, block.running):
+                spoilt, block.order = press.pending, Order.FORCE
             self._control.announce()
             time.sleep(_NAP)
+        # A collective of these would wait for the devices whose parts have failed.
+        for array in spoilt:
+            array.delete()
+        if stops > press.stops and not (block.running or press.pending):
+            forget_failed_effects()
+        press.pending, block.refused = [], block.refused and block.running > 0
+        if block.refused:
+            logging.getLogger("shardwise").warning(
+                "A kernel is still running, because other devices may be waiting for it"
+                " in a collective. Press Ctrl-C again to stop it anyway."
+            )
 
     def at_exit(self) -> None:
         """At exit XLA waits for its work, even for a kernel that refused to stop."""
@@ -221,6 +227,12 @@ class Interrupts:
             self.press = None
 
 
-def _is_pending(client: object) -> bool:
-    arrays = getattr(client, "live_arrays", list)()
-    return not all(x.is_deleted() or x.is_ready() for x in arrays)
+def _is_pending(array: jax.Array) -> bool:
+    return not (array.is_deleted() or array.is_ready())
+
+
+def _only_kernels_are_left(arrays: list[jax.Array], running: int) -> bool:
+    """Whether some devices have ended their whole program, and the rest run kernels."""
+    shards = [shard for array in arrays for shard in array.addressable_shards]
+    busy = len({shard.device for shard in shards if _is_pending(shard.data)})
+    return 0 < busy <= running and busy < len({shard.device for shard in shards})
