@@ -13,6 +13,7 @@ from jax.sharding import NamedSharding
 
 from shardwise._compat import weakref_lru_cache
 from shardwise._compiler import Settings
+from shardwise._jaxpr.conversions import Renewal
 from shardwise._jaxpr.editing import build
 from shardwise._jaxpr.hashing import closed_fingerprint
 from shardwise._jaxpr.nesting import primitives
@@ -155,7 +156,9 @@ def _stage(
     if _uses_references(jaxpr):
         return _unstaged(options, size, _REFERENCES)
 
-    closed, consts = _keep_small(jaxpr, consts)
+    renewal = Renewal(options.member, call.static)
+    closed, consts = _keep_small(jaxpr, renewal.constants(consts))
+    closed = renewal.jaxpr(closed)
     in_axes = (None,) * len(consts) + tuple(leaf.axis for leaf in leaves)
     mapped = tuple(axis is not None for axis in in_axes)
     varies = Variation(options.axis, pooled=True)(closed, mapped)
