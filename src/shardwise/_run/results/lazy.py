@@ -3,7 +3,7 @@
 import math
 import operator
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NoReturn, SupportsIndex
 
 import jax
@@ -15,6 +15,7 @@ from ..serialise.leaves import LeafType
 
 # One part of an index: a slice, None, an ellipsis, or an array of integers or booleans.
 _Part = slice | types.EllipsisType | np.ndarray | None
+_Map = Callable[[Callable[[int], np.ndarray], Iterable[int]], Iterator[np.ndarray]]
 
 
 def as_part(x: object) -> _Part:
@@ -47,9 +48,18 @@ class LazyRows(NDArrayOperatorsMixin):
     typed.
     """
 
+    _each: _Map = map  # For a pickle that has none.
+
     def __init__(
-        self, leaf: LeafType, rows: int, block: int, read: Callable[[int], np.ndarray]
+        self,
+        leaf: LeafType,
+        rows: int,
+        block: int,
+        read: Callable[[int], np.ndarray],
+        each: _Map = map,
     ):
+        """`each` is like `map`, and may read some blocks ahead."""
+        self._each = each
         self._leaf = leaf
         self._block = block
         self._read = read
@@ -125,10 +135,12 @@ class LazyRows(NDArrayOperatorsMixin):
             return self._take_range(members[::-1], part)[::-1]
         none = np.empty((0, *self._leaf.data_shape), self._leaf.dtype)[:, *part]
         rows = np.empty((len(members), *none.shape[1:]), none.dtype)
-        filled = 0
-        while filled < len(rows):
-            index, offset = divmod(members[filled], self._block)
-            found = self._read(index)[offset :: members.step, *part]
+        filled, block = 0, self._block
+        blocks = (member // block for member in members)
+        if members and members.step < block:
+            blocks = range(members[0] // block, members[-1] // block + 1)
+        for whole in self._each(self._read, blocks):
+            found = whole[members[filled] % block :: members.step, *part]
             rows[filled : filled + len(found)] = found[: len(rows) - filled]
             filled += len(found)
         return rows
@@ -138,8 +150,9 @@ class LazyRows(NDArrayOperatorsMixin):
         rows = np.empty((len(members), *self._leaf.data_shape), self._leaf.dtype)
         blocks, offsets = np.divmod(members, self._block)
         found, starts = np.unique(blocks, return_index=True)
-        for block, start, stop in zip(found.tolist(), starts, [*starts[1:], None]):
-            rows[start:stop] = self._read(block)[offsets[start:stop]]
+        wholes = self._each(self._read, found.tolist())
+        for whole, start, stop in zip(wholes, starts, [*starts[1:], None]):
+            rows[start:stop] = whole[offsets[start:stop]]
         return rows
 
     def __array__(
