@@ -2,8 +2,8 @@
 
     python benchmarks/quantiles.py [PATHS]
 
-Exits with an error if the sketch adds over 15% to a run of heston, or if the rank of one
-of its quantiles is off by over 0.01, or by over a tenth of its tail.
+Exits with an error if the sketch adds over 15% to a run of heston, or if the rank of
+one of its quantiles is off by over 0.01, or by over a tenth of its tail.
 """
 
 import functools

@@ -9,8 +9,8 @@ from .serialise import leaves
 
 _leaves = types.ModuleType("leaves")
 vars(_leaves)["Leaf"] = leaves.LeafType
-vars(statistics)["_Accumulator"] = types.SimpleNamespace
-vars(statistics)["_Nodes"] = collections.namedtuple("_Nodes", "size total squares")
+statistics.__dict__["_Accumulator"] = types.SimpleNamespace
+statistics.__dict__["_Nodes"] = collections.namedtuple("_Nodes", "size total squares")
 
 _MOVED = {
     "lazy": lazy,
