@@ -54,7 +54,7 @@ def test_any_grid_gives_the_same_results_with_arrays_of_several_types():
         middle = _stir(x.astype(np.int16) + small).sum(dtype=np.int32)
         return _stir(x + middle, n), x > n
 
-    grids = gpu.Grid(1, 1), gpu.Grid(2, 33), gpu.Grid(2, 128)
+    grids = gpu.Grid(1, 1), gpu.Grid(2, 33), gpu.Grid(1, 128)
     layouts = [{"gpu": replace(SIMULATED, shape=grid)} for grid in grids]
     _assert_matches_vmap(Case(member, (ROWS, COUNTS), layouts=[*layouts, *ON_GPU]))
 

@@ -84,7 +84,7 @@ look:
   %met = icmp uge i64 %so.far, %all
   br i1 %met, label %done, label %wait
 wait:
-  call i32 @usleep(i32 1000)
+  call i32 @usleep(i32 3000)
   br label %look
 done:
   ret void

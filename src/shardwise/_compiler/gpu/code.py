@@ -111,8 +111,9 @@ def _kernel(
     target: jit.Target,
 ) -> Kernel:
     faults = Value(INDEX, program.body, 2) if program.errors else None
+    # No value has lanes, and it is `placement` that says where buffers lie.
     scalars = Arrangement(
-        *(program, Vectors(4, has_masks=True), 1, {}, 4, Uniformity(), {}),
+        *(program, Vectors(_VECTOR_BYTES, has_masks=True), 1, {}, 4, Uniformity(), {}),
         *(faults, {}, {}, 0, checking()),
     )
     memory = GpuMemory(scalars, placement)

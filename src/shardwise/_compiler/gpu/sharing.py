@@ -25,6 +25,13 @@ def _with_body(program: Program, ops: list[Op]) -> Program:
     return replace(program, body=body)
 
 
+def _idle_members() -> Op:
+    """Every program ends with its members."""
+    member = Block(Opcode.MEMBERS, 1)
+    member.params.append(Value(INDEX, member))
+    return Op(Opcode.MEMBERS, [], blocks=[member])
+
+
 def cut(program: Program) -> Halves:
     """The halves share their operations with `program`, which stays as it is."""
     *ahead, members = program.body.ops
@@ -41,6 +48,6 @@ def cut(program: Program) -> Halves:
             stores.append(Op(Opcode.STORE, [cell, zero, scalar]))
             loads.append(Op(Opcode.LOAD, [cell, zero]))
             loads[-1].results = [scalar]
-    halves = [*ahead, *stores], [*loads, members]
-    bodies = *halves, halves[0] + halves[1]
+    first, second = [*ahead, *stores], [*loads, members]
+    bodies = [*first, _idle_members()], second, first + second
     return Halves(*(_with_body(program, ops) for ops in bodies))

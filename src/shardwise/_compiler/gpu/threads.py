@@ -46,7 +46,7 @@ class _Thread(Worker):
         self.own.move_row(transfer.buffer, transfer.position, transfer.reading)
 
 
-class Prologue(_Thread):
+class Prologue(_Thread, BlockWorker):
     """One thread does the work that all members share, in a launch before theirs."""
 
     def __init__(self, memory: GpuMemory) -> None:
@@ -55,6 +55,9 @@ class Prologue(_Thread):
 
     def function(self) -> str:
         return self._entry([*_inputs(self.arguments), *_outputs([SHARED])])
+
+    def run(self, lanes: int, body: Callable[[Operand], None]) -> None:
+        """It has no members."""
 
 
 class _Taker(_Thread):
