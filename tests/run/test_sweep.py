@@ -15,6 +15,7 @@ from support.runs import bits, plain, result_bits
 
 import shardwise as sw
 from shardwise._run.members import Members
+from shardwise._run.tracing import points
 
 KEY = jr.key(0)
 GRID = {"scale": [0.1, 2.5, 1.0], "shift": range(4)}
@@ -92,11 +93,11 @@ def test_values_come_in_many_containers_and_keep_their_types():
         "c": (1j, np.inf),
     }
     result = sw.sweep(echo, grid)
-    points = np.meshgrid(*map(np.asarray, grid.values()), indexing="ij")
+    product = np.meshgrid(*map(np.asarray, grid.values()), indexing="ij")
     types = ["float32", "bool", "int32", "int16", "float32", "complex64"]
-    for name, values, dtype in zip(grid, points, types):
+    for name, values, dtype in zip(grid, product, types):
         assert bits(result.outputs[name]) == bits(values.astype(dtype))
-    assert_array_equal(result.mean["steps"], points[2])
+    assert_array_equal(result.mean["steps"], product[2])
     dataset = result.to_xarray()
     assert dataset["z"].values.tolist() == [0.1, 0.7]
     assert dataset["steps~2"].dims == tuple(grid)
@@ -110,6 +111,11 @@ def test_partial_and_keyword_only_members_get_their_point():
     result = sw.sweep(functools.partial(member, 10, b=1), {"a": [1, 2]}, key=KEY)
     assert_array_equal(result.outputs, [13, 15])
     assert_array_equal(sw.sweep(jax.jit(echo), {"a": [1, 5]}).outputs["a"], [1, 5])
+
+
+def test_a_branch_on_a_value_of_the_grid_is_blamed_on_that_value():
+    with pytest.raises(jax.errors.TracerBoolConversionError, match=r"argument \S*'b'"):
+        sw.sweep(lambda a, b: a if b else 0, {"b": [1], "a": [2]})
 
 
 @pytest.mark.parametrize("keep", [True, False])
@@ -159,11 +165,14 @@ def test_a_member_is_replayed_by_its_index_also_after_pickling():
             study().replay(index)
 
 
-def test_a_grid_too_large_is_refused_without_being_built():
+def test_a_grid_too_large_is_refused_without_being_built(monkeypatch):
+    monkeypatch.setattr(points, "available_memory", lambda: 2**33)
     tracemalloc.start()
     try:
         with pytest.raises(ValueError, match=r"at most 2\*\*31 points"):
             sw.sweep(echo, {"a": range(10**12)})
+        with pytest.raises(MemoryError, match="2,000,000,000 values"):
+            sw.sweep(echo, {"a": range(2 * 10**9)})
         with pytest.raises(MemoryError, match="statistics of 1,000,000,000 points"):
             sw.sweep(lambda **x: jnp.zeros(999), dict.fromkeys("abc", range(1000)))
         assert tracemalloc.get_traced_memory()[1] < 2**24
@@ -222,10 +231,10 @@ def test_options_that_do_not_fit_together_are_refused(options, error, message):
         sw.sweep(draw, GRID, **options)
 
 
-@pytest.mark.parametrize("points", [range(1), range(5), np.array([0, 2, 3])])
-def test_any_stretch_of_members_is_run_by_point_and_put_back_in_order(points):
-    every = Members.of(points, range(2, 6), 5)
-    numbers = [5 * r + p for r in range(2, 6) for p in points]
+@pytest.mark.parametrize("live", [range(1), range(5), np.array([0, 2, 3])])
+def test_any_stretch_of_members_is_run_by_point_and_put_back_in_order(live):
+    every = Members.of(live, range(2, 6), 5)
+    numbers = [5 * r + p for r in range(2, 6) for p in live]
     for start, stop in itertools.combinations(range(len(every) + 1), 2):
         members = every[start:stop]
         at, replicates = members.by_point()

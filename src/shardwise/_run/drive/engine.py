@@ -205,7 +205,14 @@ class Engine:
         many = _ensemble.recording_ensemble(
             f, _IN_AXES, mesh=self._mesh, backend=backend
         )
-        report = many.explain(*self._arguments(self.devices))
+        indices, rows, shared = self._arguments(self.devices)
+        if (prepare := self.recipe.prepare) is None:
+            report = many.explain(indices, rows, shared)
+        else:
+            stage = functools.partial(_ensemble.ensemble, prepare, (0, None))
+            first = stage(mesh=self._mesh, backend=backend)
+            report = many.explain(jax.eval_shape(first, indices, shared), rows, shared)
+            many, one = _after(first, many), _after(stage(backend=backend), one)
         return Code(jax.jit(lambda *args: many(*args)), one, report)
 
     def _executable(self, size: int) -> jax.stages.Compiled:
@@ -232,6 +239,10 @@ class Engine:
         rows = [mapped(x.data_shape, x.dtype) for x in self.recipe.inputs.leaves]
         indices = [mapped((), x.dtype) for x in self.recipe.indices(Members(range(0)))]
         return indices, rows, self._shared
+
+
+def _after(prepare: MemberFunction, run: MemberFunction) -> MemberFunction:
+    return lambda indices, rows, shared: run(prepare(indices, shared), rows, shared)
 
 
 def _copy(x: Shaped, sharding: NamedSharding | None = None) -> jax.Array:

@@ -1,5 +1,6 @@
 """The user's functions, traced once: what is digested is exactly what then runs."""
 
+import collections
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
@@ -41,6 +42,10 @@ class Recipe:
 
     `function(index, rows, shared)` returns the data of each output leaf, and whether
     the member is valid. `shared` holds the key, the grid and all closed-over arrays.
+
+    In a sweep, `prepare(index, shared)` first makes the key and the point's values,
+    which `function` takes in place of the index. Inside the member that work would be
+    repeated by a whole vector whenever one of its lanes is refilled.
     """
 
     def __init__(
@@ -80,9 +85,10 @@ class Recipe:
         self.has_effects = bool(traced.effects or judge.effects)
         self.journal = Journal()
         self.shared = (key.data if key else None, axes, traced.consts, judge.consts)
-        prepare = lambda e: self.journal.watch(with_children(e, _with_own_constants))
-        runnable = (map_equations(f, prepare).jaxpr for f in (traced, judge))
+        edit = lambda e: self.journal.watch(with_children(e, _with_own_constants))
+        runnable = (map_equations(f, edit).jaxpr for f in (traced, judge))
         self.function = _assemble(key, inputs.leaves, *runnable)
+        self.prepare = _assemble_preparation(key) if axes else None
         self._settings = [(switch, switch.value) for switch in _SWITCHES]
 
     def indices(self, members: Members) -> list[np.ndarray]:
@@ -156,11 +162,12 @@ def _trace(
 ) -> tuple[ClosedJaxpr, PyTree]:
     # JAX caches traces by function, so it would miss a global that has changed since.
     @functools.wraps(f, updated=())
-    def afresh(*args: PyTree) -> PyTree:
-        # JAX would sort keywords, and so change the order of the jaxpr's inputs.
-        return f(*args[: len(arguments)], **dict(zip(keywords, args[len(arguments) :])))
+    def afresh(*args: PyTree, **named: Mapping[str, PyTree]) -> PyTree:
+        return f(*args, **named.get("point", {}))
 
-    return jax.make_jaxpr(afresh, return_shape=True)(*arguments, *keywords.values())
+    # JAX would sort plain keywords, and so change the order of the jaxpr's inputs.
+    named = {"point": collections.OrderedDict(keywords)} if keywords else {}
+    return jax.make_jaxpr(afresh, return_shape=True)(*arguments, **named)
 
 
 def _check_types(
@@ -211,16 +218,28 @@ def _with_own_constants(closed: ClosedJaxpr) -> ClosedJaxpr:
     return ClosedJaxpr(closed.jaxpr, copies)
 
 
-# Compiled code outlives its recipe, so this is no method: it must not hold the inputs.
+# Compiled code outlives its recipe, so these are no methods: they must not hold inputs.
+def _assemble_preparation(key: RunKey | None) -> MemberFunction:
+    def prepare(index: list[jax.Array], shared: PyTree) -> PyTree:
+        (point, replicate), (key_data, axes, _, _) = index, shared
+        values, words = points.look_up(axes, point)
+        return [key.for_member(key_data, [*words, replicate])] if key else [], values
+
+    return prepare
+
+
 def _assemble(
-    key: RunKey | None, row_types: Sequence[LeafType], member: Jaxpr, judge: Jaxpr
+    key: RunKey | None,
+    row_types: Sequence[LeafType],
+    member: Jaxpr,
+    judge: Jaxpr,
 ) -> MemberFunction:
-    def function(
-        index: list[jax.Array], rows: list[jax.Array], shared: PyTree
-    ) -> PyTree:
+    def function(own: PyTree, rows: list[jax.Array], shared: PyTree) -> PyTree:
         key_data, axes, member_consts, judge_consts = shared
-        values, words = points.look_up(axes, index[0]) if axes else ([], [])
-        keys = [key.for_member(key_data, [*words, index[-1]])] if key else []
+        if axes:
+            keys, values = own
+        else:
+            keys, values = [key.for_member(key_data, own)] if key else [], []
         rows = [leaf.wrap(row) for leaf, row in zip(row_types, rows)]
         outputs = eval_jaxpr(member, member_consts, *keys, *rows, *values)
         (is_valid,) = eval_jaxpr(judge, judge_consts, *outputs)
