@@ -82,9 +82,9 @@ class Team:
         # JAX may have no 64-bit integers, and a count of members can need 33 bits.
         return self._gather(np.array(values, np.int64).view(np.uint8)).view(np.int64)
 
-    def share(self, content: bytes) -> list[bytes]:
-        """Every process's bytes, however many they are."""
-        lengths = self.exchange([len(content)])[:, 0].tolist()
+    def share(self, content: bytes, lengths: Sequence[int] = ()) -> list[bytes]:
+        """Every process's bytes. It saves an exchange if all know their lengths."""
+        lengths = lengths or self.exchange([len(content)])[:, 0].tolist()
         if not (longest := max(lengths)):
             return [b""] * len(lengths)
         # All must send as many, and each size is compiled, so there are few sizes.

@@ -161,7 +161,7 @@ def test_rounds_cover_the_members_in_order_and_evenly():
     cases = itertools.product([[1, 1], [2, 1, 4]], [1, 7, 1000], [1, 13, 4000], [0, 5])
     for weights, points, replicates, first in cases:
         lot = Members.of(range(points), range(replicates), points)[first:]
-        dealer, loads = Dealer(weights, lot.span.stop, 4, 8, timed=False), []
+        dealer, loads = Dealer(weights, lot.span.stop, 4, alike=False, timed=False), []
         left = lot
         while left:
             shares = dealer.deal(left, 0)

@@ -44,6 +44,9 @@ class Outbox:
         self._spans: list[tuple[int, int]] = []
         self._arrays: dict[str, np.ndarray] = {}
 
+    def count(self) -> int:
+        return self.statistics.done
+
     def append(self, chunk: Chunk) -> None:
         first = chunk.members.span.start
         start, stop = (max(x - first, 0) for x in (self._own.start, self._own.stop))
@@ -77,11 +80,11 @@ class Outbox:
 class Part:
     """What an outbox packed: the first members of a share, or all of them."""
 
-    def __init__(self, content: bytes, share: Members, leaves: Sequence[LeafType]):
+    def __init__(self, content: bytes, members: Members, leaves: Sequence[LeafType]):
         self._header, self._arrays = archive.unpack(content)
         self._leaves = leaves
         self.statistics = Statistics.from_arrays(leaves, self._arrays)
-        self.members = share[: self.statistics.done]
+        self._members = members
 
     def pieces(self) -> Iterator[Chunk | Written]:
         """In order of number."""
@@ -89,7 +92,7 @@ class Part:
         if "checksums" in self._arrays:
             spans.append((*self._header["written"], None))
         for start, stop, at in sorted(spans):
-            members = dataclasses.replace(self.members, span=range(start, stop))
+            members = dataclasses.replace(self._members, span=range(start, stop))
             if at is None:
                 yield Written(members, self._arrays["checksums"])
             else:

@@ -1,10 +1,11 @@
 """A run on several processes. Each computes a share alone, and then all are merged."""
 
 import contextlib
+import functools
 import zlib
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -21,11 +22,22 @@ from .overlap import overlap
 from .parts import Outbox, Part
 from .progress import Interrupt, Show
 from .pulse import Pulse
-from .shares import ROUNDS, Dealer
+from .shares import Dealer
 from .sizing import MOST_BYTES
 
 if TYPE_CHECKING:
     from ..store import Deputy, StoreWriter
+
+_Note = Callable[[list[np.ndarray]], None]
+
+
+class _Taker(NamedTuple):
+    """What rounds need of a record. `note` gets inputs, and then `take` their parts."""
+
+    no_statistics: Callable[[], Statistics]
+    deputy: "Deputy | None"
+    note: _Note | None
+    take: Callable[[Iterable[Part]], None]
 
 
 class Rounds:
@@ -49,62 +61,68 @@ class Rounds:
 
     def into_memory(self, record: MemoryRecord) -> bool:
         """Each process gets the whole record."""
-        recipe, statistics = self._recipe, record.statistics
-        # Members that differ only in their keys cost alike, so one round will do.
-        are_alike = recipe.grid.replicated and not recipe.inputs.given
-        rounds = 1 if are_alike and not self._keep else ROUNDS
-        dealer = self._dealer(rounds, timed=self._keep)
+        statistics, dealer = record.statistics, self._dealer(timed=self._keep)
+
+        def take(parts: Iterable[Part]) -> None:
+            for part in parts:
+                for chunk in part.pieces():
+                    assert isinstance(chunk, Chunk)
+                    record.insert(chunk)
+                statistics.merge(part.statistics)
+            self._show(statistics)
+
         while not self._is_stopped() and (members := self._goal.next(statistics)):
-            for parts in self._rounds(members, dealer, statistics.empty, None):
-                self._take_inputs(parts, None)
-                with self._team.together():
-                    for part in parts:
-                        for chunk in part.pieces():
-                            assert isinstance(chunk, Chunk)
-                            record.insert(chunk)
-                        statistics.merge(part.statistics)
-                    self._show(statistics)
+            self._run(members, dealer, _Taker(statistics.empty, None, None, take))
         return self._is_stopped()
 
     def into_store(self, place: Place, writer: "StoreWriter | None") -> bool:
         """Each process writes its own rows. The leader has the writer, and commits."""
         from ..store import Deputy
 
-        team, dealer = self._team, self._dealer(ROUNDS, timed=True)
+        team, dealer = self._team, self._dealer(timed=True)
         self._done = writer.statistics.done if writer else 0
-        while not self._is_stopped() and (lot := self._next_lot(writer)):
-            members, brief = lot
-            with contextlib.ExitStack() as stack:
-                with team.together():
-                    deputy = stack.enter_context(
-                        contextlib.closing(Deputy(place, brief))
-                    )
-                pool = stack.enter_context(ThreadPoolExecutor(1, "shardwise"))
-                committing = pool.submit(lambda: None)
-                for parts in self._rounds(
-                    members, dealer, deputy.no_statistics, deputy
-                ):
+        committing: list[Future[None]] = []
+
+        def wait() -> None:
+            while committing:
+                committing.pop().result()
+
+        def note(rows: list[np.ndarray]) -> None:
+            if writer:
+                wait()
+                writer.note_inputs(rows)
+
+        def take(parts: Iterable[Part]) -> None:
+            if writer:
+                wait()
+                _hand_in(parts, writer)
+                self._show(writer.statistics)
+                committing.append(pool.submit(writer.checkpoint))
+
+        with ThreadPoolExecutor(1, "shardwise") as pool:
+            while not self._is_stopped() and (lot := self._next_lot(writer)):
+                members, brief = lot
+                with contextlib.ExitStack() as stack:
                     with team.together():
-                        committing.result()
-                    self._take_inputs(parts, writer)
-                    with team.together():
-                        if writer:
-                            _hand_in(parts, writer)
-                            self._show(writer.statistics)
-                            committing = pool.submit(writer.checkpoint)
+                        deputy = Deputy(place, brief)
+                        stack.callback(deputy.close)
+                    taker = _Taker(deputy.no_statistics, deputy, note, take)
+                    self._run(members, dealer, taker)
                 with team.together():
-                    committing.result()
+                    wait()
         return self._is_stopped()
 
     def _is_stopped(self) -> bool:
         return bool(self._team.exchange([self._interrupt.is_set()]).any())
 
-    def _dealer(self, rounds: int, *, timed: bool) -> Dealer:
+    def _dealer(self, *, timed: bool) -> Dealer:
         chunker, total = self._chunker, self._goal.n * self._recipe.grid.points
         least = int(self._team.exchange([chunker.chunk or chunker.filling]).max())
         # All are compared after their round, but most mistakes show in the first rows.
         self._compare_inputs(range(min(least, total)), lambda first, rows: None)
-        return Dealer(self._team.weights, total, least, rounds, timed)
+        # Members that differ only in their keys cost alike.
+        alike = self._recipe.grid.replicated and not self._recipe.inputs.given
+        return Dealer(self._team.weights, total, least, alike=alike, timed=timed)
 
     def _next_lot(
         self, writer: "StoreWriter | None"
@@ -126,67 +144,62 @@ class Rounds:
         none = Members.of(points, range(0), total)
         return Members(range(*header["span"]), none.points, total), (header, arrays)
 
-    def _rounds(
-        self,
-        members: Members,
-        dealer: Dealer,
-        no_statistics: Callable[[], Statistics],
-        deputy: "Deputy | None",
-    ) -> Iterator[list[Part]]:
-        """What each round has finished: consecutive members, from all processes."""
-        team, leaves = self._team, self._recipe.leaves
-        all_write = team.exchange([bool(deputy and deputy.may_write)]).all()
+    def _run(self, members: Members, dealer: Dealer, taker: _Taker) -> None:
+        team, leaves, deputy = self._team, self._recipe.leaves, taker.deputy
+        all_write = deputy and team.exchange([deputy.may_write]).all()
         row_bytes = sum(x.nbytes for x in leaves) if self._keep and not all_write else 0
+        finished: list[tuple[bytes, Members]] = []
+
+        def take() -> None:
+            if finished:
+                taker.take(Part(*each, leaves) for each in finished)
+                finished.clear()
+
+        def work(share: Members, outbox: Outbox, pulse: Pulse) -> bytes:
+            take()  # Here, the others hear of an error without one more exchange.
+            return self._compute(share, outbox, pulse)
+
         while members:
             shares = dealer.deal(members, row_bytes)
-            outbox = Outbox(shares[team.rank], no_statistics(), self._keep, deputy)
-            pulse = Pulse(team, self._interrupt)
-            with team.together():
-                content = self._compute(shares[team.rank], outbox, pulse)
-            parts, contents = [], team.share(content)
-            with team.together():
-                for share, content in zip(shares, contents):
-                    parts.append(part := Part(content, share, leaves))
-                    if len(part.members) < len(share):  # What follows a gap is lost.
-                        break
-            yield parts
-            self._done += sum(len(part.members) for part in parts)
+            own = shares[team.rank]
+            outbox = Outbox(own, taker.no_statistics(), self._keep, deputy)
+            pulse = Pulse(team, self._interrupt, outbox.count)
+            contents = pulse.share(functools.partial(work, own, outbox, pulse))
+            for content, share, done in zip(contents, shares, pulse.done):
+                finished.append((content, share[:done]))
+                if done < len(share):  # What follows a gap is lost.
+                    break
+            count = sum(len(share) for _, share in finished)
+            self._take_inputs(members.span[:count], taker.note)
+            self._done += count
             if pulse.is_stopped:
-                return
+                break
             dealer.update(shares, pulse.seconds)
-            members = members[sum(map(len, shares)) :]
+            members = members[count:]
+        with team.together():
+            take()
 
     def _compute(self, share: Members, outbox: Outbox, pulse: Pulse) -> bytes:
-        own = outbox.statistics
-
         def record(chunk: Chunk) -> None:
             outbox.append(chunk)
+            done = self._done + outbox.count() + sum(pulse.done[1:])
             # Until the first merge, the best estimate at hand is this process's own.
-            self._show(
-                None if self._done else own, self._done + own.done + pulse.others
-            )
+            self._show(None if self._done else outbox.statistics, done)
 
-        try:
-            if share:
-                chunks = self._interrupt.cutting(self._chunker.chunks(share))
-                overlap(chunks, record, lambda: pulse.should_stop(own.done))
-            content = outbox.pack()
-        except Exception:
-            pulse.finish(own.done, has_failed=True)
-            raise
-        pulse.finish(own.done, has_failed=False)
-        return content
+        if share:
+            chunks = self._interrupt.cutting(self._chunker.chunks(share))
+            overlap(chunks, record, pulse.should_stop)
+        return outbox.pack()
 
-    def _take_inputs(self, parts: Sequence[Part], writer: "StoreWriter | None") -> None:
+    def _take_inputs(self, span: range, also: _Note | None) -> None:
         """Every process reads all the rows, so that it can replay any member."""
 
         def note(first: int, rows: list[np.ndarray]) -> None:
             self._recipe.inputs.remember(first, rows)
-            if writer:
-                writer.note_inputs(rows)
+            if also:
+                also(rows)
 
-        first, last = parts[0].members.span, parts[-1].members.span
-        self._compare_inputs(range(first.start, last.stop), note)
+        self._compare_inputs(span, note)
 
     def _compare_inputs(
         self, span: range, note: Callable[[int, list[np.ndarray]], None]
@@ -203,7 +216,7 @@ class Rounds:
         self._team.require_same({"inputs": [checksum.to_bytes(4)]})
 
 
-def _hand_in(parts: Sequence[Part], writer: "StoreWriter") -> None:
+def _hand_in(parts: Iterable[Part], writer: "StoreWriter") -> None:
     for part in parts:
         for piece in part.pieces():
             if isinstance(piece, Chunk):

@@ -13,9 +13,11 @@ from ..members import Members
 from .sizing import MOST_BYTES
 
 # Where a member's cost may follow its place, this many rounds even out the work.
-ROUNDS = 8
-# A round is what a kill can lose, so with a store it aims at no longer than this.
+_UNEVEN_ROUNDS = 8
+# A round is what a kill can lose, so with a store it aims at no longer than this,
+# and there are several.
 SECONDS = 5.0
+_TIMED_ROUNDS = 4
 _MOST_GROWTH = 16
 # Shares may differ from their due by about this part of it.
 _GRAINS = 32
@@ -25,10 +27,17 @@ class Dealer:
     """Every process has one, and tells it the same, so all cut alike."""
 
     def __init__(
-        self, weights: Sequence[int], total: int, least: int, rounds: int, timed: bool
+        self,
+        weights: Sequence[int],
+        total: int,
+        least: int,
+        *,
+        alike: bool,
+        timed: bool,
     ):
         """A share has at least `least` members, if so many are left."""
         self._weights, self._least = weights, least
+        rounds = (_TIMED_ROUNDS if timed else 1) if alike else _UNEVEN_ROUNDS
         self._due = -(-total // (rounds * len(weights)))
         self._quick = least if timed else math.inf
 
