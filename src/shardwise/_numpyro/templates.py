@@ -14,7 +14,7 @@ import jax
 import numpy as np
 import numpyro
 from jax import Array, lax
-from jax.extend.core import JaxprEqn, Literal
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
 from shardwise._compat import ClosedJaxpr, stage
 from shardwise._jaxpr.control import CONTROL_FLOW, callee, view_scan, view_while
@@ -26,6 +26,7 @@ from shardwise._jaxpr.nesting import (
     equations,
     map_children,
     opened,
+    variables,
 )
 from shardwise._jaxpr.sources import is_library
 from shardwise._jaxpr.types import AnyJaxpr, Atom, aval_of, avals_of
@@ -57,6 +58,27 @@ def _may_be_data(atom: Atom) -> bool:
     return getattr(aval_of(atom).dtype, "kind", "") == "f" and math.isfinite(atom.val)
 
 
+def _behind_exponents(jaxpr: Jaxpr) -> set[Var]:
+    """What constant exponents are made from, such as a derivative's `2.0 - 1`.
+
+    A power whose exponent is known is many times cheaper, so these stay as they are.
+    """
+    makers: dict[Var, list[Var]] = {}
+    pending: list[Var] = []
+    for eqn in jaxpr.eqns:
+        read = variables(eqn.invars)
+        if all(var in makers for var in read):
+            makers |= dict.fromkeys(eqn.outvars, read)
+        if eqn.primitive.name == "pow":
+            pending += (var for var in variables(eqn.invars[1:]) if var in makers)
+    found: set[Var] = set()
+    while pending:
+        if (var := pending.pop()) not in found:
+            found.add(var)
+            pending += makers[var]
+    return found
+
+
 class _Cutter:
     def __init__(self) -> None:
         # The floats of each dtype travel as one array, for there may be hundreds.
@@ -78,6 +100,8 @@ class _Cutter:
 
     def cut(self, closed: ClosedJaxpr, numbers: bool) -> ClosedJaxpr:
         """`numbers` is false in a library's function, whose literals are its own."""
+        jaxpr = opened(closed)
+        fixed = _behind_exponents(jaxpr)
         holes = {var: self.array(var, x) for var, x in constants_of(closed).items()}
 
         def atom(x: Atom, numbers: bool = numbers) -> Atom:
@@ -87,8 +111,8 @@ class _Cutter:
 
         def equation(eqn: JaxprEqn) -> JaxprEqn:
             name, params = eqn.primitive.name, eqn.params
-            # A power whose exponent is known is much cheaper.
-            invars = [atom(x, numbers and name != "pow") for x in eqn.invars]
+            is_fixed = name in ("pow", "pad") or not fixed.isdisjoint(eqn.outvars)
+            invars = [atom(x, numbers and not is_fixed) for x in eqn.invars]
             if name in CONTROL_FLOW and not params.get("branches_platforms"):
                 params = map_children(eqn, partial(self.cut, numbers=numbers))
             elif (body := callee(eqn)) is not None:
@@ -97,7 +121,6 @@ class _Cutter:
                     params = map_children(eqn, partial(self.cut, numbers=is_model))
             return eqn.replace(invars=invars, params=params)
 
-        jaxpr = opened(closed)
         eqns, outvars = list(map(equation, jaxpr.eqns)), list(map(atom, jaxpr.outvars))
         return build(jaxpr, {}, jaxpr.invars, eqns, outvars)
 
