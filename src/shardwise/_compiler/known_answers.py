@@ -47,7 +47,7 @@ def _member(n: Array, pair: Array, table: Array) -> _Answers:
     _, steps, seen = lax.while_loop(
         lambda state: (state[0] > one) & (state[1] < np.uint32(_STEPS)),
         collatz,
-        (n, np.uint32(0), jnp.zeros(_STEPS, np.uint32)),
+        (n, jnp.uint32(0), jnp.zeros(_STEPS, np.uint32)),
     )
     x, y = pair
     product = x * y  # It has two readers, so it is rounded before each.
@@ -133,7 +133,7 @@ def _wrong_answers(device: gpu.Device, where: "jax.Device") -> list[str]:  # pyr
 
 @functools.cache
 def require_known_answers(device: gpu.Device, where: "jax.Device") -> None:  # pyright: ignore[reportInvalidTypeForm]
-    """Raises unless kernels that `device` launches on `where` give the right answers."""
+    """Raises unless kernels that `device` launches on `where` answer rightly."""
     start = f'backend="lanes" cannot be used on this {where.device_kind}: a test kernel'
     remedy = (
         'Pass backend="auto" to run through XLA, and please report the output of'

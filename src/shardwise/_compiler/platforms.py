@@ -1,4 +1,4 @@
-"""Chooses the back end for the platform that JAX lowers a program for."""
+"""What depends on the platform that JAX lowers a program for."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -23,8 +23,10 @@ def kernel_platform(platform: str) -> str:
 
 
 def _to_check(platform: str, mesh: Mesh | AbstractMesh | None) -> list["jax.Device"]:  # pyright: ignore[reportInvalidTypeForm]
-    """A device of each kind. JAX takes most of a GPU's memory at its first use, so
-    those that the program is likely to use come first."""
+    """A device of each kind, among those that the program is likely to use.
+
+    JAX takes most of a GPU's memory at its first use.
+    """
     local = jax.local_devices(backend=platform) if platform in backends() else []
     likely = (
         mesh.local_devices if isinstance(mesh, Mesh) else [jax.default_device.value]
@@ -49,7 +51,7 @@ def settings_for(
 
 
 def raise_on_host(raising: Callable[[np.ndarray], None], codes: jax.Array) -> None:
-    """Ends the program with the error of `raising(codes)`, for a member's `error_if`."""
+    """Ends the program for a member's `error_if`, whose error `raising` raises."""
     device = current_settings().gpu
     if isinstance(device, gpu.Cuda) and device.detached:
         gpu.fail(

@@ -15,7 +15,7 @@ another release without a GPU, and `known_answers` checks each process that has 
   backends/gpu/runtime/custom_kernel_thunk.cc). So two operands may be one buffer, and
   an empty one may have any address, even that of another. Constants are buffers too.
 - The launch goes to the program's stream, and nothing waits for it (the same function).
-  It starts once earlier work has ended: XLA overlaps only kernels that it has made wait.
+  It starts once earlier work has ended: XLA lets only its own kernels start sooner.
 - The text is loaded once for each device, and freed with the executable (`Initialize`,
   in that file). Its address identifies it, so names need not be unique
   (`LoadModuleFromPtx` in stream_executor/cuda/cuda_executor.cc).
