@@ -131,3 +131,8 @@ def test_an_exported_program_holds_its_kernels():
 def test_lanes_refuses_other_platforms(platforms, message):
     with pytest.raises(ValueError, match=message):
         jax.jit(lanes(jnp.sin)).trace(X).lower(lowering_platforms=platforms)
+
+
+def test_a_progress_bar_puts_nothing_of_the_cpus_in_the_program():
+    member = lambda x: lax.fori_loop(0, 10**6, lambda _, y: jnp.sin(y), x)
+    assert len(launches(lanes(member, progress=True), X)) == 1

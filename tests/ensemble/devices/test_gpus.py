@@ -82,10 +82,12 @@ def test_a_large_product_stays_with_xla_and_the_report_says_so():
     assert f.explain(X, WEIGHTS).reproducible
 
 
-def test_the_gradient_of_large_weights_is_vmaps():
-    slope = lambda over: jax.jit(
-        jax.grad(lambda w: over(recurrent, (0, None))(X, w).sum())
-    )(WEIGHTS)
+@pytest.mark.parametrize("by", [0, 1])
+def test_a_gradient_through_a_large_product_is_vmaps(by):
+    def slope(over):
+        total = lambda *args: over(recurrent, (0, None))(*args).sum()
+        return jax.jit(jax.grad(total, by))(X / 100, WEIGHTS)
+
     assert_close(on_gpu(lambda: slope(lanes)), slope(jax.vmap), 1e-4)
 
 
