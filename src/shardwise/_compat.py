@@ -60,6 +60,7 @@ from jax._src.lax import parallel
 from jax._src.lib import xla_client
 from jax._src.random import prng
 from jax._src.state import discharge
+from jax._src.state import types as state_types
 from jax._src.tree_util import prefix_errors
 from jax.ad_checkpoint import checkpoint_name
 from jax.extend.core import (
@@ -175,8 +176,29 @@ def callback_function(eqn: JaxprEqn) -> Callable[..., object] | None:
     return getattr(eqn.params["callback"], "callback_func", None)
 
 
+def flat_callback(eqn: JaxprEqn) -> Callable[..., Sequence[object]]:
+    """What a callback's equation calls on the host, from operands to results."""
+    params = eqn.params
+    if eqn.primitive.name != "debug_print":
+        return params["callback"]
+    how = dict(params["np_printoptions"]), params["has_placeholders"]
+    show = functools.partial(
+        debugging._format_print_callback, params["fmt"], *how, params["logging_record"]
+    )
+    return debugging._make_flat_callback(params["in_tree"], show, params["static_args"])
+
+
 def is_ordered(effect: core.Effect) -> bool:
     return effects.ordered_effects.contains(effect)
+
+
+def as_unordered(eqn: JaxprEqn) -> JaxprEqn:
+    """A callback's equation, as it would be with `ordered=False`."""
+    plain = {"ordered": False, "effect": debug_effect}
+    params = {name: plain.get(name, value) for name, value in eqn.params.items()}
+    avals = [atom.aval for atom in eqn.invars]
+    _, found = eqn.primitive.abstract_eval(*avals, **params)
+    return eqn.replace(params=params, effects=frozenset(found))
 
 
 def lower_callback(
@@ -464,6 +486,17 @@ def lift_consts(closed: ClosedJaxpr) -> tuple[Jaxpr, list]:
     return pe.convert_constvars_jaxpr(closed.jaxpr), list(closed.consts)
 
 
+def written_references(jaxpr: Jaxpr) -> set[core.Var]:
+    """The inputs that a jaxpr changes."""
+    kinds = state_types.WriteEffect, state_types.AccumEffect
+    return {cast(core.Var, e.input) for e in jaxpr.effects if isinstance(e, kinds)}
+
+
+def without_references(closed: ClosedJaxpr) -> ClosedJaxpr:
+    """A jaxpr that takes its references' values, and returns them after its results."""
+    return discharge.discharge_state(closed)
+
+
 def inline(jaxpr: Jaxpr, args: Sequence) -> list:
     """Evaluate a jaxpr. While staging, copy its equations, which is much quicker."""
     trace: Any = core.trace_ctx.trace
@@ -602,7 +635,7 @@ def checkify_by(
     primitive: core.Primitive,
     checked: Callable[..., tuple[checkify.Error | None, list[Array]]],
 ) -> None:
-    """Have `checkify` take `checked(kinds, operands, **params)`: an error and results."""
+    """Give `checkify` the error and results of `checked(kinds, operands, **params)`."""
     contexts = int(hasattr(checkify, "CheckifyContext"))
 
     def rule(*args: Any, **params: object) -> object:

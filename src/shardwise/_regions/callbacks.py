@@ -1,9 +1,9 @@
 """A member's callback on the host: its operands, its results and its errors."""
 
-import functools
+import contextlib
 import math
-from collections.abc import Callable, Sequence
-from itertools import accumulate
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import jax
@@ -58,8 +58,10 @@ def words_of(eqn: JaxprEqn) -> int:
 def checked_results(
     results: Sequence[object], promised: Sequence[jax.ShapeDtypeStruct | _Field]
 ) -> list[np.ndarray]:
-    """What a callback has returned, as arrays. It raises unless they have their types."""
+    """What a callback has returned, as arrays, which must have the promised types."""
     arrays = [np.asarray(x) for x in results]
+    if [(x.shape, x.dtype) for x in arrays] == [(x.shape, x.dtype) for x in promised]:
+        return arrays
     # As JAX does, this takes a Python float for a float32, unless x64 is enabled.
     arrays = [x.astype(jax.dtypes.canonicalize_dtype(x.dtype)) for x in arrays]
     got, due = ([f"{x.dtype}{list(x.shape)}" for x in xs] for xs in (arrays, promised))
@@ -79,7 +81,8 @@ class Callback(Failures):
         super().__init__()
         self._caller, self._batched = caller, batched
         self._method = eqn.params.get("vmap_method")
-        self._function = _function_of(eqn)
+        function = _compat.flat_callback(eqn)
+        self._function = lambda *args: function(*map(_compat.on_first_cpu, args))
         self._operands = list(map(_Field.of, avals_of(eqn.invars)))
         self._results = list(map(_Field.of, avals_of(eqn.outvars)))
         self._starts = [*accumulate((x.words for x in self._operands), initial=1)]
@@ -95,21 +98,25 @@ class Callback(Failures):
     def answer(self, request: Request) -> None:
         members, words = request.members, request.read(self._starts[-1])
         operands = [
-            field.decoded(words[:, start : start + field.words])
-            for field, start in zip(self._operands, self._starts)
+            field.decoded(words[:, start:stop])
+            for field, (start, stop) in zip(self._operands, pairwise(self._starts))
         ]
         # The lanes that a block has to spare repeat its last member.
         lanes = [members.index(member) for member in sorted({*members} - {-1})]
         lanes = self._due(request, lanes, operands)
-        statuses = np.zeros((len(members), 1), np.int32)
-        answers = np.zeros((len(members), sum(x.words for x in self._results)), WORD)
-        with jax.enable_x64(self._x64):
+        # By member. Most calls have no results and no error, so nothing is written.
+        answers: dict[int, np.ndarray] = {}
+        statuses: dict[int, np.ndarray] = {}
+        is_set = jax.enable_x64.value == self._x64
+        with contextlib.nullcontext() if is_set else jax.enable_x64(self._x64):
             for group in [lanes] if self._batched else ([lane] for lane in lanes):
-                statuses[group] = self._attempt(request, group, operands, answers)
-        sources = [members.index(member) for member in members]
-        request.write(STATUS, statuses[sources].view(WORD))
-        if self._results and self._caller is Caller.EACH:
-            request.write(self._starts[-1], answers[sources])
+                if status := self._attempt(request, group, operands, answers):
+                    word = np.array([status], np.int32).view(WORD)
+                    statuses.update((members[lane], word) for lane in group)
+        for start, rows in ((STATUS, statuses), (self._starts[-1], answers)):
+            if rows:
+                blank = 0 * next(iter(rows.values()))
+                request.write(start, np.array([rows.get(m, blank) for m in members]))
 
     def _due(
         self, request: Request, lanes: list[int], operands: list[np.ndarray]
@@ -134,16 +141,18 @@ class Callback(Failures):
         request: Request,
         group: list[int],
         operands: list[np.ndarray],
-        answers: np.ndarray,
+        answers: dict[int, np.ndarray],
     ) -> int:
         """Makes one call, puts its results in `answers`, and returns its status."""
         calls, member = request.calls, request.members[group[0]]
         if calls.ended or request.is_abandoned():
             return calls.ended or UNEXPLAINED
         try:
-            if results := self._call(group, operands):
+            results = self._call(group, operands)
+            if results and self._caller is Caller.EACH:
                 pairs = zip(self._results, results)
-                answers[group] = np.hstack([field.encoded(x) for field, x in pairs])
+                rows = np.hstack([field.encoded(x) for field, x in pairs])
+                answers.update(zip((request.members[lane] for lane in group), rows))
         except BaseException as error:  # It is raised again, in the caller's thread.
             if not isinstance(error, Exception):
                 calls.ended = self.note(error)
@@ -170,11 +179,3 @@ class Callback(Failures):
         results = self._function(*(x[at, ...] for x, at in zip(operands, rows)))
         promised = [x._replace(shape=(len(group), *x.shape)) for x in self._results]
         return checked_results(results, promised)
-
-
-def _function_of(eqn: JaxprEqn) -> Callable[..., Sequence[object]]:
-    """What JAX would call on the host, as a function of NumPy arrays."""
-    if eqn.primitive.name == "debug_print":  # It has no function among its parameters.
-        return functools.partial(eqn.primitive.impl, **eqn.params)
-    callback = eqn.params["callback"]
-    return lambda *args: callback(*map(_compat.on_first_cpu, args))

@@ -8,6 +8,8 @@
 @calls.posted = internal global [$SYNCHRONISER x i8] zeroinitializer, align 16
 @calls.first = internal global ptr null
 @calls.end = internal global ptr @calls.first
+@calls.hands = internal global ptr null ; the hired threads that are idle
+@calls.watched = internal global i64 0 ; threads that will look at the queue unasked
 
 declare i32 @pthread_mutex_init(ptr, ptr)
 declare i32 @pthread_mutex_lock(ptr)
@@ -21,6 +23,42 @@ declare i32 @pthread_cond_signal(ptr)
 define void @open_queue() #0 {
   call i32 @pthread_mutex_init(ptr @calls.lock, ptr null)
   call i32 @pthread_cond_init(ptr @calls.posted, ptr null)
+  ret void
+}
+
+; Wakes a thread for the first request, if there is one and none is about to look.
+define internal i1 @ring() #0 {
+entry:
+  %first = load i64, ptr @calls.first
+  %watched = load atomic i64, ptr @calls.watched seq_cst, align 8
+  %some = icmp ne i64 %first, 0
+  %unseen = icmp eq i64 %watched, 0
+  %due = and i1 %some, %unseen
+  br i1 %due, label %waking, label %end
+waking:
+  call i32 @pthread_cond_signal(ptr @calls.posted)
+  br label %end
+end:
+  ret i1 %due
+}
+
+; Waits briefly for a word that is not zero. Waking takes longer than a short callback.
+define internal void @linger(ptr %word.p) #0 {
+entry:
+  %began = call i64 @now()
+  br label %look
+look:
+  %word = load atomic i64, ptr %word.p acquire, align 8
+  %time = call i64 @now()
+  %waited = sub i64 %time, %began
+  %set = icmp ne i64 %word, 0
+  %over = icmp sgt i64 %waited, 150000
+  %done = or i1 %set, %over
+  br i1 %done, label %end, label %yielding
+yielding:
+  call i32 @sched_yield()
+  br label %look
+end:
   ret void
 }
 
@@ -53,15 +91,23 @@ entry:
   call i32 @pthread_cond_init(ptr %bell, ptr null)
   call i32 @pthread_mutex_lock(ptr @calls.lock)
   %end = load ptr, ptr @calls.end
-  store ptr %request, ptr %end
+  store atomic ptr %request, ptr %end release, align 8
   %link = $field(%request, Request.following)
   store ptr %link, ptr @calls.end
-  call i32 @pthread_cond_signal(ptr @calls.posted)
-  br label %waiting
+  ; A thread that has to be woken needs this one's core.
+  %woken = call i1 @ring()
+  br i1 %woken, label %waiting, label %lingering
+lingering:
+  call i32 @pthread_mutex_unlock(ptr @calls.lock)
+  %answered.p = $field(%request, Request.answered)
+  call void @linger(ptr %answered.p)
+  br label %heeding
 waiting:
   call void @soon(ptr %deadline)
   call i32 @pthread_cond_timedwait(ptr %bell, ptr @calls.lock, ptr %deadline)
   call i32 @pthread_mutex_unlock(ptr @calls.lock)
+  br label %heeding
+heeding:
   %stopped = call i1 @heed(ptr %job)
   %abandoned = zext i1 %stopped to i64
   call i32 @pthread_mutex_lock(ptr @calls.lock)
@@ -78,7 +124,10 @@ leaving:
 ; Waits for a request, and takes it out of the queue.
 define ptr @next_request() #0 {
 entry:
+  atomicrmw add ptr @calls.watched, i64 1 seq_cst
+  call void @linger(ptr @calls.first)
   call i32 @pthread_mutex_lock(ptr @calls.lock)
+  atomicrmw sub ptr @calls.watched, i64 1 seq_cst
   br label %look
 look:
   %request = load ptr, ptr @calls.first
@@ -89,11 +138,12 @@ waiting:
   br label %look
 taking:
   %following = $get(%request, Request.following)
-  store ptr %following, ptr @calls.first
+  store atomic ptr %following, ptr @calls.first release, align 8
   %last = icmp eq ptr %following, null
   %old = load ptr, ptr @calls.end
   %end = select i1 %last, ptr @calls.first, ptr %old
   store ptr %end, ptr @calls.end
+  call i1 @ring()
   call i32 @pthread_mutex_unlock(ptr @calls.lock)
   ret ptr %request
 }
@@ -102,26 +152,60 @@ taking:
 define void @release(ptr %request) #0 {
   %bell = $field(%request, Request.bell)
   call i32 @pthread_mutex_lock(ptr @calls.lock)
-  $set(%request, Request, answered = i64 1)
+  $publish(%request, Request.answered, 1)
   call i32 @pthread_cond_signal(ptr %bell)
   call i32 @pthread_mutex_unlock(ptr @calls.lock)
   ret void
 }
 
-; Starts a helper outside XLA's pool, and returns whether it could. A callback may run a
+; Finds a helper outside XLA's pool, and returns whether it could. A callback may run a
 ; program that needs the pool, which must not be full of helpers that wait for it.
 define internal i1 @hire(ptr %seat) #0 {
 entry:
   %thread.p = alloca i64
-  %status = call i32 @pthread_create(ptr %thread.p, ptr null, ptr @help, ptr %seat)
+  call i32 @pthread_mutex_lock(ptr @calls.lock)
+  %hand = load ptr, ptr @calls.hands
+  %none = icmp eq ptr %hand, null
+  br i1 %none, label %starting, label %waking
+waking:
+  %following = $get(%hand, Request.following)
+  store ptr %following, ptr @calls.hands
+  $set(%hand, Request, message = ptr %seat)
+  %bell = $field(%hand, Request.bell)
+  call i32 @pthread_cond_signal(ptr %bell)
+  call i32 @pthread_mutex_unlock(ptr @calls.lock)
+  ret i1 true
+starting:
+  call i32 @pthread_mutex_unlock(ptr @calls.lock)
+  %status = call i32 @pthread_create(ptr %thread.p, ptr null, ptr @hand, ptr %seat)
   %started = icmp eq i32 %status, 0
-  br i1 %started, label %detaching, label %end
-detaching:
-  %thread = load i64, ptr %thread.p
-  call i32 @pthread_detach(i64 %thread)
-  br label %end
-end:
   ret i1 %started
+}
+
+; A hired thread, which never ends: a new one takes milliseconds to get a core. Between
+; two seats, it waits with a request whose message is the next.
+define internal void @hand(ptr %first) #0 {
+entry:
+  %request = alloca [$Request x i8], align 16
+  %bell = $field(%request, Request.bell)
+  call i32 @pthread_cond_init(ptr %bell, ptr null)
+  br label %helping
+helping:
+  %seat = phi ptr [%first, %entry], [%next, %leaving]
+  call void @help(ptr %seat)
+  call i32 @pthread_mutex_lock(ptr @calls.lock)
+  %others = load ptr, ptr @calls.hands
+  $set(%request, Request, message = ptr null, following = ptr %others)
+  store ptr %request, ptr @calls.hands
+  br label %waiting
+waiting:
+  call i32 @pthread_cond_wait(ptr %bell, ptr @calls.lock)
+  %next = $get(%request, Request.message)
+  %none = icmp eq ptr %next, null
+  br i1 %none, label %waiting, label %leaving
+leaving:
+  call i32 @pthread_mutex_unlock(ptr @calls.lock)
+  br label %helping
 }
 
 define internal i1 @calls_host(ptr %job) #0 {

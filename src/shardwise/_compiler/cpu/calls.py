@@ -26,13 +26,12 @@ from ..ir.messages import STATUS, UNEXPLAINED, WORD, Line
 from . import abi
 from .loader import loader
 
+_LINE = len(Line)
 _log = logging.getLogger("shardwise")
 
 
-def _copied(address: int, count: int, dtype: np.dtype | type) -> np.ndarray:
-    # Never a view: a traceback could keep one after the kernel's memory has gone.
-    data = ctypes.string_at(address, count * np.dtype(dtype).itemsize)
-    return np.frombuffer(data, dtype)
+def _integers(address: int, count: int) -> list[int]:
+    return (ctypes.c_int32 * count).from_address(address)[:]
 
 
 class Request:
@@ -46,10 +45,8 @@ class Request:
 
     def __init__(self, address: int) -> None:
         self._fields = fields = abi.Request.from_address(address)
-        self.line: list[int] = _copied(fields.line, len(Line), np.int32).tolist()
-        self.members: list[int] = _copied(
-            fields.members, fields.lanes, np.int32
-        ).tolist()
+        self.line = _integers(fields.line, _LINE)
+        self.members = _integers(fields.members, fields.lanes)
         self.site: int = fields.site
         self.turn: int = fields.turn
         self.calls = abi.Calls.from_address(fields.calls)
@@ -57,7 +54,9 @@ class Request:
     def read(self, words: int) -> np.ndarray:
         """The start of each lane's message, as a row."""
         lanes = len(self.members)
-        return _copied(self._fields.message, words * lanes, WORD).reshape(-1, lanes).T
+        # A traceback could keep a view for longer than the kernel keeps its memory.
+        data = ctypes.string_at(self._fields.message, words * lanes * WORD.itemsize)
+        return np.ndarray((lanes, words), WORD, data, order="F")
 
     def write(self, start: int, rows: np.ndarray) -> None:
         """Replaces the words from `start` on, with a row for each lane."""

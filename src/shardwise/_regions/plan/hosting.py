@@ -14,6 +14,7 @@ from jax.extend.core.primitives import copy_p
 from shardwise import _compat, _compiler
 from shardwise._compiler.graph.host import host_call_p
 from shardwise._compiler.ir.messages import Caller
+from shardwise._jaxpr.callbacks import with_callbacks
 from shardwise._jaxpr.control import CALLBACKS, CONTROL_FLOW
 from shardwise._jaxpr.editing import build
 from shardwise._jaxpr.masks import Mask
@@ -27,6 +28,7 @@ from ..analysis.callbacks import (
     is_meters_step,
     takes_batches,
 )
+from ..analysis.guards import is_guard
 from ..analysis.pools import POOLS
 from ..analysis.variation import Variation, bodies_of
 from ..callbacks import Callback, words_of
@@ -59,7 +61,13 @@ def _hosted(
     return _Chooser(axis, insist).jaxpr(closed, mapped, _Place())
 
 
-def _fits(eqn: JaxprEqn) -> bool:
+def hosted_alone(closed: ClosedJaxpr) -> ClosedJaxpr:
+    """The same for a program that is no member, and makes each of its calls itself."""
+    change = lambda e: [_host_call(e, Caller.EACH, e.outvars) if fits(e) else e]
+    return with_callbacks(closed, change, lambda e: opens(e) and not is_guard(e))
+
+
+def fits(eqn: JaxprEqn) -> bool:
     """Whether `eqn` is a callback of JAX's, whose values a message can hold."""
     if eqn.primitive.name not in CALLBACKS or not is_known(eqn.primitive):
         return False
@@ -102,7 +110,7 @@ class _Chooser:
         for eqn, ins, _ in self.variation.through(flat, mapped):
             if eqn.primitive.name in CONTROL_FLOW and opens(eqn) and calls_host(eqn):
                 eqns.append(self.control(eqn, ins, place))
-            elif not _fits(eqn):
+            elif not fits(eqn):
                 eqns.append(eqn)
             elif is_meters_step(eqn):
                 # It hands on the number of its bar, just to keep the calls in order.

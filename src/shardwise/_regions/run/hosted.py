@@ -5,7 +5,7 @@ callback of JAX's when the program runs. So JAX keeps the listener for just as l
 the executable, and a program from its persistent cache finds the present one.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from dataclasses import replace
 from itertools import compress
 from typing import cast
@@ -71,6 +71,28 @@ class Host:
     def _listen(self, effect: Effect, *after: Array) -> Array:
         return _listen_p.bind(*after, listener=self._listener, effect=effect)
 
+    def launch(
+        self,
+        jaxpr: ClosedJaxpr,
+        args: Sequence[Array],
+        mapped: Mask,
+        members: int,
+        turns: Set[Effect],
+        *leader: Array,
+    ) -> tuple[list[Array], _compiler.Faults | None]:
+        """Run a member that attends, between the program's other effects of `turns`."""
+        number, effects = self._number, sorted(turns, key=str)
+        for effect in effects:
+            number = self._listen(effect, number)
+        line = _line(number, len(self._kernels), members, *leader)
+        outs, faults = _compiler.run_kernel(
+            jaxpr, [line, *args], (False, *mapped), members
+        )
+        self._kernels.append(faults.callbacks if faults else ())
+        for effect in effects if faults else ():
+            self._listen(effect, cast(_compiler.Faults, faults).codes[0])
+        return outs, faults
+
     def run(
         self, region: Region, args: Sequence[Array], here: Attendance, log: FaultLog
     ) -> tuple[list[Array], list[Table]]:
@@ -92,25 +114,16 @@ class Host:
         count = len(region.mapped)
         own = [*compress(args, kept), *([here.healthy()] if masked else [])]
         mapped = (*compress(region.mapped, kept), *[True] * masked)
-        ordered = sorted(filter(_compat.is_ordered, jaxpr.effects), key=str)
+        ordered = set(filter(_compat.is_ordered, jaxpr.effects))
 
         def compute(members: int, args: Sequence[Array]) -> tuple[list[Array], Table]:
             args, leader = args[: len(own)], args[len(own) :]
             if not members:
                 avals = avals_of(jaxpr.jaxpr.outvars)
                 return [jnp.zeros((0, *a.shape), a.dtype) for a in avals], no_faults(0)
-            number = self._number
-            for effect in ordered:
-                number = self._listen(effect, number)
-            line = _line(number, len(self._kernels), members, *leader)
-            outs, faults = _compiler.run_kernel(
-                jaxpr, [line, *args], (False, *mapped), members
-            )
-            self._kernels.append(faults.callbacks if faults else ())
+            outs, faults = self.launch(jaxpr, args, mapped, members, ordered, *leader)
             # Every call may have been in a branch that is never taken.
             table = log.entries(faults) if faults else no_faults(members)
-            for effect in ordered:
-                self._listen(effect, table[0])
             if masked:
                 table = select_rows(args[-1], table, no_faults(members))
             return outs, table
@@ -120,6 +133,16 @@ class Host:
         operands, rows = [*own, *args[count:]], (*mapped, *[True] * len(args[count:]))
         outs, table = for_members(compute, jaxpr, operands, rows, summed, here.shard)
         return outs[:-1], cast(Table, table)
+
+
+def run_alone(
+    closed: ClosedJaxpr, args: Sequence[Array]
+) -> tuple[list[Array], _compiler.Faults | None]:
+    """As `run_kernel`, for one member that calls the host."""
+    jaxpr, kept = _attending(closed, (True,) * len(closed.out_avals), False)
+    args = list(compress(args, kept))
+    outs, faults = Host().launch(jaxpr, args, (False,) * len(args), 1, {*jaxpr.effects})
+    return outs[:-1], faults
 
 
 def _line(number: Array, kernel: int, members: int, *leader: Array) -> Array:

@@ -14,6 +14,7 @@ from jax import Array
 from jax.extend.core import ClosedJaxpr
 from jax.interpreters import ad
 
+from shardwise._jaxpr.callbacks import muted
 from shardwise._jaxpr.editing import prune
 from shardwise._jaxpr.masks import Mask, invert, merge
 from shardwise._jaxpr.nesting import has_effects
@@ -60,7 +61,18 @@ class _Derivative(NamedTuple):
     def _split(self) -> tuple[ClosedJaxpr, ClosedJaxpr]:
         return split_linear(self.both, self._roles(), self._tangents())
 
-    def recomputing(self, primals: Sequence[Array], tangents: list[Array]) -> _Results:
+    def quiet(self) -> ClosedJaxpr | None:
+        """`both` without the member's prints, if it then has no effects left."""
+        if not has_effects(self.both):
+            return self.both
+        if not has_effects(self.member) or has_effects(member := muted(self.member)):
+            return None
+        both, moved = with_tangents(member, Roles.of(self.layout, self.moving))
+        return both if moved == self.moved and not has_effects(both) else None
+
+    def recomputing(
+        self, primals: Sequence[Array], tangents: list[Array], quiet: ClosedJaxpr
+    ) -> _Results:
         member, layout, operands = self.member, self.layout, primals
         if has_custom_vjp(member):
             # The results come from its forward rule, which has a `jvp` of its own.
@@ -73,12 +85,10 @@ class _Derivative(NamedTuple):
         if not any(self.moved):
             return outs, []
         operands = [*map(unused, primals), *tangents]
-        return outs, bind_pruned(
-            self.both, self._extended(), operands, self._tangents()
-        )
+        return outs, bind_pruned(quiet, self._extended(), operands, self._tangents())
 
     def saving(self, primals: Sequence[Array], tangents: list[Array]) -> _Results:
-        """For a member that prints or calls the host, which must not happen twice."""
+        """For a member whose derivative calls the host, which must not happen twice."""
         layout, roles, count = self.layout, self._roles(), len(self.moved)
         known, rest = self._split()
         if (rest := without_repeats(rest, known, roles)) is None:
@@ -112,8 +122,10 @@ def _jvp(
         return jax.jvp(g, list(compress(primals, moving)), tangents)
     both, moved = with_tangents(jaxpr, Roles.of(layout, moving))
     derivative = _Derivative(jaxpr, layout, moving, both, moved)
-    run = derivative.saving if has_effects(both) else derivative.recomputing
-    outs, out_tangents = run(primals, tangents)
+    if (quiet := derivative.quiet()) is None:
+        outs, out_tangents = derivative.saving(primals, tangents)
+    else:
+        outs, out_tangents = derivative.recomputing(primals, tangents, quiet)
     still = (jax.typeof(x).to_tangent_aval() for x in compress(outs, invert(moved)))
     return outs, merge(moved, map(ad.Zero, still), out_tangents)
 

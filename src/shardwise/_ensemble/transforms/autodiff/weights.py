@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import ClosedJaxpr
 
+from shardwise._jaxpr.interpreter import run_jaxpr
 from shardwise._jaxpr.masks import Mask, invert, merge
 from shardwise._jaxpr.nesting import equations, has_effects, primitives_in
 from shardwise._jaxpr.types import avals_of, is_rbg
@@ -101,10 +102,27 @@ def _in_groups(
     return grouped
 
 
+def _in_turn(jaxpr: ClosedJaxpr, layout: Layout) -> Callable[..., list[Array]]:
+    """One member after another, so that each makes only its own callbacks."""
+    mapped = layout.mapped
+
+    def run(*args: Array) -> list[Array]:
+        shared, own = (list(compress(args, bits)) for bits in (invert(mapped), mapped))
+        step = lambda _, rows: (None, run_jaxpr(jaxpr, *merge(mapped, shared, rows)))
+        _, outs = lax.scan(step, None, own, length=layout.size)
+        return [x if bit else x[0] for x, bit in zip(outs, layout.out_mapped)]
+
+    return run
+
+
 def through_vmap(
     jaxpr: ClosedJaxpr, layout: Layout, moving: Mask
 ) -> Callable[..., list[Array]]:
     """The ensemble as plain JAX code, whose backward pass holds one group at a time."""
-    refuse_stray_callbacks(jaxpr, layout.mapped, layout.axis, "it is differentiated")
+    if layout.size and has_effects(jaxpr) and disturbed_by_vmap(jaxpr.jaxpr):
+        if not collectives_of(jaxpr.jaxpr, layout.axis):
+            return without_sharded_types(_in_turn(jaxpr, layout), layout)
+        reason = "it is differentiated, with `jax_custom_vjp3` and a collective"
+        refuse_stray_callbacks(jaxpr, layout.mapped, layout.axis, reason)
     grouped = _in_groups(jaxpr, layout, Roles.of(layout, moving))
     return without_sharded_types(grouped, layout)
