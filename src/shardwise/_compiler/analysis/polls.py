@@ -11,7 +11,8 @@ from .cost import FEW_TRIPS, is_rare
 
 # In operations. A counted loop polls if it has more work than some milliseconds' worth.
 _LONG = 2**22
-_SHORT_TRIP, _LONG_WITH_SHORT_TRIPS = 64, 2**24
+# Short trips that do not wait for each other are so quick that a poll would show.
+_SHORT_TRIP, _LONG_SWEEP = 64, 2**24
 _MOVES = Opcode.COPY, Opcode.READ, Opcode.WRITE
 _LANES = 8  # about how many elements a move or a spread loop takes at a time
 _GUESS = 1000  # the trips of a loop that counts to a bound known only at run time
@@ -94,7 +95,7 @@ class _Finder:
             trip = sum(self.weigh(block.ops) for block in op.blocks)
             work = trip * _trips(op) / (_LANES if op in self.spread else 1)
             endless = op.code is Opcode.WHILE and not op.attr
-            most = _LONG_WITH_SHORT_TRIPS if trip < _SHORT_TRIP else _LONG
+            most = _LONG_SWEEP if op.period > 1 and trip < _SHORT_TRIP else _LONG
             if endless or (op.code in LOOPS and work > most):
                 self.polls[op.blocks[0]] = Position()
             self.work[op] = 1 if is_rare(op) else work
