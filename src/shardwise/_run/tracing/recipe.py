@@ -16,6 +16,7 @@ from jax.typing import ArrayLike
 
 from shardwise._compat import ClosedJaxpr
 from shardwise._jaxpr.control import CALLBACKS
+from shardwise._jaxpr.conversions import Renewal
 from shardwise._jaxpr.editing import map_equations, with_children
 from shardwise._jaxpr.nesting import find
 from shardwise._jaxpr.types import PyTree, is_inexact
@@ -167,7 +168,8 @@ def _trace(
 
     # JAX would sort plain keywords, and so change the order of the jaxpr's inputs.
     named = {"point": collections.OrderedDict(keywords)} if keywords else {}
-    return jax.make_jaxpr(afresh, return_shape=True)(*arguments, **named)
+    jaxpr, outputs = jax.make_jaxpr(afresh, return_shape=True)(*arguments, **named)
+    return Renewal(f).jaxpr(jaxpr), outputs
 
 
 def _check_types(
