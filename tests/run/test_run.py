@@ -24,6 +24,7 @@ from support.runs import (
 import shardwise as sw
 from shardwise import _compiler
 from shardwise._run.drive import chunks, engine
+from shardwise._run.members import Members
 from shardwise._run.results import memory
 
 
@@ -80,9 +81,8 @@ def test_members_get_the_kind_of_key_that_was_given(key):
 
 def test_the_last_possible_member_gets_its_own_key():
     result = sw.run(lambda key: key, 1, key=jr.key(0))
-    assert result._recompute(2**32 - 1)[0] == jr.fold_in(
-        jr.key(0), np.uint32(2**32 - 1)
-    )
+    (key,) = result._recompute(Members(range(2**32 - 1, 2**32)))
+    assert key == jr.fold_in(jr.key(0), np.uint32(2**32 - 1))
 
 
 def test_inputs_may_be_any_kind_of_array(tmp_path):
@@ -253,7 +253,7 @@ BAD_CALLS = [
     ({"valid": lambda out: out["path"]["ups"] > 0}, TypeError, r"bool\[3\]"),
     ({"valid": lambda out: 0 < out["end"] < 1}, TypeError, "written in JAX"),
     ({"store": {}}, TypeError, "`store` must be a path"),
-    ({"store": "memory://run"}, ValueError, "mounted file system"),
+    ({"store": "memory://run"}, ValueError, "a folder, or a URL"),
 ]
 
 
