@@ -65,7 +65,9 @@ def overhead(member, side, replicates, **options):
     arguments = [jnp.asarray(x[ran]) for x in rows]
     members = sw.ensemble(member)
     assert np.array_equal(members(*arguments), study().outputs[ran])
-    bare, swept = timing.best(lambda: members(*arguments), study, seconds=0)
+    # Taking turns spreads the machine's noise over both.
+    runs = [lambda: members(*arguments), study]
+    bare, swept = np.min([list(map(timing.once, runs)) for _ in range(5)], axis=0)
     what = f"{member.__name__}, {side**2:,} points"
     print(f"  {what:<36}{done.sum():>11,} members {bare:6.2f} s {swept / bare:6.2f}x")
     return swept / bare

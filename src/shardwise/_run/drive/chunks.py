@@ -50,6 +50,7 @@ class Chunker:
         self.engine, self.chunk = engine, chunk
         self.record, self.staged = record, staged
         self._working_memory = functools.cache(engine.working_memory)
+        self._budget = available_memory() // 4
         self._sizer: Sizer | None = None
 
     @property
@@ -76,13 +77,12 @@ class Chunker:
         else:
             sizer = self._sizer
             sizer.resume(len(members), code.by_size, code.compile_seconds)
-        budget = available_memory() // 4
         held: list[Chunk] = []
         held_seconds = 0.0
         while members:
             count = self._count(len(members), sizer.size)
             ran = engine.size_for(count, sizer.size)
-            if self._working_memory(ran) > budget and sizer.shrink():
+            if self._working_memory(ran) > self._budget and sizer.shrink():
                 continue
             start = time.perf_counter()
             try:

@@ -9,6 +9,9 @@ MOST_MEMBERS = 2**20
 MOST_BYTES = 2**26
 # A small chunk's time is mostly overhead and noise, so it predicts only so far.
 _MOST_GROWTH = 128
+# The last chunk is padded, and is recorded while nothing runs. So even a short run has
+# about this many, unless they would be very quick.
+_LEAST_CHUNKS = 8
 # About the least that any chunk costs, in Python and dispatch.
 _CALL_SECONDS = 0.0003
 # If a chunk has a large fixed cost, as of reading compressed inputs or a GPU's latency,
@@ -85,7 +88,9 @@ class Sizer:
     ) -> None:
         aim = max(SECONDS, _FIXED_COSTS * self._fixed)
         scale = min(aim / max(seconds, 1e-9), _MOST_GROWTH)
-        ideal = self._round(min(self.size * scale, self.most, remaining))
+        quick = self.size * aim / max(seconds, 1e-9) * QUICK_SECONDS / SECONDS
+        share = min(max(remaining / _LEAST_CHUNKS, quick), remaining)
+        ideal = self._round(min(self.size * scale, self.most, share))
         ideal = max(ideal, self._least)
         ready = [size for size in compiled if size <= self.most]
         if remaining < self.size and scale * self.size >= remaining / 3:
