@@ -121,10 +121,18 @@ leaving:
   ret i1 %stopped
 }
 
-; Waits for a request, and takes it out of the queue.
-define ptr @next_request() #0 {
+; Releases a request, unless it is null. Then waits for one, and takes it from the queue.
+; It is one call, since Python may end upon the release, and a thread that then asked for
+; the GIL from inside XLA would abort the process.
+define ptr @next_request(ptr %answered) #0 {
 entry:
   atomicrmw add ptr @calls.watched, i64 1 seq_cst
+  %fresh = icmp eq ptr %answered, null
+  br i1 %fresh, label %lingering, label %releasing
+releasing:
+  call void @release(ptr %answered)
+  br label %lingering
+lingering:
   call void @linger(ptr @calls.first)
   call i32 @pthread_mutex_lock(ptr @calls.lock)
   atomicrmw sub ptr @calls.watched, i64 1 seq_cst

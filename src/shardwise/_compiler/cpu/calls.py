@@ -82,7 +82,7 @@ class _Servers:
     def __init__(self) -> None:
         symbol = loader().symbol
         CFUNCTYPE(None)(symbol("open_queue"))()
-        self._next = CFUNCTYPE(c_void_p)(symbol("next_request"))
+        self._next = CFUNCTYPE(c_void_p, c_void_p)(symbol("next_request"))
         self._release = CFUNCTYPE(None, c_void_p)(symbol("release"))
         self._listeners = weakref.WeakValueDictionary[int, Listener]()
         self._numbers, self._lock = itertools.count(), threading.Lock()
@@ -110,10 +110,10 @@ class _Servers:
             _log.exception("Callbacks of ensembles must not use JAX in this process.")
             self._serve(first)
 
-    def _take(self) -> int:
-        """Waits for a request of a call that no other thread is serving."""
+    def _take(self, answered: int | None = None) -> int:
+        """Releases a request, and waits for one of a call that nobody is serving."""
         while True:
-            address = self._next()
+            address, answered = self._next(answered), None
             call = abi.Request.from_address(address).calls
             with self._lock:
                 if call in self._waiting:
@@ -133,8 +133,10 @@ class _Servers:
             with self._lock:
                 if done := not self._waiting[call]:
                     del self._waiting[call]
-            self._release(address)
-            call = self._take() if done else call
+            if done:
+                call = self._take(address)
+            else:
+                self._release(address)
 
     def _answer(self, address: int) -> None:
         request = Request(address)
