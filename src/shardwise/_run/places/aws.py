@@ -44,6 +44,7 @@ def _find() -> "tuple[S3Config, S3CredentialProvider | None]":
     if region := os.environ.get("AWS_REGION") or session.get_config_variable("region"):
         config["region"] = region
     if os.environ.get("AWS_SKIP_SIGNATURE", "").lower() in ("true", "1"):
+        config["skip_signature"] = True
         return config, None
     if (credentials := session.get_credentials()) is None:
         raise NoCredentialsError

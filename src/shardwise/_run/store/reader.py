@@ -26,6 +26,7 @@ from .layout import Block, Layout
 from .manifest import FORMAT, Manifest, checksum, is_well_formed
 
 _T = TypeVar("_T")
+_B = TypeVar("_B", Block, int)
 PROGRESS = "progress.npz"
 # What using JSON of the wrong form raises.
 _MALFORMED = (AttributeError, LookupError, StopIteration, TypeError, ValueError)
@@ -171,7 +172,7 @@ class Store:
         self.statistics, self.done_at = statistics, done_at
         self.checksums, self.input_digests = checksums, digests
 
-    def each(self, f: Callable[[Block], _T], blocks: Iterable[Block]) -> Iterator[_T]:
+    def each(self, f: Callable[[_B], _T], blocks: Iterable[_B]) -> Iterator[_T]:
         """`map`, a few blocks ahead where a read mostly waits."""
         if self.place.reads_at_once == 1:
             yield from map(f, blocks)
@@ -229,7 +230,7 @@ class Store:
             ]
         done, block = self.statistics.done, self.layout.rows
         return [
-            LazyRows(leaf, done, block, functools.partial(self.read, i))
+            LazyRows(leaf, done, block, functools.partial(self.read, i), self.each)
             for i, leaf in enumerate(self.leaves)
         ]
 
