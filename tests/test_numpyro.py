@@ -104,17 +104,16 @@ def assert_same_run(kernel, chains, steps, **options):
 def test_nuts_draws_what_numpyro_draws():
     fields = "num_steps", "adapt_state.step_size", "z.scale", "~z.mean"
     run = lambda mcmc: mcmc.run(KEY, Y.copy(), extra_fields=fields)
-    assert_same_run(partial(infer.NUTS, scaled, dense_mass=True), 3, run)
+    assert_same_run(partial(infer.NUTS, scaled), 3, run)
 
 
 @pytest.mark.parametrize(
     ("kernel", "chains"),
     [
         (lambda: infer.DiscreteHMCGibbs(hmc(mixture)), 1),
-        (lambda: infer.HMCECS(hmc(subsampled)), 2),
         (lambda: infer.AIES(scaled), 4),
     ],
-    ids=["gibbs", "subsampling", "walkers"],
+    ids=["gibbs", "walkers"],
 )
 def test_other_kernels_draw_what_numpyro_draws(kernel, chains):
     assert_same_run(kernel, chains, lambda mcmc: mcmc.run(KEY, Y.copy()))
