@@ -14,6 +14,7 @@ from jax.interpreters import mlir
 from shardwise import _compiler
 from shardwise._compat import devices_of, is_for_export, manual_axes, no_mesh
 from shardwise._jaxpr.editing import map_equations
+from shardwise._jaxpr.nesting import has_effects
 from shardwise._jaxpr.sources import is_known
 from shardwise._regions import Shard, execute, plan_for
 
@@ -52,10 +53,22 @@ def _run(
     if placement is None:
         return on_device(Shard(size, partitioned=partitioned), False, *args)
     shard = Shard(size, placement.devices if size else 1, placement.axes)
-    mesh = placement.mesh.abstract_mesh
+    mesh, whole = placement.mesh.abstract_mesh, not placement.shards(size)
+
+    def without_replicas(*args: Array) -> list[Array]:
+        """Devices that hold the same members would each make their callbacks."""
+        split = [m and not whole for m in (*layout.mapped, *layout.out_mapped)]
+        with no_mesh():
+            bare = zip(map(_bare_p.bind, args), split)
+            rows = [shard.all_members(x) if m else x for x, m in bare]
+            outs = on_device(Shard(size, mesh.size, mesh.axis_names), True, *rows)
+            pairs = zip(outs, split[len(args) :])
+            return [shard.own_rows(x) if m else x for x, m in pairs]
+
+    repeats = size and shard.devices < mesh.size and has_effects(jaxpr)
     with jax.sharding.use_abstract_mesh(mesh):
         return jax.shard_map(
-            functools.partial(on_device, shard, not placement.shards(size)),
+            without_replicas if repeats else functools.partial(on_device, shard, whole),
             mesh=mesh,
             in_specs=tuple(placement.spec(size, m) for m in layout.mapped),
             out_specs=[placement.spec(size, m) for m in layout.out_mapped],

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TypeAlias
 
 from shardwise import _compat, _compiler
+from shardwise._regions.plan.hosting import fits
 
 from ..axes.proof import Proof, Split
 from ..axes.rules import ways_of
@@ -28,6 +29,7 @@ _MARGIN = 1.25  # How much faster a kernel must promise to be.
 # `_TURN` nanoseconds more than the estimates say, and all together up to this factor.
 _HANDING_OVER = 1.4
 _TURN = 100_000
+_LISTENING = 30_000  # Before and after a kernel that calls the host.
 _SIZES = 6  # How many lengths of axis are tried in one block.
 _ATTEMPTS = 4
 _FEW = 6  # Kernels in one block.
@@ -45,10 +47,11 @@ class Chooser:
 
     Attributes:
         blocked: For each loop or branch, the axes that do not get through it.
+        hosts: Whether a kernel may make callbacks.
     """
 
-    def __init__(self, program: Block, refusals: Refusals, eager: bool):
-        self.refusals, self.eager = refusals, eager
+    def __init__(self, program: Block, refusals: Refusals, eager: bool, hosts: bool):
+        self.refusals, self.eager, self.hosts = refusals, eager, hosts
         # A short axis fills few lanes, but still saves members waiting for others.
         self.least = 2 if eager or any(map(_waits, walk(program.nodes))) else 8
         self.blocked: dict[Node, list[Blocked]] = {}
@@ -192,7 +195,22 @@ class Chooser:
                 ideal = costs.among_threads(costs.total_work([node]), proof.split.size)
                 if time < math.inf and (self.eager or time < 2 * ideal):
                     return Kernel([node], node.outs, proof, time).as_node()
-        return dataclasses.replace(node, blocks=list(map(self.block, node.blocks)))
+        driven = dataclasses.replace(node, blocks=list(map(self.block, node.blocks)))
+        # A loop with callbacks is a kernel by itself, and so keeps its turn.
+        calls = node.name != "cond" and any(map(_is_callback, walk([node])))
+        if calls and self.hosts and self._may_call(node):
+            time = self._lone_time((), node.outs) + self.alone(node) + _LISTENING
+            if _MARGIN * time < self.time(driven):
+                return Kernel([node], node.outs, None, time, calls_host=True).as_node()
+        return driven
+
+    def _may_call(self, node: Node) -> bool:
+        """Whether nothing but callbacks keeps `node` from a lone member."""
+        if (id(node.eqn), True) in self.refusals:
+            return False
+        if node.blocks:
+            return all(self._may_call(n) for block in node.blocks for n in block.nodes)
+        return _is_callback(node) or not self.obstacle(node, True)
 
     # What a region would take
 
@@ -320,6 +338,10 @@ class Chooser:
                 carved += () if each and joint else region
             carved += [joint.as_node()] if joint else []
         return carved if len(set(carved) - set(nodes)) else nodes
+
+
+def _is_callback(node: Node) -> bool:
+    return node.name == "opaque" and fits(node.eqn)
 
 
 def _kernel_count(nodes: Sequence[Node]) -> int:

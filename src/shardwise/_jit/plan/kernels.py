@@ -17,6 +17,7 @@ from shardwise._compat import ClosedJaxpr
 from shardwise._jaxpr.editing import prune
 from shardwise._jaxpr.masks import Mask, invert, merge
 from shardwise._regions import MapJob
+from shardwise._regions.plan.hosting import hosted_alone
 
 from ..axes.proof import Proof
 from ..axes.rules import ways_of
@@ -159,12 +160,14 @@ class Kernel:
     Attributes:
         results: The values of the nodes that are read elsewhere.
         time: What a call is expected to take.
+        calls_host: Whether it is a lone member that makes callbacks.
     """
 
     nodes: Sequence[Node]
     results: list[Value]
     proof: Proof | None
     time: float
+    calls_host: bool = False
 
     @functools.cached_property
     def inputs(self) -> list[Value]:
@@ -173,7 +176,8 @@ class Kernel:
     def as_node(self) -> Node:
         call = lambda *args, kernel: kernel.call(args)
         params, eqn = {"kernel": self}, self.nodes[0].eqn
-        return Node("kernel", self.inputs, self.results, params, eqn, (), call)
+        acts = any(node.effectful for node in self.nodes)
+        return Node("kernel", self.inputs, self.results, params, eqn, (), call, acts)
 
     @property
     def _in_rounds(self) -> bool:
@@ -200,7 +204,8 @@ class Kernel:
     @functools.cached_property
     def jaxpr(self) -> ClosedJaxpr:
         block = self._members.block
-        return staged(rounds.resumed(block) if self._in_rounds else block)
+        jaxpr = staged(rounds.resumed(block) if self._in_rounds else block)
+        return hosted_alone(jaxpr) if self.calls_host else jaxpr
 
     @property
     def size(self) -> int:

@@ -12,6 +12,7 @@ from jax import Array, lax
 from shardwise import _compiler
 from shardwise._compat import ClosedJaxpr
 from shardwise._jaxpr.masks import invert, merge
+from shardwise._regions.run.hosted import run_alone
 
 from ..axes.ways import Role, Share
 
@@ -28,7 +29,10 @@ def launch(
     jaxpr: ClosedJaxpr, args: Sequence[Array], mapped: Sequence[bool], count: int
 ) -> list[Array]:
     """Run `count` members. If one reaches an `equinox.error_if`, raise its error."""
-    outs, faults = _compiler.run_kernel(jaxpr, args, mapped, count)
+    if jaxpr.effects:  # Only a lone member has any.
+        outs, faults = run_alone(jaxpr, args)
+    else:
+        outs, faults = _compiler.run_kernel(jaxpr, args, mapped, count)
     if faults is None:
         return outs
     codes, callbacks = faults.codes, faults.callbacks

@@ -38,7 +38,7 @@ def plan_program(
     closed = settled_for(closed, "cuda") if gpu else closed
     program = read(_compiler.mark_free_signs(closed))
     refusals: dict[tuple[int, bool], str] = {}
-    chooser = Chooser(program, refusals, eager)
+    chooser = Chooser(program, refusals, eager, hosts=not gpu)
     # Only a member that is written out shows for certain what the compiler will take.
     for _ in range(_ATTEMPTS):
         planned = chooser.block(program)
@@ -55,7 +55,7 @@ def plan_program(
         if not more:
             break
         refusals |= more
-        chooser = Chooser(program, refusals, eager)
+        chooser = Chooser(program, refusals, eager, hosts=not gpu)
     else:
         planned = program
 
