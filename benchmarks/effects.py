@@ -110,6 +110,6 @@ if __name__ == "__main__":
         silent = partial(member, lambda *_: None)
         compare(member.__name__, silent, partial(member, warning), 32768)
     meters = diffrax.NoProgressMeter(), diffrax.TextProgressMeter()
-    compare("Diffrax's text meter", *(partial(solve, m) for m in meters), 16384)
+    compare("Diffrax's text meter", *(partial(solve, m) for m in meters), 131072)
     flood(64, 20)
     flood(1, 500)

@@ -18,7 +18,7 @@ from shardwise._jaxpr.types import AnyJaxpr, Params, avals_of
 
 from ..registry import EXPANSIONS, Form, Unsupported, check, is_complex, lookup, read_by
 from ..registry.parameters import Function
-from .host import attend_p, host_call_p
+from .host import attend_p, host_call_p, observe_p
 from .nodes import part_dtypes
 from .tracing import signature, trace
 
@@ -113,6 +113,8 @@ def _define(eqn: JaxprEqn) -> Definition:
         _check_type(aval.shape, aval.dtype)
     if eqn.primitive in (attend_p, host_call_p):
         return Definition(Kind.HOST, params=eqn.params)
+    if eqn.primitive is observe_p:
+        return Definition(Kind.RULE)
     if function := EXPANSIONS.get(eqn.primitive):
         return _traced(Kind.CALL, function, eqn, eqn.params)
     if (entry := lookup(eqn)) is None:

@@ -1,4 +1,4 @@
-"""The two primitives by which a kernel calls the host. XLA can run neither.
+"""The primitives by which a kernel calls the host. XLA can run none of them.
 
 A front end that can answer puts `host_call` in the place of a callback, and starts the
 member with `attend`. Without that, the calls are dead code, and their results are zero.
@@ -12,6 +12,10 @@ from jax.extend.core import Effect, Primitive
 # Its operands are a line, and whether the member is there. One that is not has failed.
 attend_p = Primitive("attend")
 attend_p.multiple_results = True
+
+# The identity, for a result of the kernel that only a callback of XLA's will read.
+observe_p = Primitive("observe")
+observe_p.def_abstract_eval(lambda x: x)
 
 # `site` stands for it among the program's errors, and `caller` is an `ir.Caller`.
 host_call_p = Primitive("host_call")

@@ -9,6 +9,7 @@ JAX's first-order primitives there are these nodes:
     guard(predicate, detail, *xs)    returns xs, and fails if the predicate holds
     attend(line, present)            see `host`
     host_call(*operands)             returns a callback's results, if it has any
+    observe(x)                       x, as a result that only the host will see
     scalar(*arrays)                  applies graph params["function"] to each element
     draw(keys)                       the same, to a key's words and each position
     multiply_add(x, y, z)            x * y + z rounded once, with one perhaps negated

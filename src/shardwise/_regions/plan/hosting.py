@@ -12,13 +12,20 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
 from jax.extend.core.primitives import copy_p
 
 from shardwise import _compat, _compiler
-from shardwise._compiler.graph.host import host_call_p
+from shardwise._compiler.graph.host import host_call_p, observe_p
 from shardwise._compiler.ir.messages import Caller
 from shardwise._jaxpr.callbacks import with_callbacks
 from shardwise._jaxpr.control import CALLBACKS, CONTROL_FLOW
 from shardwise._jaxpr.editing import build
 from shardwise._jaxpr.masks import Mask
-from shardwise._jaxpr.nesting import constants_of, map_children, primitives_in
+from shardwise._jaxpr.nesting import (
+    constants_of,
+    equations,
+    map_children,
+    primitives,
+    primitives_in,
+    variables,
+)
 from shardwise._jaxpr.sources import is_known
 from shardwise._jaxpr.types import AxisName, avals_of, is_key
 
@@ -35,6 +42,7 @@ from ..callbacks import Callback, words_of
 from .barriers import opens
 from .calls import flattened
 
+_LIGHT = 2**14  # elements, in all of a member's values
 _MOST_WORDS = 2**30  # A message is one array of a kernel's.
 
 
@@ -58,7 +66,7 @@ def hosted(
 def _hosted(
     closed: ClosedJaxpr, mapped: Mask, axis: AxisName, insist: bool
 ) -> ClosedJaxpr:
-    return _Chooser(axis, insist).jaxpr(closed, mapped, _Place())
+    return _Chooser(axis, insist, is_light(closed)).jaxpr(closed, mapped, _Place())
 
 
 def hosted_alone(closed: ClosedJaxpr) -> ClosedJaxpr:
@@ -95,10 +103,30 @@ def _host_call(
     )
 
 
+def is_light(closed: ClosedJaxpr) -> bool:
+    """Whether a member takes less time than one of its callbacks would."""
+    made = avals_of(var for eqn in equations(closed.jaxpr) for var in eqn.outvars)
+    loops = not primitives(closed.jaxpr).isdisjoint({"scan", "while"})
+    return not loops and sum(getattr(aval, "size", 0) for aval in made) <= _LIGHT
+
+
+def _observed(eqn: JaxprEqn, inputs: Sequence[Var]) -> list[JaxprEqn]:
+    """A callback that is left to XLA, with operands that change no rounding."""
+    made = [] if eqn.outvars else [v for v in variables(eqn.invars) if v not in inputs]
+    copies = {var: Var(var.aval) for var in made}
+    plain = {"primitive": observe_p, "params": {}, "effects": frozenset()}
+    invars = [copies.get(a, a) if isinstance(a, Var) else a for a in eqn.invars]
+    return [
+        *(eqn.replace(invars=[a], outvars=[b], **plain) for a, b in copies.items()),
+        eqn.replace(invars=invars),
+    ]
+
+
 class _Chooser:
     """Goes through a member in its order."""
 
-    def __init__(self, axis: AxisName, insist: bool) -> None:
+    def __init__(self, axis: AxisName, insist: bool, light: bool) -> None:
+        self.light = light
         self.variation, self.insist = Variation(axis, pooled=False), insist
         self.after_own = False  # whether members have made calls of their own by now
 
@@ -119,7 +147,8 @@ class _Chooser:
             elif id(eqn) in for_all:
                 eqns.append(eqn)
             else:
-                eqns.append(self.callback(eqn, ins, place))
+                new = self.callback(eqn, ins, place)
+                eqns += _observed(eqn, flat.jaxpr.invars) if new is eqn else [new]
         jaxpr = flat.jaxpr
         return build(jaxpr, constants_of(flat), jaxpr.invars, eqns, jaxpr.outvars)
 
@@ -137,6 +166,7 @@ class _Chooser:
         return eqn.replace(params=params, effects=effects)
 
     def callback(self, eqn: JaxprEqn, mapped: Mask, place: _Place) -> JaxprEqn:
+        ordered = any(map(_compat.is_ordered, eqn.effects))
         if takes_batches(eqn) and any(mapped):
             # A block is a small batch, and outside a branch the callback may need all.
             in_blocks = self.insist and place.ragged
@@ -145,10 +175,13 @@ class _Chooser:
             )
         if any(mapped) or (place.ragged and eqn.effects):
             self.after_own |= bool(eqn.effects)
+            # As under vmap, members make this in their order. That takes one thread,
+            # which a heavy member cannot afford, and outside a loop XLA costs nothing.
+            if ordered and not (self.light or place.ragged or place.looped):
+                return eqn
             return _host_call(eqn, Caller.EACH, eqn.outvars)
         # It is made once for all. The first member to get here would be ahead of the
         # others' earlier calls. In a loop that is allowed, rather than lose the lanes.
-        ordered = any(map(_compat.is_ordered, eqn.effects))
         waits = self.after_own and (ordered or not place.looped)
         if waits or eqn.outvars or not eqn.effects:
             return eqn

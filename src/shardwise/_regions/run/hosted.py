@@ -28,6 +28,7 @@ from shardwise._jaxpr.types import avals_of
 
 from ..callbacks import Callback
 from ..exchange.shard import select_rows
+from ..plan.hosting import is_light
 from ..plan.steps import Region
 from .attendance import Attendance
 from .chunks import for_members
@@ -121,7 +122,10 @@ class Host:
             if not members:
                 avals = avals_of(jaxpr.jaxpr.outvars)
                 return [jnp.zeros((0, *a.shape), a.dtype) for a in avals], no_faults(0)
-            outs, faults = self.launch(jaxpr, args, mapped, members, ordered, *leader)
+            in_order = {"threads": 1} if ordered and is_light(jaxpr) else {}
+            with _compiler.settings(**in_order):
+                call = jaxpr, args, mapped, members, ordered, *leader
+                outs, faults = self.launch(*call)
             # Every call may have been in a branch that is never taken.
             table = log.entries(faults) if faults else no_faults(members)
             if masked:

@@ -16,18 +16,23 @@ def _muted(graph: Graph) -> Graph:
         replace(node, bodies=list(map(_muted, node.bodies)), calls=False)
         for node in graph.nodes
     ]
-    return Graph(graph.ins, nodes, graph.outs)
+    seen = {node.outs[0] for node in nodes if node.name == "observe"}
+    return Graph(graph.ins, nodes, [var for var in graph.outs if var not in seen])
+
+
+def _is_observed(graph: Graph) -> bool:
+    return any(node.calls or node.name == "observe" for node in graph.nodes)
 
 
 def felt_counts(graph: Graph) -> Counter[Var]:
     """As `use_counts`, but of the uses alone that bear on the member's results."""
-    if any(node.calls for node in graph.nodes):
+    if _is_observed(graph):
         remove_dead_code(graph := _muted(graph))
     return use_counts(graph)
 
 
 def mark_observers(graph: Graph) -> None:
-    if any(node.calls for node in graph.nodes):
+    if _is_observed(graph):
         felt = felt_counts(graph)
         for node in nodes_in(graph):
             node.observes = not any(felt[var] for var in node.outs)

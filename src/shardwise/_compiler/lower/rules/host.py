@@ -87,6 +87,11 @@ def _attend(cx: Context, node: Node, line: Array, present: Array) -> list[Array]
     return []
 
 
+@host("observe")
+def _observe(cx: Context, node: Node, x: Array) -> Array:
+    return x
+
+
 def _is_in_range(cx: Context, line: Array, fraction: Value) -> Value:
     b, members = cx.b, cx.b.convert(line.get((Line.MEMBERS,)), _FRACTION)
     assert cx.member
@@ -124,6 +129,6 @@ def _host_call(
         due = b.convert(line.get((Line.LEADS,)), BOOL)
     if caller is Caller.IN_RANGE:
         due = b.op(Opcode.AND, due, _is_in_range(cx, line, operands[0].get(())))
-    answer = b.branch(due, ask, list, rare=True)
+    answer = b.branch(due, ask, list, rare=caller is Caller.IN_RANGE)
     results = zip(node.outs, starts[len(node.ins) :])
     return [_read(cx, *answer, var, start) for var, start in results]
