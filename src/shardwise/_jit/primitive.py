@@ -122,6 +122,3 @@ def primitive_for(flavour: Flavour) -> Primitive:
     # A cached lowering would be a function of its own, with other locations than jit's.
     mlir.register_lowering(primitive, lower, cacheable=False)
     return primitive
-
-
-program_p = primitive_for(Flavour())

@@ -242,8 +242,8 @@ class Order(IntEnum):
 
 
 class Watch(IntEnum):
-    ASLEEP = 0  # The host has to be woken.
-    QUIET = 1  # No call has started since it last looked.
+    ASLEEP = 0  # The host does not tick.
+    QUIET = 1  # No call has started since its last tick.
     BUSY = 2
 
 

@@ -22,7 +22,8 @@ define internal void @announce() #0 {
   ret void
 }
 
-; The host watches only while there are calls.
+; The host watches only while there are calls. The first after each of its ticks wakes it,
+; since the user may have just replaced SIGINT's handler.
 define internal void @be_watched() #0 {
 entry:
   %watch = $read(@control, Control.watch)
@@ -30,9 +31,6 @@ entry:
   br i1 %known, label %end, label %telling
 telling:
   $publish(@control, Control.watch, $BUSY)
-  %asleep = icmp eq i64 %watch, $ASLEEP
-  br i1 %asleep, label %waking, label %end
-waking:
   call void @wake_host()
   br label %end
 end:
@@ -75,6 +73,7 @@ arriving:
   %arrived = $swap(@control, Control.meeting, %word, %new)
   br i1 %arrived, label %counted, label %arriving
 counted:
+  ; Spinning would be slower, as Linux often wakes the devices' threads on one core.
   br i1 %last, label %closing, label %waiting
 closing:
   %own = select i1 %some, i64 $ALL_STOP, i64 $CAME_LAST

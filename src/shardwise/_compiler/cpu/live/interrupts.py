@@ -105,7 +105,7 @@ class Interrupts:
         ignored = (
             last and block.unanswered and time.monotonic() > last.made_at + _INSISTING
         )
-        if ignored or (block.refused and block.running and order == Order.STOP):
+        if block.running and (ignored or (block.refused and order == Order.STOP)):
             order = Order.FORCE
         arrays = [] if block.watch == Watch.ASLEEP else jax.live_arrays("cpu")
         pending = list(filter(_is_pending, arrays))

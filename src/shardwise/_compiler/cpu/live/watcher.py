@@ -31,13 +31,14 @@ class Watcher:
         self._block = control.block
         self.bars, self._interrupts = Bars(control), Interrupts(control)
         self._tap = Tap(control, self._on_exception)
+        self._exiting = False
 
     def start(self) -> None:
         block, (pipe, self._block.pipe) = self._block, os.pipe()
         os.set_blocking(block.pipe, False)
         block.process, block.main = os.getpid(), threading.main_thread().ident
         os.register_at_fork(after_in_child=self._orphan)
-        atexit.register(self._interrupts.at_exit)
+        atexit.register(self._at_exit)
         listen(self._control)
         # Jupyter sends a `threading.Thread`'s output to the cell that started it.
         _thread.start_new_thread(self._watch, (pipe,))
@@ -64,6 +65,13 @@ class Watcher:
             block.inside -= is_main
             self._control.count_call(-1)
 
+    def _at_exit(self) -> None:
+        """Python will soon take apart what the tap would call."""
+        self._exiting = True
+        self._interrupts.at_exit()
+        self.bars.abandon()
+        self._tap.close()
+
     def _orphan(self) -> None:
         """A forked child has no watcher, and must not wake its parent's."""
         block = self._block
@@ -83,7 +91,7 @@ class Watcher:
 
     def _watch(self, pipe: int) -> None:
         # A hook waits for this thread, and so must never run on it.
-        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
         block, selector = self._block, selectors.PollSelector()
         selector.register(pipe, selectors.EVENT_READ)
         due = busy_at = time.monotonic()
@@ -102,7 +110,9 @@ class Watcher:
             except Exception:  # Kernels would be deaf from here on.
                 logging.getLogger("shardwise").exception("Watching kernels failed.")
             if block.watch == Watch.BUSY or block.running:
-                block.watch, busy_at = Watch.QUIET, now
+                busy_at = now
+                if ticking:
+                    block.watch = Watch.QUIET
             elif now > busy_at + _LINGERING and not self.bars.any_open:
                 block.watch = Watch.ASLEEP
                 listen(self._control)
@@ -118,7 +128,7 @@ class Watcher:
         interrupts.review()
         self._control.announce()
         self.bars.update(ticking)
-        if interrupts.press or self.bars.any_open:
+        if (interrupts.press or self.bars.any_open) and not self._exiting:
             self._tap.open()
         else:
             self._tap.close()
