@@ -23,6 +23,7 @@ from shardwise._compat import (
     custom_typechecks,
     extend_axis_env_nd,
 )
+from shardwise._jaxpr.callbacks import unordered
 from shardwise._jaxpr.editing import prune
 from shardwise._jaxpr.masks import Mask
 from shardwise._jaxpr.nesting import has_effects
@@ -49,6 +50,8 @@ def bind(jaxpr: ClosedJaxpr, layout: Layout, args: Sequence[Array]) -> list[Arra
     if placement is None:
         # Inside a shard_map, operands must agree on the mesh axes that they vary over.
         return ensemble_p.bind(*auto_insert_reshard(*args), jaxpr=jaxpr, layout=layout)
+    if placement.mesh.size > 1:  # JAX has no order among devices. Each member has one.
+        jaxpr = unordered(jaxpr)
     args = [constrain(x, placement, size, m) for x, m in zip(args, layout.mapped)]
     outs = ensemble_p.bind(*args, jaxpr=jaxpr, layout=layout)
     return [constrain(x, placement, size, m) for x, m in zip(outs, layout.out_mapped)]

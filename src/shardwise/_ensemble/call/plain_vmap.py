@@ -6,11 +6,10 @@ from collections.abc import Sequence
 import jax
 from jax import Array
 
-from shardwise._jaxpr.interpreter import run_jaxpr
 from shardwise._jaxpr.masks import invert, merge
 from shardwise._jaxpr.types import PyTree
 
-from ..strays import refuse_stray_callbacks
+from .apart import run_apart
 from .arguments import Mixed, Skeleton
 from .options import Options
 
@@ -35,13 +34,12 @@ def plain_vmap(
         else:
             closed = jax.make_jaxpr(flat)(*traced)
             mapped = tuple(axis is not None for axis in in_axes)
-            refuse_stray_callbacks(closed, mapped, options.axis, reason)
-            arrays = run_jaxpr(closed, *traced)
+            arrays = run_apart(closed, traced, mapped, options, size)
         # vmap returns arrays only. A number takes the place of each other leaf.
         (rest,) = found
         return rest.treedef.unflatten(merge(rest.static, arrays, itertools.repeat(0)))
 
-    mapping = jax.vmap(member, in_axes, options.out_axes, options.axis_name, size)
+    mapping = jax.vmap(member, in_axes, options.out_axes, options.axis, size)
     results, treedef = jax.tree.flatten(mapping(*traced))
     (rest,) = found
     arrays = itertools.compress(results, invert(rest.static))
