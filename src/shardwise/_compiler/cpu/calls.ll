@@ -222,10 +222,3 @@ define internal i1 @calls_host(ptr %job) #0 {
   %some = icmp ne i64 %calls, 0
   ret i1 %some
 }
-
-define i32 @heard(ptr %leader) #0 {
-  %job = $get(%leader, Leader.job)
-  %heard.p = $field(%job, Job.calls.heard)
-  %heard = load atomic i32, ptr %heard.p acquire, align 4
-  ret i32 %heard
-}

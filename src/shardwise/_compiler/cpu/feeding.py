@@ -27,7 +27,7 @@ from ..llvm.worker import (
     Worker,
     row_type,
 )
-from . import lockstep
+from . import abi, lockstep
 from .polling import NOTHING, Poller
 from .target import Cpu
 
@@ -111,7 +111,14 @@ class _Thread(Worker):
         self.poller.leave_if(self.w.call("ask", "i1", leader, *pointers, *numbers))
 
     def heard(self) -> Operand:
-        return Operand(self.w.call("heard", "i32", self.poller.leader), I32)
+        # Not by a call, which would spill every vector at each trip of a loop.
+        w, offsets = self.w, abi.constants()
+        field = lambda base, name: w.let(
+            f"getelementptr i8, {base}, i64 {offsets[name]}"
+        )
+        job = w.let(f"load ptr, ptr {field(self.poller.leader, 'Leader.job')}")
+        place = field(f"ptr {job}", "Job.calls.heard")
+        return Operand(w.let(f"load atomic i32, ptr {place} acquire, align 4"), I32)
 
     def ties(self, block: Block) -> set[Value]:
         return lockstep.meeting_points(block) if self.cpu.registers <= 16 else set()

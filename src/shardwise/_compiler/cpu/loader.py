@@ -31,7 +31,7 @@ _STAGES = "instantiate", "execute"
 MARKS = "checkpoint", "gather", "finish"  # Each is the target `shardwise_NAME`.
 # What a kernel may use.
 _SERVICES = "claim", "parallel_for", "run_members", "control", "poll", "advance"
-_SERVICES += "ask", "heard"
+_SERVICES += ("ask",)
 _EXPORTS = *_STAGES, *_SERVICES, *MARKS, *live.SYMBOLS
 _EXPORTS += "let_go", "loader", "type_id", "type_info"
 _EXPORTS += "open_queue", "next_request", "release"
