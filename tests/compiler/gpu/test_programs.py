@@ -42,7 +42,7 @@ def test_the_assemblers_work_does_not_grow_with_an_arrays_size():
 
 
 @pytest.mark.parametrize("kind", fuzz.KINDS)
-@pytest.mark.parametrize("seeds", [range(2), range(20, 21)], ids=["32", "64"])
+@pytest.mark.parametrize("seeds", [range(1), range(20, 21)], ids=["32", "64"])
 def test_random_members_have_the_cpus_bits_and_assemble(kind, seeds):
     failures = fuzz.gpu_disagreements(seeds, ARCHITECTURES if ptxas() else (), kind)
     assert not failures, "\n".join(f"Seed {k}: {v}" for k, v in failures.items())

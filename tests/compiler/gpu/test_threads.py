@@ -137,7 +137,7 @@ def test_a_thread_takes_a_new_member_in_the_middle_of_a_warps_loop():
     expected, fine = ROWS.copy(), COUNTS != 9
     for left in range(1, COUNTS.max() + 1):
         expected = np.where(
-            (COUNTS >= left)[:, None], expected[:, ::-1] * 3 + expected, expected
+            (left <= COUNTS)[:, None], expected[:, ::-1] * 3 + expected, expected
         )
     for layout in ON_GPU:
         with _compiler.settings(**layout):

@@ -100,4 +100,5 @@ class GpuMemory(Memory):
             return
         row, element = self.row(buffer, position), type_name(self.dtype(buffer))
         ends = self._elements(buffer), lambda k: self.w.address(row, element, k)
-        self._copy(*(ends if reading else ends[::-1]), buffer)
+        target, source = ends if reading else ends[::-1]
+        self._copy(target, source, buffer)
