@@ -48,12 +48,46 @@ ROUTES = {
 }
 
 
-@pytest.mark.parametrize("route", ["references", "symbolic"])
-def test_a_callback_that_a_finished_member_would_make_is_refused(route):
+@pytest.mark.parametrize("route", ["references", "checkify"])
+def test_a_finished_member_makes_no_callback(route):
     calls = []
-    with pytest.raises(NotImplementedError, match="Only some members reach"):
-        ROUTES[route](pooled_loop(counted(calls)))(X)
-    assert not calls
+    jax.block_until_ready(ROUTES[route](pooled_loop(counted(calls)))(X))
+    assert sorted(calls) == pytest.approx([0.2, 0.7, 0.7])
+
+
+def test_a_callback_that_only_some_reach_is_traced_with_symbolic_shapes():
+    assert str(ROUTES["symbolic"](pooled_loop(counted([])))(X).shape) == "(n,)"
+
+
+def test_references_are_written_beside_a_print_that_only_some_reach(capsys):
+    factor = jax.new_ref(2.0)
+
+    def member(row):
+        total = lax.psum(row[...], "i")
+        lax.cond(row[...] > 1, lambda: jax.debug.print("{:.1f}", total), lambda: None)
+        row[...] *= factor[...]
+        return total
+
+    rows = jax.new_ref(jnp.asarray(X))
+    assert_close(sw.ensemble(member, out_axes=None, axis_name="i")(rows), X.sum())
+    assert_close(rows[...], 2 * X)
+    jax.effects_barrier()
+    assert capsys.readouterr().out == "2.4\n"
+
+
+@pytest.mark.skipif(not hasattr(jax.config, "jax_custom_vjp3"), reason="JAX lacks it")
+def test_a_hidden_backward_rule_leaves_each_member_its_own_callbacks():
+    calls, before = [], jax.config.jax_custom_vjp3
+    jax.config.update("jax_custom_vjp3", True)
+    try:
+        twice = jax.custom_vjp(lambda x: 2 * x)
+        twice.defvjp(lambda x: (2 * x, None), lambda _, g: (2 * g,))
+        member = lambda x: twice(x) + lax.cond(x > 1, counted(calls), jnp.zeros_like, x)
+        gradient = jax.grad(lambda x: sw.ensemble(member)(x).sum())(X)
+    finally:
+        jax.config.update("jax_custom_vjp3", before)
+    assert_close(gradient, np.full_like(X, 2))
+    assert calls == [1.5]
 
 
 @pytest.mark.parametrize("route", ["references", "checkify"])

@@ -488,6 +488,20 @@ def test_an_ordered_call_that_all_reach_comes_in_the_members_order(trips):
     assert_same_bits(loud, quiet)
 
 
+def test_a_print_sees_all_of_a_product_whose_triangle_keeps_its_bits():
+    seen = []
+
+    def member(loud, x):
+        product = 2 * (x @ x.T)
+        if loud:
+            jax.debug.callback(seen.append, product)
+        return jnp.tril(product)
+
+    xs = np.random.default_rng(0).normal(size=(1, 24, 24)).astype(np.float32)
+    assert_same_bits(*(sw.ensemble(partial(member, bit))(xs) for bit in (True, False)))
+    assert_close(seen, [2 * xs[0] @ xs[0].T])
+
+
 def test_a_meter_leaves_the_solver_on_lanes_and_never_goes_back(capsys):
     def member(meter, rate):
         term = diffrax.ODETerm(lambda t, y, _: -rate * y)

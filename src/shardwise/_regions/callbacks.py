@@ -80,7 +80,7 @@ class Callback(Failures):
     def __init__(self, eqn: JaxprEqn, caller: Caller, batched: Mask | None = None):
         super().__init__()
         self._caller, self._batched = caller, batched
-        self._method = eqn.params.get("vmap_method")
+        self._method = str(eqn.params.get("vmap_method"))
         function = _compat.flat_callback(eqn)
         self._function = lambda *args: function(*map(_compat.on_first_cpu, args))
         self._operands = list(map(_Field.of, avals_of(eqn.invars)))

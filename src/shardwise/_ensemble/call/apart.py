@@ -3,13 +3,13 @@
 With its references as values, such a member is an ensemble like any other.
 """
 
-import operator
 from collections.abc import Sequence
 from itertools import compress
 
 import jax
 from jax import Array, lax
 from jax.extend.core import ClosedJaxpr
+from jax.ref import AbstractRef
 
 from shardwise._compat import lift_consts, without_references, written_references
 from shardwise._compiler import current_settings
@@ -45,7 +45,7 @@ def run_apart(
         return run_jaxpr(closed, *args)
 
     operands, mapped = [*consts, *args], (False,) * len(consts) + mapped
-    is_reference = [isinstance(v.aval, jax.ref.AbstractRef) for v in jaxpr.invars]
+    is_reference = [isinstance(v.aval, AbstractRef) for v in jaxpr.invars]
     values = [x[...] if bit else x for x, bit in zip(operands, is_reference)]
     whole = lambda x: on_words(lambda x: lax.all_gather(x, axis), x)
     rows = [whole(x) if own else x for x, own in zip(values, mapped)]
@@ -55,7 +55,7 @@ def run_apart(
     outs = bind(pure, Layout(size, mapped, out_mapped, axis, *where), rows)
     outs = [x[lax.axis_index(axis)] if own else x for x, own in zip(outs, out_mapped)]
     agreed = invert(Variation(axis, pooled=True)(pure, mapped))
-    if any(pools := tuple(map(operator.and_, agreed, out_mapped))):
+    if any(pools := tuple(map(all, zip(agreed, out_mapped)))):
         part, kept = prune(muted(pure), pools)
         if not has_effects(part):  # Then these can cover all members, as under vmap.
             pooled = run_jaxpr(part, *compress(values, kept))

@@ -5,8 +5,11 @@ the product, which takes a sixth of a full product's work.
 """
 
 from collections import defaultdict
+from dataclasses import replace
+from itertools import pairwise
 
-from ..nodes import Graph, Node, Var, nodes_in, use_counts
+from ..nodes import Graph, Node, Var, graphs_in, nodes_in, use_counts
+from .observers import felt_counts
 
 LOWER, FULL, UPPER = -1, 0, 1  # A transpose has the opposite sign.
 _LEAST = 24  # Below this size, finding the zeros takes as long as multiplying them.
@@ -22,9 +25,9 @@ class _Shapes:
     def __init__(self, graph: Graph) -> None:
         nodes = nodes_in(graph)
         self.makers = {out: node for node in nodes for out in node.outs}
-        self.uses = use_counts(graph)
+        self.uses = felt_counts(graph)
         self.readers: dict[Var, list[Node]] = defaultdict(list)
-        for node in nodes:
+        for node in (node for node in nodes if not node.observes):
             for var in node.ins:
                 self.readers[var].append(node)
 
@@ -117,11 +120,37 @@ def _product(node: Node, shapes: _Shapes) -> None:
         node.params = {"name": "triangular_product", "options": tuple(options.items())}
 
 
-def use_triangles(graph: Graph) -> None:
+def _candidates(graph: Graph) -> list[Node]:
     named = (n for n in nodes_in(graph) if n.name in ("dot_general", "routine"))
-    nodes = [node for node in named if len(node.outs[0].shape) == 2]
-    if not nodes:
+    return [n for n in named if len(n.outs[0].shape) == 2 and not n.observes]
+
+
+def _spare_observers(graph: Graph) -> None:
+    """Where only the host reads more than a triangle, the member gets its own copy."""
+    shapes, uses = _Shapes(graph), use_counts(graph)
+    homes = {node: inner for inner in graphs_in(graph) for node in inner.nodes}
+    wholes: dict[Node, list[Var]] = {}  # what a node read before
+    for product in _candidates(graph):
+        if product.name != "dot_general" or not shapes.read(product.outs[0]):
+            continue
+        chain = [product]
+        while not shapes.kept(chain[-1]):
+            chain += shapes.readers[chain[-1].outs[0]]
+        if all(uses[node.outs[0]] == 1 for node in chain[:-1]):
+            continue
+        for node, reader in pairwise(chain):
+            (old,), nodes = node.outs, homes[node].nodes
+            whole = replace(node, ins=list(wholes.get(node, node.ins)), observes=True)
+            nodes.insert(nodes.index(node), whole)
+            node.outs, wholes[reader] = [Var(old.shape, old.dtype)], reader.ins
+            reader.ins = [node.outs[0] if x is old else x for x in reader.ins]
+
+
+def use_triangles(graph: Graph) -> None:
+    if not (nodes := _candidates(graph)):
         return
+    if any(node.observes for node in nodes_in(graph)):
+        _spare_observers(graph)
     shapes = _Shapes(graph)
     for node in nodes:
         if node.name == "dot_general":

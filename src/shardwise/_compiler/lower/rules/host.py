@@ -131,4 +131,4 @@ def _host_call(
         due = b.op(Opcode.AND, due, _is_in_range(cx, line, operands[0].get(())))
     answer = b.branch(due, ask, list, rare=caller is Caller.IN_RANGE)
     results = zip(node.outs, starts[len(node.ins) :])
-    return [_read(cx, *answer, var, start) for var, start in results]
+    return [_read(cx, answer[0], var, start) for var, start in results]
