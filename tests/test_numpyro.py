@@ -1,9 +1,9 @@
 import contextlib
 import copy
 import gc
+import importlib
 import io
 import pickle
-import subprocess
 import sys
 import weakref
 from functools import partial
@@ -22,7 +22,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 from numpyro import infer
 
 import shardwise as sw
+from shardwise._jaxpr.interpreter import run_jaxpr
 from shardwise._jaxpr.types import is_key
+from shardwise._numpyro.templates import filled, template_of
 from shardwise.numpyro import MCMC
 
 KEY = jr.key(0)
@@ -163,6 +165,12 @@ def test_a_model_gets_its_data_in_their_own_precision():
     assert_allclose(mean_of(mcmc), 3, atol=0.1)
 
 
+def test_an_exponent_is_not_data_even_in_a_derivative():
+    template, data = template_of(jax.make_jaxpr(jax.grad(lambda x: x**3.0))(0.0))
+    ones = list(map(np.ones_like, data))
+    assert run_jaxpr(filled(template, ones), *ones, 5.0) == [5.0**2]
+
+
 def test_data_may_change_the_models_form():
     mcmc = fitter(lambda y: located(y if y[0] > 0 else y[:1]))
     for y, deviation in (np.ones(16), 0.25), (-np.ones(16), 1):
@@ -187,6 +195,7 @@ def test_no_valid_start_is_an_error_that_loses_nothing():
     with pytest.raises(RuntimeError, match="Cannot find valid initial parameters"):
         mcmc.warmup(KEY, np.full(16, 1e30))
     assert mean_of(mcmc) == before
+    assert_array_equal(arviz.from_numpyro(mcmc)["observed_data"]["y"], Y)
     mcmc.run(KEY, Y)
     assert mean_of(mcmc) == before
 
@@ -262,7 +271,8 @@ def test_bad_options_are_named(options):
         fitter(**options)
 
 
-def test_numpyro_is_needed_only_for_its_module():
-    code = "import sys; sys.modules['numpyro'] = None; import shardwise.numpyro"
-    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert "shardwise[numpyro]" in done.stderr.splitlines()[-1]
+def test_without_numpyro_the_error_names_the_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "numpyro", None)
+    monkeypatch.delitem(sys.modules, "shardwise.numpyro")
+    with pytest.raises(ImportError, match=r"shardwise\[numpyro\]"):
+        importlib.import_module("shardwise.numpyro")

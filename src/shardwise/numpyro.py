@@ -1,7 +1,8 @@
 """NumPyro's `MCMC`, with its chains on lanes. Importing this module needs NumPyro."""
 
+import contextlib
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 try:
@@ -80,11 +81,24 @@ class MCMC(infer.MCMC):
 
     def run(self, rng_key: Array, *args: object, **kwargs: PyTree) -> None:
         """Run the chains, as `numpyro.infer.MCMC.run` does, and wait for them."""
-        try:
+        with self._undone_on_error():
             super().run(rng_key, *args, **kwargs)
-        finally:
-            # Or after a warm-up that was interrupted, the next run would keep no draw.
-            self._set_collection_params()
+
+    def warmup(self, rng_key: Array, *args: object, **kwargs: PyTree) -> None:
+        """Adapt the chains, as `numpyro.infer.MCMC.warmup` does, and wait for them."""
+        with self._undone_on_error():
+            super().warmup(rng_key, *args, **kwargs)
+
+    @contextlib.contextmanager
+    def _undone_on_error(self) -> Iterator[None]:
+        # NumPyro would pair the old draws with the new data, and after a warm-up that
+        # was interrupted, its next run would return zeros.
+        before = vars(self) | {"_collection_params": dict(self._collection_params)}
+        try:
+            yield
+        except BaseException:
+            vars(self).update(before)
+            raise
 
     def explain(self, rng_key: Array, *args: object, **kwargs: PyTree) -> Report:
         """Report how `run` would draw, and where its time would go. Nothing runs."""
@@ -128,6 +142,6 @@ class MCMC(infer.MCMC):
             ),
         )
 
-    def __getstate__(self) -> dict[str, object]:
+    def __getstate__(self) -> dict[str, PyTree]:
         # Devices cannot be pickled, and no result depends on them.
         return super().__getstate__() | {"_method": self._method._replace(mesh=None)}
