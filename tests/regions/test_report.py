@@ -70,6 +70,14 @@ def test_a_function_of_jaxs_counts_for_the_line_that_calls_it():
     assert report.hotspots[0].source.startswith(line_of(member, "again ="))
 
 
+def test_a_print_in_a_branch_is_taken_to_be_rare():
+    def member(x):
+        lax.cond(x < 0, lambda: jax.debug.print("{}", x), lambda: None)
+        return lax.fori_loop(0, 1000, lambda _, x: jnp.sin(x), x)
+
+    assert sw.ensemble(member).explain(X).hotspots[0].primitive == "sin"
+
+
 def test_a_callback_takes_the_time_and_is_where_bits_may_differ():
     def member(x):
         y = lax.fori_loop(0, 100, lambda _, x: jnp.sin(x), x)

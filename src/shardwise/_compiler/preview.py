@@ -66,6 +66,6 @@ class Preview:
             _, splitting = plan_threads(laid, members, cores, use_all, forced.split)
             return assembly(modules(laid, cpu, splitting)[0], cpu)
 
-        return Choice(
-            laid.program.mode if laid.block > 1 else "within", laid.block, text
-        )
+        # One lowering may serve for both of these modes, so only the block tells.
+        mode = laid.program.mode.replace("within", "across")
+        return Choice(mode if laid.block > 1 else "within", laid.block, text)

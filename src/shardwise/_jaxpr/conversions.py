@@ -26,8 +26,9 @@ class Renewal:
         # By its id, each copy that differs from its array, and a new one.
         self._stale: dict[int, tuple[object, object]] = {}
         for x in buffers_in(read):
-            is_numeric = type(x) is np.ndarray and x.dtype.kind in "iufc"
-            if is_numeric and jax.dtypes.canonicalize_dtype(x.dtype) != x.dtype:
+            if type(x) is not np.ndarray or x.dtype.kind not in "iufc":
+                continue
+            if jax.dtypes.canonicalize_dtype(x.dtype) != x.dtype:
                 kept, new = canonicalize_value(x), canonicalize_value(x.view())
                 if kept.shape == new.shape and kept.tobytes() != new.tobytes():
                     self._stale[id(kept)] = kept, new

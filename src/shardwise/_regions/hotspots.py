@@ -37,6 +37,7 @@ from .plan.steps import Plan
 _TRIPS, _INNER_TRIPS = 32, 8
 # In nanoseconds: a call to Python, XLA's start of an operation, and a collective's.
 _CALLBACK, _DISPATCH, _MEETING = 20_000, 40, 3_000
+_RARELY = 1e-3  # a guess at how often a branch that calls Python is taken
 _EXCHANGED = 1.0  # for each element of a collective
 _XLA_FACTOR = 2.5  # XLA passes values through memory, but is good at products.
 _PRODUCTS = "dot_general", "conv_general_dilated"
@@ -165,7 +166,7 @@ class Tally:
     def _add(self, eqn: JaxprEqn, time: float, where: _Context) -> None:
         time *= where.chance
         if time:
-            self._lines[where.place.of(eqn)][eqn.primitive.name] += time
+            self._lines[where.place.of(eqn)].update({eqn.primitive.name: time})
             self._loops.update(dict.fromkeys(where.loops, time))
 
     def _jaxpr(self, jaxpr: AnyJaxpr, runs: Sequence[float], where: _Context) -> None:
@@ -213,7 +214,8 @@ def _time(eqn: JaxprEqn, where: _Context) -> float:
     name, members = eqn.primitive.name, max(where.members, 1)
     if name in CALLBACKS or name == "host_call":
         method = eqn.params.get("vmap_method") or "sequential"
-        return _CALLBACK / (1 if method.startswith("sequential") else members)
+        time = _CALLBACK / (1 if method.startswith("sequential") else members)
+        return time if where.chance == 1 else time * _RARELY / where.chance
     if name in COLLECTIVES:
         size = sum(getattr(x.aval, "size", 1) for x in eqn.invars)
         return _MEETING / members + _EXCHANGED * size
