@@ -1,6 +1,6 @@
 """Change or remove the callbacks of a jaxpr, with the effects of all around them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Set
 
 from jax.extend.core import JaxprEqn
 
@@ -15,15 +15,18 @@ def with_callbacks(
     closed: ClosedJaxpr,
     change: Callable[[JaxprEqn], list[JaxprEqn]],
     enters: Callable[[JaxprEqn], bool],
+    names: Set[str] = CALLBACKS,
 ) -> ClosedJaxpr:
     """`closed`, with `change` applied to each callback in the equations it `enters`."""
 
     def visit(eqn: JaxprEqn) -> list[JaxprEqn]:
-        if eqn.primitive.name in CALLBACKS:
+        if eqn.primitive.name in names:
             return change(eqn)
-        if CALLBACKS.isdisjoint(primitives_in(eqn)) or not enters(eqn):
+        if names.isdisjoint(primitives_in(eqn)) or not enters(eqn):
             return [eqn]
-        new = with_children(eqn, lambda body: with_callbacks(body, change, enters))
+        new = with_children(
+            eqn, lambda body: with_callbacks(body, change, enters, names)
+        )
         before, after = (
             frozenset().union(*(body.effects for body in children(x)))
             for x in (eqn, new)
@@ -46,6 +49,11 @@ def muted(closed: ClosedJaxpr) -> ClosedJaxpr:
         return eqn.primitive.name in CONTROL_FLOW or callee(eqn, Rules.NONE) is not None
 
     return with_callbacks(closed, lambda eqn: [eqn] if eqn.outvars else [], has_no_rule)
+
+
+def without_sinks(closed: ClosedJaxpr) -> ClosedJaxpr:
+    """`closed` without `lax.dce_sink`, whose effect would pass for a callback's."""
+    return with_callbacks(closed, lambda eqn: [], lambda eqn: True, {"dce_sink"})
 
 
 def unordered(closed: ClosedJaxpr) -> ClosedJaxpr:

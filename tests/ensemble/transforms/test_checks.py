@@ -36,6 +36,11 @@ def test_only_a_check_that_a_member_reaches_fails(layout):
     assert "out of fuel at 3" in error.get()
 
 
+def test_a_checked_loop_is_one_kernel():
+    lowered = jax.jit(checkify.checkify(sw.ensemble(burn))).lower(STEPS, STEPS)
+    assert "stablehlo.while" not in lowered.as_text()
+
+
 def test_automatic_checks_pass_over_an_untaken_branch():
     def member(x):
         return lax.cond(

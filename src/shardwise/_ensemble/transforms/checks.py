@@ -9,6 +9,7 @@ from jax.experimental import checkify
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from shardwise._compat import ErrorKinds, checkify_by, has_failed, track_keys_through
+from shardwise._jaxpr.callbacks import without_sinks
 from shardwise._jaxpr.interpreter import run_jaxpr
 from shardwise._jaxpr.tracing import retrace
 from shardwise._jaxpr.types import PyTree
@@ -31,7 +32,8 @@ def _checked(
         # The last result may have a meaning to the layout, so these come first.
         return [has_failed(error), *leaves, *outs]
 
-    checked = retrace(member, jaxpr.in_avals, layout.axis, layout.size)
+    # JAX puts a sink in each `while`, to keep the test there until it is checked.
+    checked = without_sinks(retrace(member, jaxpr.in_avals, layout.axis, layout.size))
     count = len(checked.out_avals) - len(jaxpr.out_avals)
     layout = layout.replace(out_mapped=(True,) * count + layout.out_mapped)
     outs = bind(checked, layout, args)
