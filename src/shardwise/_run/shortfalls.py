@@ -62,10 +62,8 @@ def _unconverged(
         needed = goal.n * (stderr / tolerance) ** 2
         why = f"has a stderr of {stderr:.2g}, not {tolerance:.2g}"
         why += f", which needs about {needed:.2g} members"
-    elif stderr == 0:
-        why = "has not varied, so its stderr of 0 may hide a rare event"
     else:
-        why = "owes its spread to one or two members, so its stderr cannot be trusted"
+        why = "has not varied, so its stderr of 0 may hide a rare event"
     return (
         f"Reached {bound}={goal.n} without converging to `until_stderr`{where}: "
         f"`{name}` {why}. Raise `{bound}`, which continues a store, or give None as "

@@ -85,11 +85,11 @@ def test_members_with_effects_run_once_each_and_at_few_sizes():
     assert_array_equal(result.done, [seen.count(x) for x in grid["scale"]])
 
 
-def test_a_rare_event_must_be_seen_three_times():
+def test_a_rare_event_must_be_seen():
     rows = np.zeros(5000, np.float32)
-    rows[[100, 300, 1000, 3000]] = 1
+    rows[[300, 1000, 3000]] = 1
     result = sw.run(lambda x: x > 0, 5000, inputs=rows, until_stderr=0.5)
-    assert (result.done, result.converged) == (1024, True)
+    assert (result.done, result.converged) == (320, True)
 
 
 def same(x):
@@ -100,7 +100,6 @@ def same(x):
     ("rows", "why"),
     [
         (np.full(200, 0.1), "has not varied"),
-        (np.arange(200.0) == 7, "one or two members"),
         (np.r_[np.inf, np.ones(199)], "has no stderr"),
         (
             np.arange(200.0) % 2 * 100,

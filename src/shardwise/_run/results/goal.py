@@ -15,9 +15,6 @@ from .statistics import Statistics, Summary
 
 # Fewer members than this say too little about their own spread.
 _FIRST_COUNT = 64
-# An event that was seen once or twice has half or more of the squared deviations in one
-# member, and one seen three times a third. Until then `stderr` is itself a guess.
-_LARGEST_SHARE = 0.4
 
 
 def next_count(done: int) -> int:
@@ -94,20 +91,14 @@ class Goal:
     ) -> Iterator[tuple[int, Summary, np.ndarray]]:
         """Each leaf that matters, its statistics, and which of its values will do."""
         for i, tolerance in self.watched.items():
-            summary, grid = statistics.summary(i), statistics.grid
-            stderr = np.asarray(summary.stderr)
-            spare = (1,) * (stderr.ndim - len(grid))
-            varied = _has_varied(summary, statistics.count_each().reshape(grid + spare))
-            yield i, summary, np.asarray(varied & (stderr <= tolerance))
+            summary = statistics.summary(i)
+            is_precise = np.asarray(summary.stderr) <= tolerance
+            yield i, summary, np.asarray(_has_varied(summary) & is_precise)
 
 
-def _has_varied(summary: Summary, count: np.ndarray) -> np.ndarray:
-    """Whether values have varied enough for their `stderr` to mean something."""
-    mean, var = np.asarray(summary.mean), np.asarray(summary.var)
-    with np.errstate(all="ignore"):
-        if summary.min is None or summary.max is None:
-            # Complex values have no extremes, and a constant's sums may round.
-            return np.sqrt(var) > 4 * np.finfo(float).eps * abs(mean)
-        low, high = (np.asarray(x, float) for x in (summary.min, summary.max))
-        furthest = np.maximum(high - mean, mean - low)
-        return (var > 0) & (furthest**2 <= _LARGEST_SHARE * var * (count - 1))
+def _has_varied(summary: Summary) -> np.ndarray:
+    if summary.min is None or summary.max is None:
+        # Complex values have no extremes, and a constant's sums may round.
+        mean, var = np.asarray(summary.mean), np.asarray(summary.var)
+        return np.sqrt(var) > 4 * np.finfo(float).eps * abs(mean)
+    return np.asarray(summary.min != summary.max)
