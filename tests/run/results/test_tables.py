@@ -40,7 +40,6 @@ def test_a_row_is_a_dict_and_the_table_joins_inputs_and_outputs(library):
         *COLUMNS.items(),
         ("x~2", (-x).tolist()),
         ("y", (x * np.float32([3, 0, 2])).tolist()),
-        ("member_failed", [False] * 3),
     ]
     assert columns_of(table) == COLUMNS
 
@@ -76,7 +75,7 @@ def test_columns_may_have_any_distinct_names(labels):
     table = pd.DataFrame([[1.0, 2.0], [3.0, 5.0]], columns=labels)
     first, second = labels
     result = sw.run(lambda row: row[second] - row[first], 2, inputs=table)
-    expected = [[1, 2, 1, False], [3, 5, 2, False]]
+    expected = [[1, 2, 1], [3, 5, 2]]
     assert result.to_dataframe().to_numpy().tolist() == expected
 
 
@@ -192,14 +191,10 @@ def test_inputs_that_change_after_the_run_are_never_shown():
 
 def test_only_scalars_get_columns():
     found = sw.run(walk, 4, key=jr.key(0)).to_dataframe()
-    assert list(found.columns) == ["end", "member_failed"]
+    assert list(found.columns) == ["end"]
     inputs = {"a": {"b": np.arange(2)}, "v": np.ones((2, 3)), "k": jr.split(jr.key(0))}
     found = sw.run(lambda x: x["a"]["b"], 2, inputs=inputs).to_dataframe()
-    assert columns_of(found) == {
-        "a.b": [0, 1],
-        "output": [0, 1],
-        "member_failed": [0, 0],
-    }
+    assert columns_of(found) == {"a.b": [0, 1], "output": [0, 1]}
 
 
 @either
@@ -208,7 +203,7 @@ def test_a_store_is_joined_with_any_table_of_its_members(library, tmp_path):
     first = sw.run(model, 3, inputs=table, store=tmp_path).to_dataframe()
     again = sw.run(model, 3, inputs=table, store=tmp_path).to_dataframe()
     opened = sw.open_run(tmp_path)
-    assert list(opened.to_dataframe().columns) == ["x", "y", "member_failed"]
+    assert list(opened.to_dataframe().columns) == ["x", "y"]
     joined = opened.to_dataframe(inputs=table)
     assert columns_of(joined) == columns_of(again) == columns_of(first)
     assert opened.to_dataframe(inputs={"site": list("abc")})["site"][2] == "c"
@@ -237,7 +232,7 @@ def test_a_sweep_has_a_row_for_each_member_that_ran():
     }
     study = sw.sweep(lambda u, v: u * v, {"u": [0.1, 2], "v": [3, 1]})
     found = study.to_dataframe(library="polars")
-    assert found.columns == ["u", "v", "output", "member_failed"]
+    assert found.columns == ["u", "v", "output"]
     assert found["u", "v"].rows() == [(0.1, 3), (0.1, 1), (2, 3), (2, 1)]
     assert_array_equal(found["output"], study.outputs.ravel())
 

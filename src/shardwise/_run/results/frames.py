@@ -71,9 +71,11 @@ def of_members(
         columns[name] = np.empty(members, widened(leaf.dtype))
         for numbers in kept.numbers(leaf):
             columns[name][rows_of(numbers)] = kept.take(rows, numbers)[:, 0]
-    columns[names.FAILED] = np.zeros(members, bool)
+    failed = np.zeros(members, bool)
     for numbers in kept.failures():
-        columns[names.FAILED][rows_of(numbers)] = True
+        failed[rows_of(numbers)] = True
+    if failed.any():
+        columns[names.FAILED] = failed
 
     if grid.shape:
         points = np.repeat(np.arange(grid.points), kept.done)

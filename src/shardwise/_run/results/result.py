@@ -199,8 +199,8 @@ class Result:
     ) -> Any:
         """A row for each member that ran: its inputs, and its scalar outputs.
 
-        A sweep's inputs are its grid and `replicate`. The last column, `member_failed`,
-        marks the members in `failed`. An output named like an input gets a suffix.
+        A sweep's inputs are its grid and `replicate`. If members failed, a last column,
+        `member_failed`, marks them. An output named like an input gets a suffix.
 
         Args:
             inputs: A DataFrame or a dict of columns, with a row for each of a run's
