@@ -208,7 +208,7 @@ def _study(
             n, arguments.tolerances(options.until_stderr, tree, recipe.treedef, leaves)
         )
         with Team([] if mesh is None else mesh.devices.ravel()).together():
-            require_room(
+            most = require_room(
                 recipe.inputs.leaves,
                 leaves,
                 grid,
@@ -224,12 +224,14 @@ def _study(
         is_staged = goal.tolerances is not None or not engine.team.alone
         chunk = chunk and engine.team.portion(chunk)
         chunker = Chunker(engine, chunk, record=is_recording, staged=is_staged)
-        driver = Driver(chunker, goal, keep, options.progress)
+        # All processes stop where the first one's memory is full.
+        most = int(engine.team.exchange([most]).min())
+        driver = Driver(chunker, Goal(most, goal.tolerances), keep, options.progress)
         _warn_of_xla(engine)
         if place is None:
             with engine.team.together():
                 record = MemoryRecord(
-                    leaves, grid, goal, keep=keep, quantiles=quantiles
+                    leaves, grid, goal, keep=keep, quantiles=quantiles, most=most
                 )
             # An unfinished result shows an interruption. A whole one would hide it.
             if driver.into(record) and not goal.next(record.statistics):
@@ -252,7 +254,7 @@ def _study(
             recompute=engine.replay,
             inputs=recipe.inputs.as_table,
         )
-    for message in shortfalls.describe(record, grid, goal, tree):
+    for message in shortfalls.describe(record, grid, goal, tree, most):
         # Past this function and its caller, to the user's line.
         warnings.warn(message, RuntimeWarning, stacklevel=3)
     return result

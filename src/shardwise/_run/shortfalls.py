@@ -7,6 +7,7 @@ import numpy as np
 
 from .grid import Grid
 from .results.goal import Goal
+from .results.memory import REMEDY
 from .results.records import Record
 from .results.statistics import Statistics
 from .serialise import structure
@@ -15,13 +16,20 @@ _FAILURES_NAMED = 5
 
 
 def describe(
-    record: Record, grid: Grid, goal: Goal, tree: structure.Structure
+    record: Record, grid: Grid, goal: Goal, tree: structure.Structure, room: int
 ) -> Iterator[str]:
+    """`room` is how many members of a point fit in memory."""
     statistics = record.statistics
     done, count = statistics.done, statistics.count
-    if goal.next(statistics):
+    if Goal(room, goal.tolerances).next(statistics):
         most = "at most " * (goal.tolerances is not None) + str(goal.n * grid.points)
         yield f"Interrupted: the result covers {done} of {most} members."
+    elif goal.next(statistics):
+        yield (
+            f"Stopped short of `until_stderr`: the outputs of {room:,} members"
+            f"{' a point' * bool(grid.shape)} fill the memory that this process can "
+            f"have. The result holds those. {REMEDY}"
+        )
     elif not (converged := goal.converged(statistics)).all():
         yield _unconverged(statistics, grid, goal, tree, ~converged)
     if count < done:

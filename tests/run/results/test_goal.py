@@ -10,6 +10,7 @@ from support.runs import result_bits
 
 import shardwise as sw
 from shardwise._run.drive import engine
+from shardwise._run.results import memory
 from shardwise._run.results.goal import next_count
 
 KEY = jr.key(0)
@@ -122,6 +123,27 @@ def test_a_sweep_says_which_points_did_not_converge():
             noise, GRID, key=KEY, replicates=200, until_stderr=only_x(0.01)
         )
     assert_array_equal(result.converged, [True, False, True, False])
+
+
+def test_a_run_that_fills_memory_returns_what_it_has(monkeypatch):
+    monkeypatch.setattr(memory, "available_memory", lambda: 2**15)
+    with pytest.warns(RuntimeWarning, match="fill the memory.*keep=False"):
+        result = sw.run(noise, 2**32, key=KEY, until_stderr=only_x(0.005))
+    assert 512 < result.done < 2**15 // 16 and not (result.complete or result.converged)
+    monkeypatch.undo()
+    assert result_bits(result) == result_bits(sw.run(noise, result.done, key=KEY))
+
+
+def test_a_tolerance_far_beyond_memory_is_refused_after_the_first_members():
+    with pytest.raises(MemoryError, match=r"`until_stderr` is far off.*keep=False"):
+        wide = lambda key: (jr.uniform(key), jnp.zeros(10**4))
+        sw.run(wide, 2**32, key=KEY, until_stderr=(1e-6, None))
+
+
+def test_one_early_rare_event_does_not_have_a_run_refused(monkeypatch):
+    monkeypatch.setattr(memory, "available_memory", lambda: 2**15)
+    rows = np.float32(np.arange(10**5) == 3)
+    assert sw.run(same, len(rows), inputs=rows, until_stderr=2.5e-4).done == 4096
 
 
 def nested(key):

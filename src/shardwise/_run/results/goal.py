@@ -86,6 +86,26 @@ class Goal:
             met &= within.reshape(len(met), within.size // len(met)).all(axis=1)
         return met
 
+    def forecast(self, statistics: Statistics) -> float:
+        """About how many members the slowest point needs, erring on the low side.
+
+        Each value's furthest member is left out, as it may be a rare event.
+        """
+        needed, grid = 0.0, statistics.grid
+        for i, tolerance in self.watched.items():
+            mean, var, _, low, high = statistics.summary(i)
+            if mean is None or var is None or low is None or high is None:
+                continue
+            spare = (1,) * (mean.ndim - len(grid))
+            count = statistics.count_each().reshape(grid + spare)
+            with np.errstate(all="ignore"):
+                furthest = np.maximum(high.astype(float) - mean, mean - low)
+                rest = var - furthest**2 * count / (count - 1) ** 2
+                # Rounding leaves a little where that member was all the spread.
+                each = (rest - 1e-9 * var) / tolerance**2
+            needed = np.max(each, initial=needed, where=~np.isnan(each))
+        return float(needed)
+
     def verdicts(
         self, statistics: Statistics
     ) -> Iterator[tuple[int, Summary, np.ndarray]]:

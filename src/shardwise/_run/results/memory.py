@@ -17,6 +17,13 @@ from .goal import Goal
 from .records import Chunk, Rows
 from .statistics import Statistics
 
+# A forecast from the first members is rough, so only one this far off refuses a run.
+_FORECAST_MARGIN = 4
+REMEDY = (
+    "Pass keep=False to keep only the statistics, or store=PATH to write the outputs "
+    "to disk."
+)
+
 
 def require_room(
     inputs: Sequence[LeafType],
@@ -27,8 +34,12 @@ def require_room(
     devices: int,
     keep: bool,
     quantiles: bool,
-) -> None:
-    """Refuse a run that cannot fit in memory, from its shapes alone."""
+) -> int:
+    """Refuse a run that cannot fit in memory, from its shapes alone.
+
+    Returns how many members a point has room for. Only a run that may stop early is
+    let start with room for fewer than it may take.
+    """
     n, points = goal.n, grid.points
     row = sum(leaf.nbytes for leaf in outputs)
     chunk = devices * (row + sum(leaf.nbytes for leaf in inputs)) * min(n, 1)
@@ -50,12 +61,20 @@ def require_room(
         )
     if quantiles:
         sketch.require_room(outputs, n, points)
-    if keep and chunk + statistics + points * goal.least * row > limit:
+    if not (keep and row):
+        return n
+    fits = int((limit - chunk - statistics) / (points * row))
+    if fits < goal.least:
         raise _too_many(points * goal.least, row)
+    # Outputs that outgrow their room are copied from one of half the size.
+    return min(max(fits * 2 // 3, goal.least), n)
 
 
 class MemoryRecord:
-    """The statistics, failures and outputs of a run that has no store."""
+    """The statistics, failures and outputs of a run that has no store.
+
+    It takes up to `most` members a point: by default, all that `goal` may need.
+    """
 
     def __init__(
         self,
@@ -65,9 +84,11 @@ class MemoryRecord:
         *,
         keep: bool,
         quantiles: bool,
+        most: int | None = None,
     ):
         self.statistics = Statistics(leaves, grid.shape, quantiles)
-        self._leaves, self._grid, self._most = leaves, grid, goal.n
+        self._leaves, self._grid, self._goal = leaves, grid, goal
+        self._most = goal.n if most is None else most
         # A run that may stop early takes room only as it needs it.
         self._room = goal.least
         self._rows = self._allocate() if keep else None
@@ -120,12 +141,16 @@ class MemoryRecord:
         ]
 
     def _grow(self, kept: list[np.ndarray], replicates: int) -> None:
-        points, row = self._grid.points, sum(leaf.nbytes for leaf in self._leaves)
-        fits = int(available_memory() * 0.9) // max(points * row, 1)
-        if replicates > fits:
-            raise _too_many(points * replicates, row)
-        before = self._room
-        self._room = max(replicates, min(2 * before, self._most, fits))
+        before, goal = self._room, self._goal
+        if before == goal.least and self._most < goal.n:
+            needed = goal.forecast(self.statistics)
+            if needed > _FORECAST_MARGIN * self._most:
+                row = sum(leaf.nbytes for leaf in self._leaves)
+                members = self._grid.points * int(min(needed, goal.n))
+                raise _too_many(members, row, "`until_stderr` is far off. ")
+        self._room = self._most
+        while self._room // 2 >= replicates:
+            self._room //= 2
         self._rows = self._allocate()
         for old, new in zip(kept, self._rows):
             new[:, :before] = old
@@ -138,9 +163,8 @@ class MemoryRecord:
             raise _too_many(math.prod(axes), sum(x.nbytes for x in leaves)) from None
 
 
-def _too_many(n: int, row_bytes: int) -> MemoryError:
+def _too_many(n: int, row_bytes: int, why: str = "") -> MemoryError:
     return MemoryError(
-        f"The outputs of {n:,} members need {n * row_bytes / 2**30:,.1f} GiB, which is "
-        "more memory than this process can have. Pass keep=False to keep only the "
-        "statistics, or store=PATH to write the outputs to disk."
+        f"{why}The outputs of {n:,} members need {n * row_bytes / 2**30:,.1f} GiB, "
+        f"which is more memory than this process can have. {REMEDY}"
     )
