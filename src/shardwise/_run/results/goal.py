@@ -19,8 +19,16 @@ _FIRST_COUNT = 64
 
 def next_count(done: int) -> int:
     """The series of counts at which a point may stop: four to each doubling."""
-    step = max(_FIRST_COUNT, (1 << done.bit_length()) // 8)
-    return (done // step + 1) * step
+    return last_count(done) + _step(done)
+
+
+def last_count(done: int) -> int:
+    """The greatest count of the series that is at most `done`, or else 0."""
+    return done - done % _step(done)
+
+
+def _step(done: int) -> int:
+    return max(_FIRST_COUNT, (1 << done.bit_length()) // 8)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -66,7 +74,7 @@ class Goal:
         if self.tolerances is not None:
             converged = self.converged(statistics)
             for points, (count,) in alike(done):
-                if count and next_count(count - 1) == count:
+                if count and last_count(count) == count:
                     live[points] &= ~converged[points]
         if not live.any():
             return None

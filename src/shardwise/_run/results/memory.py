@@ -13,7 +13,7 @@ from ..grid import Grid
 from ..members import Members, alike
 from ..serialise.leaves import LeafType, blank
 from . import sketch
-from .goal import Goal
+from .goal import Goal, last_count
 from .records import Chunk, Rows
 from .statistics import Statistics
 
@@ -67,7 +67,8 @@ def require_room(
     if fits < goal.least:
         raise _too_many(points * goal.least, row)
     # Outputs that outgrow their room are copied from one of half the size.
-    return min(max(fits * 2 // 3, goal.least), n)
+    growing = fits * 2 // 3
+    return n if growing >= n else max(last_count(growing), goal.least)
 
 
 class MemoryRecord:
