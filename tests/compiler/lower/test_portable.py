@@ -11,6 +11,7 @@ from numpy.testing import assert_array_equal
 from support.lanes import Case, on_lanes, under_vmap
 from support.rule_cases import grid
 
+import shardwise as sw
 from shardwise._compiler.analysis.arrangement import Vectors
 from shardwise._compiler.cpu.target import Cpu, host
 
@@ -100,6 +101,16 @@ def test_integers_that_travel_among_floats_keep_their_bits():
     for found in layouts:
         for k, (x, y) in enumerate(zip(found, expected)):
             assert_array_equal(words(x), words(y), f"result {k}")
+
+
+def test_a_callbacks_result_keeps_its_bits_beside_computed_numbers():
+    def member(x):
+        data = WORDS.view(np.float32)
+        read = jax.pure_callback(lambda _: data, data, x, vmap_method="sequential")
+        return jnp.append(read, x - x)
+
+    found = sw.ensemble(member, backend="lanes")(np.full(2, np.inf, np.float32))
+    assert_array_equal(words(np.asarray(found)), [[*WORDS, 0x7FC00000]] * 2)
 
 
 def test_a_state_that_starts_as_an_argument_is_settled_too():

@@ -15,6 +15,7 @@ from ...ir import BOOL
 from .moves import Moves, computes, floats
 
 _READ_BITS = "bitcast_convert_type", "eq_to", "lt_to", "le_to"
+_MAKE_DATA = "bitcast_convert_type", "host_call"
 # To spare a loop, inputs of up to so many times a result's size are searched for NaNs.
 _SEARCHED = 16
 
@@ -51,7 +52,7 @@ class _Rewriter:
     def _is_data(self, var: Var) -> bool:
         """Whether it starts out with bits that must be kept."""
         if var in self.makers:
-            return self.makers[var][1].name == "bitcast_convert_type"
+            return self.makers[var][1].name in _MAKE_DATA
         return var in self.graph.ins if var.const is None else _has_odd_nan(var.const)
 
     def _holds_odd_nan(self, x: Var) -> Var:
