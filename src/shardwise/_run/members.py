@@ -13,6 +13,8 @@ import numpy as np
 
 # An index into an axis of points, which rises.
 Points: TypeAlias = slice | np.ndarray
+# Across fewer points than this, NumPy's inner loop is too short to be quick.
+_FEW_POINTS = 16
 
 
 class Tile(NamedTuple):
@@ -103,10 +105,17 @@ class Members:
         """Rows that were computed `by_point`, in order of number."""
         if len(self.points) == 1 or len(self) < len(self.points):
             return rows
+        if rows.dtype == bool and (rows.all() or not rows.any()):  # As most flags are.
+            return rows
         ordered = np.empty_like(rows)
         for tile in self.tiles():
             shape = tile.width, len(tile.replicates), *rows.shape[1:]
-            tile.of(ordered)[:] = rows[tile.rows].reshape(shape).swapaxes(0, 1)
+            source, target = rows[tile.rows].reshape(shape), tile.of(ordered)
+            if tile.width < _FEW_POINTS:
+                for point, own in enumerate(source):
+                    target[:, point] = own
+            else:
+                target[:] = source.swapaxes(0, 1)
         return ordered
 
 

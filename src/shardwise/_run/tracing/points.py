@@ -21,6 +21,8 @@ from ..serialise.leaves import is_numeric, refuse_masked, to_host, widened
 MOST_POINTS = 2**31
 # About what one value of an axis needs while it is checked and hashed.
 _VALUE_BYTES = 96
+# Asking for the free memory takes longer than checking so many.
+_FEW_VALUES = 2**14
 _RESERVED = re.compile(rf"{names.FAILED}|{names.RAN}|.*_dim_\d+")
 _BY_INDEX = (
     "For other values, sweep over range(len(values)) and index an array of them."
@@ -48,7 +50,7 @@ def read(grid: object, replicated: bool) -> Grid:
             f"`grid` must have at most 2**31 points, but it has {points:,}. Sweep over "
             "parts of it: a point draws the same numbers in any grid."
         )
-    if sum(lengths) * _VALUE_BYTES > available_memory():
+    if sum(lengths) > _FEW_VALUES and sum(lengths) * _VALUE_BYTES > available_memory():
         raise MemoryError(
             f"The axes of `grid` have {sum(lengths):,} values, which need more memory "
             "than this process can have. Sweep over parts of them: a point draws the "
