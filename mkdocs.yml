@@ -31,11 +31,17 @@ nav:
   - Guide:
       - moving.md
       - jit.md
+      - bayes.md
       - explain.md
+      - live.md
+      - effects.md
       - keys.md
       - devices.md
+      - gpu.md
       - shard-map.md
       - long-runs.md
+      - studies.md
+      - results.md
   - Reference:
       - guarantees.md
       - supported.md

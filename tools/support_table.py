@@ -76,7 +76,7 @@ complex operands wherever JAX allows them. So do these:
 
 | What | Why |
 | --- | --- |
-| Host callbacks, `jax.debug.print` | They call Python. |
+| Callbacks that take batches, or serve all members | See [effects](effects.md). |
 | `float16`, `bfloat16` and smaller floats | Lanes have no arithmetic for them. |
 | `rbg` and `unsafe_rbg` keys | Under `vmap`, their draws depend on the whole batch. |
 | {missing} | They have no rule. |
