@@ -1,5 +1,7 @@
 """Benchmarks and random members as GPU kernels. The tools go through many more."""
 
+from types import SimpleNamespace
+
 import jax
 import jax.numpy as jnp
 import pytest
@@ -12,6 +14,8 @@ from support.grid.cases import (
     code_of,
     workloads,
 )
+
+import shardwise as sw
 
 WORKLOADS = workloads()
 needs_ptxas = pytest.mark.skipif(not ptxas(), reason="NVIDIA has no ptxas for this OS")
@@ -39,6 +43,18 @@ def test_the_assemblers_work_does_not_grow_with_an_arrays_size():
         return assemble(code_of(case).members, "sm_90").code
 
     assert max(map(size, (10, 16, 100))) < 2 * size(1000)
+
+
+@needs_ptxas
+def test_a_regions_assembly_is_one_module_even_with_shared_work():
+    # Both kernels need the table of `sin`, and the functions for it and for `%`.
+    member = lambda x: (jnp.sin(x * (jnp.sin(jnp.arange(99.0)) % 0.3)) % 0.2).sum()
+    report = sw.ensemble(member, backend="lanes").explain(jnp.ones(4)).on("cuda")
+    (region,) = report.regions
+
+    assert region.assembly.count(".entry") == 2
+    assert region.assembly.count(".func") >= 4
+    assert assemble(SimpleNamespace(ptx=region.assembly), "sm_90").registers > 0
 
 
 @pytest.mark.parametrize("kind", fuzz.KINDS)

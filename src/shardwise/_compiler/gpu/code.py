@@ -29,6 +29,7 @@ MOST_THREADS = 128  # in a block; so few leave each thread all 255 registers
 _ARCHITECTURE = "sm_70"
 # For each version of PTX, the pointers that fit in a kernel's parameters.
 _PARAMETERS = {"+ptx70": 4096 // 8, "+ptx81": 32764 // 8}
+_END_OF_HEADER = ".address_size 64\n"
 _VECTOR_BYTES = 8  # By this size, lowering knows a GPU's thread: see `lower.cores`.
 # Only float32 can be flushed by the hardware. LLVM gets no fast-math flag, so it gives
 # each instruction a rounding, which bars the assembler from fusing it with another.
@@ -83,7 +84,9 @@ class Code:
 
     @property
     def assembly(self) -> str:
-        return "\n".join(kernel.ptx for kernel in self.kernels)
+        """One module with all kernels, which `ptxas` takes as it is."""
+        first, *rest = (kernel.ptx for kernel in self.kernels)
+        return first + "".join(ptx.partition(_END_OF_HEADER)[2] for ptx in rest)
 
 
 # A value that held its program would keep it alive.
@@ -120,7 +123,9 @@ def _kernel(
     (text,) = emit_kernel(scalars, lambda _: worker(memory), memory=memory)
     # A profile tells kernels apart by their names.
     name = f"shardwise_{role}_{hashlib.sha256(text.encode()).hexdigest()[:12]}"
-    text = text.replace(f"void {ENTRY}(", f"void @{name}(")
+    # Both kernels may define the same helper, and `Code.assembly` holds both.
+    text = re.sub(r"@(?!llvm\.)", f"@{role}_", text)
+    text = text.replace(f"void @{role}_{ENTRY}(", f"void @{name}(")
     kernel = Kernel(name, f'target triple = "{TRIPLE}"\n{text}\n{_ATTRIBUTES}', target)
     dump(f"gpu-{role}.ll", lambda: kernel.llvm)
     dump(f"gpu-{role}.ptx", lambda: kernel.ptx)

@@ -15,7 +15,7 @@ from ..llvm.worker import BlockWorker, RefillingWorker, Transfer, Worker
 from .memory import SHARED, GpuMemory, array
 from .placement import WARP
 
-ENTRY = "@entry"  # until the text is complete, and can be named by its digest
+ENTRY = "entry"  # until the text is complete, and can be named by its digest
 _QUEUE = "%queue"
 _MOST_IDLE = WARP // 8  # With so many threads of a warp waiting, the rest pause.
 
@@ -37,7 +37,7 @@ class _Thread(Worker):
 
     def _entry(self, parameters: list[str]) -> str:
         listed = ", ".join(parameters)
-        return self.w.function(f"define ptx_kernel void {ENTRY}({listed}) #1 {{")
+        return self.w.function(f"define ptx_kernel void @{ENTRY}({listed}) #1 {{")
 
     def buffer(self, position: int) -> str:
         return array(position)
@@ -65,6 +65,8 @@ class _Taker(_Thread):
         super().__init__(memory)
         w = self.w
         self._count = w.load(_QUEUE, I32)
+        # As this is never negative, LLVM drops the traps that end long basic blocks.
+        # The assembler would guard them by one more barrier, even in an inner loop.
         self.members = w.cast("zext", self._count, I64)
         block, size, place = map(self._register, ("ctaid", "ntid", "tid"))
         memory.find_scratch(w.binary("add", w.binary("mul", block, size), place))
