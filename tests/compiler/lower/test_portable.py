@@ -83,6 +83,7 @@ def test_integers_that_travel_among_floats_keep_their_bits():
         return (
             *(x[::-1], jnp.where(steps > 1, x, 2 * steps), x.at[0].add(1), bump(0, x)),
             jnp.stack([packed, x[0] + 1]),
+            *(jnp.where(steps > 1, c, 2 * steps) for c in WORDS.view(np.float32)),
             lax.fori_loop(0, steps, bump, x),
             lax.fori_loop(0, 3, bump, x),
             lax.fori_loop(0, steps, bump, jnp.stack([0.0, packed])),

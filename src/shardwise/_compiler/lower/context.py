@@ -115,8 +115,15 @@ class Context:
         rows = value.view(dtypes[0]).reshape(-1, len(dtypes))
         if len(rows) > SMALL:
             return Stored(self.b, shape, dtype, [self.b.table(c) for c in rows.T])
-        items = [element_of([self.b.const(x, dtypes[0]) for x in row]) for row in rows]
+        items = [element_of(list(map(self._number, row))) for row in rows]
         return Scalars(self.b, shape, dtype, items)
+
+    def _number(self, x: np.number | np.bool_) -> Value:
+        # As a constant, a NaN would be made quiet, and be taken for any other NaN.
+        if x != x and x.tobytes() != x.dtype.type(np.nan).tobytes():
+            bits = x.view(f"i{x.itemsize}")
+            return self.b.bitcast(self.b.const(bits, bits.dtype), x.dtype)
+        return self.b.const(x, x.dtype)
 
     def scalar(self, value: object, dtype: np.dtype) -> Element:
         if _compat.is_key_dtype(dtype):
