@@ -726,7 +726,8 @@ def lower_by_rule(
     rule: Callable[..., Any],
 ) -> None:
     """Lower a program with another rule for some primitives, and drop the result."""
-    pairs = tuple((primitive, rule) for primitive in primitives)
+    # JAX's annotation allows for only one pair.
+    pairs: Any = tuple((primitive, rule) for primitive in primitives)
     rules = mlir.LoweringParameters(override_lowering_rules=pairs)
     traced.lower(_private_parameters=rules)
 
