@@ -30,7 +30,7 @@ from . import control
 from .attendance import Attendance, State
 from .blocks import in_blocks
 from .catching import catching
-from .effects import call_for_rows, call_once
+from .effects import call_for_rows, call_once, first_turn
 from .faults import FaultLog, Table, no_faults
 from .gathering import gathered
 from .hosted import Host
@@ -60,13 +60,14 @@ def execute(
         plan = catching(plan, log.sites, execute)
     host = Host() if plan.calls_host else None
     executor = _Executor(log, job.axis, _failure_spreads(plan), host)
-    outs, faults = executor.run(plan, args, Attendance(shard), job.out_mapped)
+    here = Attendance(shard, first_turn(plan, shard.rows))
+    outs, faults = executor.run(plan, args, here, job.out_mapped)
     # A shared value that passes a member's `error_if` leaves a kernel once for each.
     outs = [
         shard.first_member(x) if had and not wanted else x
         for x, had, wanted in zip(outs, plan.out_mapped, job.out_mapped)
     ]
-    if faults is None and not plan.may_fault:
+    if not plan.may_fault and (faults is None or here.faults is not None):
         return outs
     faults = no_faults(shard.rows) if faults is None else faults
     if relayed:  # A member that vmap has been applied to returns several rows.
@@ -148,9 +149,9 @@ class _Executor:
         effects = step.reason is not None and has_effects(step.jaxpr)
         # A pure callback that every member reaches is left to its `vmap_method`.
         if step.for_each and (effects or needed is not None):
-            return call_for_rows(step, args, here.healthy()), faults
+            return call_for_rows(step, args, here)
         if effects:
-            return call_once(step, args, here), faults
+            return call_once(step, args, here)
 
         def run() -> tuple[list[Array], list[Table]]:
             operands = args
