@@ -210,12 +210,21 @@ def test_a_start_that_was_given_is_checked_too():
 def test_inside_a_member_a_fit_with_no_valid_start_is_nan():
     @sw.ensemble
     def fit(y):
-        mcmc = MCMC(infer.BarkerMH(located), num_warmup=200, num_samples=400)
+        mcmc = MCMC(hmc(located), num_warmup=200, num_samples=400)
         mcmc.run(KEY, y)
         return mcmc.get_samples()["mean"].mean()
 
     rows = np.repeat([[1.0], [np.nan], [3.0]], 16, axis=1)
     assert_allclose(fit(rows), [1, np.nan, 3], atol=0.15)
+
+
+def test_without_jit_a_model_sees_values():
+    seen = []
+    kernel = infer.BarkerMH(potential_fn=lambda z: seen.append(bool(z > 9)) or z * z)
+    mcmc = MCMC(kernel, num_warmup=0, num_samples=1, num_chains=2, progress_bar=False)
+    with jax.disable_jit():
+        mcmc.run(KEY, init_params=np.array([0.0, 50.0]))
+    assert set(seen) == {False, True} and mcmc.get_samples(True).shape == (2, 1)
 
 
 def test_a_terminal_shows_progress_by_default(monkeypatch):

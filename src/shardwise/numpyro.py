@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
@@ -13,7 +14,8 @@ except ImportError as error:
         'extra shardwise[numpyro]: in a clone, pip install ".[numpyro]"'
     ) from error
 
-from jax import Array
+import jax
+from jax import Array, lax
 from numpyro.infer.mcmc import MCMCKernel
 
 from ._jaxpr.types import PyTree
@@ -114,7 +116,21 @@ class MCMC(infer.MCMC):
         return reports[0]
 
     def _single_chain_mcmc(self, *given: PyTree, **named: PyTree) -> PyTree:  # pyright: ignore[reportIncompatibleMethodOverride]
+        if getattr(jax.config, "jax_disable_jit", False):
+            return self._in_python(*given, **named)
         return self._fit(*given, **named).run()
+
+    def _in_python(self, init: PyTree, **named: PyTree) -> PyTree:
+        """NumPyro's own chains, in turn, so that a model sees values and no tracers."""
+        plain = copy.copy(self)
+        if self.chain_method is _all_at_once:
+            plain.chain_method = "sequential"
+        chain = functools.partial(infer.MCMC._single_chain_mcmc, plain, **named)
+        return lax.map(chain, init) if self._is_mapped else chain(init)
+
+    @property
+    def _is_mapped(self) -> bool:
+        return self.chain_method is _all_at_once and self.num_chains > 1
 
     def _fit(
         self,
@@ -136,7 +152,7 @@ class MCMC(infer.MCMC):
             self.postprocess_fn,
             Start(*init),
             Schedule(*counts, collect_fields, remove_sites),
-            several=self.chain_method is _all_at_once and self.num_chains > 1,
+            several=self._is_mapped,
             method=self._method._replace(
                 progress=label if self.progress_bar else False
             ),

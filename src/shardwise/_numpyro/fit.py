@@ -7,7 +7,7 @@ from typing import NamedTuple, NoReturn
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.api_util import debug_info
 from numpyro.infer.mcmc import MCMCKernel
 
@@ -38,9 +38,11 @@ def _row(tree: PyTree, index: int) -> PyTree:
 
 
 def _nan_unless(valid: Array, x: Array) -> Array:
-    if not is_inexact(x):
+    """An integer, such as a discrete site's, has the least of its type for NaN."""
+    if not (is_inexact(x) or jnp.issubdtype(x.dtype, jnp.signedinteger)):
         return x
-    return jnp.where(valid.reshape(-1, *[1] * (x.ndim - 1)), x, jnp.nan)
+    blank = jnp.nan if is_inexact(x) else jnp.iinfo(x.dtype).min
+    return jnp.where(valid.reshape(-1, *[1] * (x.ndim - 1)), x, blank)
 
 
 class _Traced(NamedTuple):
@@ -96,24 +98,34 @@ class Fit:
             )
         return rest.explain(shared, jax.eval_shape(start, shared, own)[1:])
 
-    def _chain(self, kernel: MCMCKernel, start: Start) -> tuple[Array | None, PyTree]:
+    def _chain(
+        self, kernel: MCMCKernel, start: Start, is_eager: bool
+    ) -> tuple[Array | None, PyTree]:
         data = self.args, self.kwargs
         state = first_state(kernel, start, self.schedule.warmup, *data)
         postprocess = self.postprocess or kernel.postprocess_fn(*data)
         if kernel.is_ensemble_kernel:
             postprocess = jax.vmap(postprocess)
-        sample = lambda state: kernel.sample(state, *data)
-        return is_valid(kernel, state), draw(sample, postprocess, state, self.schedule)
+        valid = is_valid(kernel, state)
+
+        def sample(state: PyTree) -> PyTree:
+            step = lambda state: kernel.sample(state, *data)
+            if is_eager or valid is None:
+                return step(state)
+            # Here a bad start is not refused, and HMC from one would never end.
+            return lax.cond(valid, step, lambda state: state, state)
+
+        return valid, draw(sample, postprocess, state, self.schedule)
 
     def _traced(self) -> _Traced:
         own, structure = jax.tree.flatten(self.start)
         own = list(map(jnp.asarray, own)) if self.several else _as_row(own)
         self._check_rows(own)
-        found = []
+        found, is_eager = [], trace_state_clean()
 
         def chain(*leaves: Array) -> list[Array]:
             kernel = fresh(self.kernel)
-            valid, results = self._chain(kernel, structure.unflatten(leaves))
+            valid, results = self._chain(kernel, structure.unflatten(leaves), is_eager)
             arrays, tree = jax.tree.flatten(results)
             found.extend([tree.unflatten, findings(kernel), valid is not None])
             return [jnp.asarray(True if valid is None else valid), *arrays]
@@ -124,7 +136,7 @@ class Fit:
         renewal = Renewal(self.kernel, self.args, self.kwargs, self.postprocess)
         closed = renewal.jaxpr(closed_over(jaxpr))
         shared = list(map(jnp.asarray, renewal.constants(consts)))
-        if trace_state_clean():
+        if is_eager:
             programs, shared = reused_programs(closed, shared, self.method)
         else:  # The caller's own transformation compiles it, and may differentiate it.
             quiet = self.method._replace(progress=False)
