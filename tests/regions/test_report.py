@@ -70,6 +70,15 @@ def test_a_function_of_jaxs_counts_for_the_line_that_calls_it():
     assert report.hotspots[0].source.startswith(line_of(member, "again ="))
 
 
+def test_a_sum_of_half_floats_is_cheaper_than_a_loop_of_sines():
+    def member(x):
+        half = x.astype(jnp.float16) + 1
+        return half, lax.fori_loop(0, 10, lambda _, x: jnp.sin(x), x)
+
+    report = sw.ensemble(member).explain(jax.ShapeDtypeStruct((4096, 64), "f"))
+    assert report.hotspots[0].primitive == "sin" and report.hotspots[0].share > 0.8
+
+
 def test_a_print_in_a_branch_is_taken_to_be_rare():
     def member(x):
         lax.cond(x < 0, lambda: jax.debug.print("{}", x), lambda: None)

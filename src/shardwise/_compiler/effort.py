@@ -6,7 +6,8 @@ in the same definitions that become that IR, so a new primitive needs no entry h
 
 import math
 
-from jax.extend.core import JaxprEqn
+import numpy as np
+from jax.extend.core import JaxprEqn, Var
 
 from shardwise._jaxpr.nesting import cached_per_jaxpr, opened
 from shardwise._jaxpr.types import AnyJaxpr, aval_of
@@ -75,13 +76,29 @@ def _of_jaxpr(jaxpr: AnyJaxpr, least: int) -> float:
     return sum(_operations(eqn, least) for eqn in opened(jaxpr).eqns)
 
 
+def _in_float32(eqn: JaxprEqn) -> JaxprEqn | None:
+    """What XLA computes for an equation with half floats. None for any other."""
+    is_half = lambda x: isinstance(x, np.dtype) and x.name in ("float16", "bfloat16")
+    has_halves = lambda x: is_half(getattr(x.aval, "dtype", None))
+    if not any(map(has_halves, (*eqn.invars, *eqn.outvars))):
+        return None
+    single = np.dtype(np.float32)
+    wide = lambda x: Var(aval_of(x).update(dtype=single)) if has_halves(x) else x
+    return eqn.replace(
+        invars=list(map(wide, eqn.invars)),
+        outvars=list(map(wide, eqn.outvars)),
+        params={name: single if is_half(x) else x for name, x in eqn.params.items()},
+    )
+
+
 def _operations(eqn: JaxprEqn, least: int) -> float:
     """An array counts as at least `least` elements."""
     size = max((getattr(var.aval, "size", 1) for var in eqn.outvars), default=1)
     try:
         how = define(eqn)
     except Unsupported:
-        return _UNKNOWN * size
+        wide = _in_float32(eqn)
+        return _UNKNOWN * size if wide is None else _operations(wide, least)
     inside = lambda least: [_of_jaxpr(opened(jaxpr), least) for jaxpr in how.jaxprs]
     match how.kind:
         case Kind.RULE:
