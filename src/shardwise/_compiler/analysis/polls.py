@@ -20,10 +20,10 @@ _VISIBLE = 0.004  # A smaller share of a member's work is not worth following.
 
 
 class Counter(NamedTuple):
-    """`index` goes from `first` to `end`, in a loop with `share` of a member's work."""
+    """`value` goes from `first` to `end`, in a loop with `share` of a member's work."""
 
     body: Block
-    index: Value
+    value: Value
     first: Value | int
     end: Value | int
     share: float

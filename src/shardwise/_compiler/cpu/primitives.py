@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import compress
 from typing import NamedTuple, cast
 
@@ -88,17 +88,14 @@ def call_kernel(
 
 def _call(
     ctx: mlir.LoweringRuleContext,
-    target: str,
+    rule: Callable[..., object],
     args: Sequence[mlir.ir.Value],
     launch: np.ndarray,
-    **options: object,
+    **attributes: str,
 ) -> Sequence[mlir.ir.Value]:
-    attributes = {"code": options.pop("code")} if "code" in options else {}
-    avals = [*ctx.avals_in, ShapedArray(launch.shape, launch.dtype)]
-    rule = jax.ffi.ffi_lowering(target, **options)
-    return rule(
-        ctx.replace(avals_in=avals), *args, mlir.ir_constant(launch), **attributes
-    )
+    ctx = ctx.replace(avals_in=[*ctx.avals_in, ShapedArray(launch.shape, launch.dtype)])
+    results = rule(ctx, *args, mlir.ir_constant(launch), **attributes)
+    return cast(Sequence[mlir.ir.Value], results)
 
 
 def _lower_kernel(
@@ -109,7 +106,8 @@ def _lower_kernel(
     meter: Meter | None,
     **_: object,
 ) -> Sequence[mlir.ir.Value]:
-    return _call(ctx, loader.TARGET, args, _operand(ctx, launch, meter), code=code)
+    rule = jax.ffi.ffi_lowering(loader.TARGET)
+    return _call(ctx, rule, args, _operand(ctx, launch, meter), code=code)
 
 
 mlir.register_lowering(kernel_p, _lower_kernel)
@@ -136,7 +134,7 @@ def _mark_on_each(devices: int, *args: Array, **params: object) -> list[Array]:
         ]
 
     # Shardy would dissolve a `shard_map` that splits nothing.
-    def mark(split: Array, corners: list[Array]) -> Array:
+    def mark(split: ArrayLike, corners: list[Array]) -> ArrayLike:
         mark_p.bind(*corners, **params)
         return split
 
@@ -166,11 +164,12 @@ def _lower_mark(
             mlir.lower_fun(mark)(plain, *args)
         return passed
     loader.loader()
-    return _call(
-        *(ctx, f"shardwise_{name}", args, _operand(ctx, bytes(abi.Launch()), meter)),
+    rule = jax.ffi.ffi_lowering(
+        f"shardwise_{name}",
         operand_output_aliases={k: k for k in range(len(passed))},
         has_side_effect=True,
     )
+    return _call(ctx, rule, args, _operand(ctx, bytes(abi.Launch()), meter))
 
 
 def _keep(used: list[bool], *rest: object) -> tuple[list[bool], JaxprEqn]:

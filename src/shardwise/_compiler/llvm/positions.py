@@ -15,7 +15,7 @@ _STEPS = 2**20  # Lanes are compared as integers, which takes far less code.
 
 def _passed(values: Values, counter: Counter, mask: Operand | None) -> Operand:
     """The share of a loop's trips that its slowest active lane has made."""
-    w, index = values.w, counter.index
+    w, index = values.w, counter.value
     ends = [x for x in (index, counter.first, counter.end) if isinstance(x, Value)]
     lanes = max(values.get(x).lanes for x in ends)
     real = np.dtype(np.float32) if lanes else F64

@@ -12,13 +12,13 @@ from typing import NamedTuple
 
 import jax
 from jax import Array
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
 from jax.extend.core.primitives import jit_p
 
 from shardwise import _compat
 from shardwise._compiler.cpu import TALLY, Meter, kernel_p, mark_p
 from shardwise._jaxpr.editing import with_children
-from shardwise._jaxpr.nesting import children, equations, opened
+from shardwise._jaxpr.nesting import children, equations, opened, variables
 
 from ..job import job_of, with_job
 
@@ -122,10 +122,9 @@ def _marked(
     closed: ClosedJaxpr, like: JaxprEqn, name: str, meter: Meter
 ) -> ClosedJaxpr:
     jaxpr = closed.jaxpr
-    results = [var for var in jaxpr.outvars if not isinstance(var, Literal)]
     mark = like.replace(
         primitive=mark_p,
-        invars=results if name == "finish" else [],
+        invars=[*variables(jaxpr.outvars)] if name == "finish" else [],
         outvars=[],
         params={"name": name, "meter": meter},
         effects=frozenset(),

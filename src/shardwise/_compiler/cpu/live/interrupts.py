@@ -228,7 +228,7 @@ class Interrupts:
 
 
 def _is_pending(array: jax.Array) -> bool:
-    return not (array.is_deleted() or array.is_ready())
+    return not (array.is_deleted() or array.is_ready())  # pyright: ignore
 
 
 def _only_kernels_are_left(arrays: list[jax.Array], running: int) -> bool:
