@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
+from support.shards import auto_mesh
 
 import shardwise as sw
 
@@ -35,3 +36,27 @@ def test_an_ensemble_leaves_jax_no_copy_of_an_array_that_it_closes_over():
     gc.collect()  # JAX's tracers are in cycles.
     table += 5
     assert_array_equal(jnp.negative(table), -table)
+
+
+@pytest.mark.parametrize("mesh", [None, auto_mesh], ids=["one device", "mesh"])
+def test_an_ensemble_sees_a_wide_argument_change_in_place(mesh):
+    table = np.zeros(400)
+    holder = jax.make_jaxpr(lambda x: table - x)(1.0)
+    mapped = sw.ensemble(jnp.negative, mesh=mesh and mesh())
+    for value in 0, 5, 7:
+        table[...] = value
+        assert_array_equal(mapped(table), -table)
+    del holder
+
+
+@pytest.mark.parametrize("closed_over", [False, True])
+def test_shard_map_sees_a_wide_array_change_in_place(closed_over):
+    table, mesh = np.zeros(400), auto_mesh()
+    holder = jax.make_jaxpr(lambda x: table - x)(1.0)
+    f = (lambda x: table - x) if closed_over else jnp.negative
+    mapped = sw.shard_map(f, mesh=mesh, in_specs=jax.P(), out_specs=jax.P())
+    for value in 0, 5, 7:
+        table[...] = value
+        result = mapped(jnp.zeros(400) if closed_over else table)
+        assert_array_equal(result, table if closed_over else -table)
+    del holder

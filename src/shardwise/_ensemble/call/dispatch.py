@@ -13,6 +13,7 @@ from jax.sharding import NamedSharding
 
 from shardwise._compat import api_boundary, trace_state_clean
 from shardwise._compiler import DEFAULT_SETTINGS, Settings, current_settings
+from shardwise._jaxpr.conversions import unseen
 from shardwise._jaxpr.nesting import primitives
 from shardwise._regions import Report, describe_plain_vmap
 
@@ -77,6 +78,7 @@ class Ensemble(Generic[_P, _R]):
             results, verdict = shortcut.with_statics(call, settings, *traced)
         else:
             call = call or split(args, kwargs)[0]
+            traced = list(map(unseen, traced))  # A shortcut converts them anew too.
             results, verdict = _run(options, call, traced, settings, eager)
         if verdict is not None:
             verdict.enforce()

@@ -82,7 +82,7 @@ class MeshFree:
         mapped = MappedJaxpr(
             _mapped, self.jaxpr, *specs, self.call.manual, self.call.check
         )
-        return self.outputs.rebuild(mapped.run(self.args))
+        return self.outputs.rebuild(mapped.run(self.args, self.call))
 
 
 def _mapped(mapped: MappedJaxpr, args: Sequence[Array]) -> list[Array]:

@@ -180,7 +180,7 @@ class Native:
         consts = len(self.args) - len(call.specs)
         specs = (PartitionSpec(),) * consts + call.specs, self.outputs.specs
         mapped = MappedJaxpr(_inline, self.outer, *specs, call.manual, call.check)
-        results = mapped.run(self.args)
+        results = mapped.run(self.args, self.call)
         if self.is_mistyped:
             results = [
                 _no_derivative(x) if isinstance(x, Tracer) and is_inexact(x.aval) else x

@@ -15,8 +15,11 @@ from jax.extend.core import Jaxpr
 from jax.sharding import Mesh, NamedSharding
 
 from shardwise import _compat
+from shardwise._jaxpr.conversions import Renewal, unseen
 from shardwise._jaxpr.hashing import fingerprint
+from shardwise._jaxpr.nesting import closed_over
 
+from ..call.mapped_call import MappedCall
 from ..call.placement import moved, moved_constant
 from ..call.specs import ManualMesh, Specs
 
@@ -32,14 +35,16 @@ class MappedJaxpr:
     manual: ManualMesh
     check: bool
 
-    def run(self, args: Sequence[Array]) -> Sequence[Array]:
+    def run(self, args: Sequence[Array], call: MappedCall) -> Sequence[Array]:
         mesh = self._devices()
         if not _compat.is_eager():
             if mesh is not None:
                 args = [moved_constant(x, s, mesh) for x, s in zip(args, self.in_specs)]
             return self.evaluate(self, args)
 
-        shardings = None
+        renewal = Renewal(call.function, call.inputs.statics)
+        jaxpr = renewal.jaxpr(closed_over(self.jaxpr)).jaxpr
+        args, shardings = list(map(unseen, renewal.constants(args))), None
         is_transformed = any(isinstance(arg, Tracer) for arg in args)
         if not is_transformed and not self.manual.mesh.manual_axes:
             if mesh is None:
@@ -49,7 +54,8 @@ class MappedJaxpr:
         if mesh is not None:
             args = [moved(x, spec, mesh) for x, spec in zip(args, self.in_specs)]
         # Derivative rules are new in each trace, so they count only where they may run.
-        compiled = _jitted(self, fingerprint(self.jaxpr, is_transformed), shardings)
+        renewed = dataclasses.replace(self, jaxpr=jaxpr)
+        compiled = _jitted(renewed, fingerprint(jaxpr, is_transformed), shardings)
         with jax.disable_jit(False):
             return compiled(*args)
 
