@@ -256,6 +256,13 @@ def test_a_member_goes_on_with_the_hosts_answer():
     assert sorted(asked) == [1.5, 2, 2, 3, 4]
 
 
+def test_a_callback_gets_the_same_nan_on_any_cpu():
+    heard = []
+    member = lambda x: jax.debug.callback(heard.append, x - x)
+    sw.ensemble(member)(np.float32([np.inf]))
+    assert np.asarray(heard).tobytes() == np.float32(np.nan).tobytes()
+
+
 @pytest.mark.parametrize("method", ["expand_dims", "broadcast_all"])
 def test_a_batching_callback_gets_batches(method):
     sizes = []
@@ -518,4 +525,5 @@ def test_a_meter_leaves_the_solver_on_lanes_and_never_goes_back(capsys):
     jax.effects_barrier()
     percents = [float(line[:-1]) for line in capsys.readouterr().out.splitlines()]
     assert percents == pytest.approx(np.arange(33) * 100 / 32, abs=0.01)
-    assert "each time" not in str(shown.explain(rates))
+    report = shown.explain(rates)
+    assert report.reproducible and "each time" not in str(report)

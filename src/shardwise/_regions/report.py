@@ -17,6 +17,7 @@ from shardwise._jaxpr.editing import prune
 from shardwise._jaxpr.nesting import walk
 from shardwise._jaxpr.sources import source_line, user_line
 
+from .analysis.callbacks import is_callback, takes_batches
 from .hotspots import Hotspot, Hotspots, Tally
 from .job import MapJob, job_of
 from .pages import Line, as_html, as_text, time_lines
@@ -193,8 +194,10 @@ def _region(step: Region | Gathered, members: int, platform: str) -> RegionRepor
         return RegionReport("lanes", None, None, source, operations, True, kernel)
     text, primitive, source, _ = step.reason
     source = source or next(sources, "?")
-    # A region with no results, such as a print, cannot change any bits.
-    return RegionReport("xla", text, primitive, source, operations, not step.outvars)
+    # XLA rounds nothing in a region with no results, or in a call of one member's.
+    calls = all(is_callback(eqn) and not takes_batches(eqn) for eqn in jaxpr.eqns)
+    exact = calls or not step.outvars
+    return RegionReport("xla", text, primitive, source, operations, exact)
 
 
 # A line of a report, and how deep it is indented.

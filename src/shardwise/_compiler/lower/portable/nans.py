@@ -14,7 +14,7 @@ from ...graph.nodes import LOOPS, Graph, Node, Var
 from ...ir import BOOL
 from .moves import Moves, computes, floats
 
-_READ_BITS = "bitcast_convert_type", "eq_to", "lt_to", "le_to"
+_READ_BITS = "bitcast_convert_type", "eq_to", "lt_to", "le_to", "host_call"
 _MAKE_DATA = "bitcast_convert_type", "host_call"
 # To spare a loop, inputs of up to so many times a result's size are searched for NaNs.
 _SEARCHED = 16
