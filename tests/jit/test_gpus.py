@@ -60,3 +60,14 @@ def test_one_thread_gets_no_long_array(members, width, has_kernel):
     f, rows = sw.jit(jax.vmap(smooth), backend="lanes"), np.ones((members, width), "f4")
     assert any(region.backend == "lanes" for region in f.explain(rows).regions)
     assert bool(launches(f, rows)) == has_kernel
+
+
+@pytest.mark.parametrize(("width", "has_kernel"), [(20, True), (5000, False)])
+def test_one_thread_reduces_no_long_array(width, has_kernel):
+    def program(rows):
+        return lax.scan(lambda x, row: (jnp.sin(x) + row.sum(), None), 0.0, rows)[0]
+
+    rows = jax.ShapeDtypeStruct((100_000, width), np.float32)
+    report = sw.jit(program, backend="lanes").explain(rows).on("cuda")
+    alone = [region.backend for region in report.regions] == ["lanes"]
+    assert alone == has_kernel
