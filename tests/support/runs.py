@@ -54,7 +54,9 @@ def bits(tree):
 
 def result_bits(result):
     fields = ("outputs", "failed", *STATISTICS)
-    return np.asarray(result.count).tolist(), {name: bits(getattr(result, name)) for name in fields}
+    return np.asarray(result.count).tolist(), {
+        name: bits(getattr(result, name)) for name in fields
+    }
 
 
 @functools.cache

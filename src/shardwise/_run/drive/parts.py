@@ -88,6 +88,7 @@ class Part:
 
     def pieces(self) -> Iterator[Chunk | Written]:
         """In order of number."""
+        spans: list[tuple[int, int, int | None]]
         spans = [(*span, at) for at, span in enumerate(self._header["spans"])]
         if "checksums" in self._arrays:
             spans.append((*self._header["written"], None))
