@@ -31,7 +31,7 @@ def test_ptxas_assembles_each_workload_and_it_has_the_cpus_bits(name, record_pro
         code = code_of(case)
     for architecture in ARCHITECTURES:
         *_, usage = (assemble(kernel, architecture) for kernel in code.kernels)
-        record_property(architecture, usage)
+        record_property(architecture, str(usage))
         assert usage.registers > 0
 
 
