@@ -9,7 +9,7 @@ from jax.experimental import io_callback
 from jax.extend.backend import backends
 from jax.sharding import AbstractMesh, Mesh
 
-from . import gpu
+from . import cpu, gpu
 from .known_answers import require_known_answers
 from .settings import Settings, current_settings
 
@@ -58,5 +58,10 @@ def raise_on_host(raising: Callable[[np.ndarray], None], codes: jax.Array) -> No
             "A member reached an `equinox.error_if`. To see which, and its message,"
             " call the function itself: this program was made for another process."
         )
-    else:
-        io_callback(raising, None, codes)
+        return
+
+    def fail(codes: np.ndarray) -> None:
+        cpu.abandon_bars()  # The error may reach a thread that nobody watches.
+        raising(codes)
+
+    io_callback(fail, None, codes)

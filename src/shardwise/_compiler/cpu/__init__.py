@@ -10,7 +10,7 @@ let it hear the host, whose side is `live`.
 
 from .launch import prepare
 from .live import TALLY, Interrupter, bar_class, has_audience
-from .loader import stops, watcher
+from .loader import abandon_bars, stops, watcher
 from .primitives import (
     Meter,
     gather,
@@ -26,6 +26,7 @@ __all__ = [
     "Cpu",
     "Interrupter",
     "Meter",
+    "abandon_bars",
     "bar_class",
     "describe_machine",
     "gather",

@@ -226,8 +226,9 @@ Control = _spaced(
     _words("order", "pipe", "process", "main")
     | _words("stops", "refused")  # calls that were stopped; whether one would not be
     | _words("signal", "depth", "unanswered")
+    | _words("nudged")  # whether the main thread's next SIGINT is only to wake it
     | _words("inside")  # whether the main thread runs Python in the midst of a call
-    | _pointers("listener")
+    | _pointers("listener", "greeter")
     | {"handlers": c_void_p * HOOKS},
     _words("meeting"),
     {"meters": Meter * METERS},

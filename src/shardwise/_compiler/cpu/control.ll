@@ -376,7 +376,11 @@ ending:
   %pipe = $get(@control, Control.pipe)
   %unhurried = icmp eq i64 %hurried, 0
   %watched = icmp sge i64 %pipe, 0
-  %shown = and i1 %unhurried, %watched
+  ; If the last end is not drawn yet, the terminal is stuck.
+  %so_far = $read(%meter, Meter.drawn)
+  %prompt = icmp sge i64 %so_far, %earlier
+  %wanted = and i1 %unhurried, %prompt
+  %shown = and i1 %wanted, %watched
   br i1 %shown, label %waking, label %end
 waking:
   call void @wake_host()

@@ -197,6 +197,12 @@ def stops() -> int:
     return 0 if _loader is None else _loader.watcher.stops
 
 
+def abandon_bars() -> None:
+    """For a call that is about to fail."""
+    if _loader is not None:
+        _loader.watcher.abandon_bars()
+
+
 def packed(modules: Sequence[str], cpu: Cpu) -> str:
     """The attribute by which a call of `TARGET` runs these modules' kernel.
 

@@ -17,6 +17,32 @@ declare ptr @PyObject_CallFunctionObjArgs(ptr, ...)
 declare ptr @PyTuple_GetItem(ptr, i64)
 declare void @Py_DecRef(ptr)
 
+; Whether a kernel is running, or starts soon, as one in a loop of XLA's would.
+define internal i1 @is_busy() #0 {
+entry:
+  %began = call i64 @now()
+  %reset = $swap(@control, Control.watch, $BUSY, $QUIET)
+  br label %look
+look:
+  %running = $read(@control, Control.running)
+  %watch = $read(@control, Control.watch)
+  %some = icmp sgt i64 %running, 0
+  %started = icmp eq i64 %watch, $BUSY
+  %busy = or i1 %some, %started
+  %asleep = icmp eq i64 %watch, $ASLEEP
+  %known = or i1 %busy, %asleep
+  %time = call i64 @now()
+  %waited = sub i64 %time, %began
+  %over = icmp sgt i64 %waited, $EXPECTING
+  %done = or i1 %known, %over
+  br i1 %done, label %end, label %napping
+napping:
+  call i32 @usleep(i32 200)
+  br label %look
+end:
+  ret i1 %busy
+}
+
 ; Holds a signal back until the host is ready for what Python will do with it. Returns
 ; whether to pass it on now. If not, the host sends it again.
 define internal i1 @hold_signal() #0 {
@@ -46,8 +72,7 @@ napping:
   %patient = icmp slt i64 %naps, $HOLDING_NAPS
   br i1 %patient, label %waiting, label %late
 late:
-  %running = $read(@control, Control.running)
-  %some = icmp sgt i64 %running, 0
+  %some = call i1 @is_busy()
   %next = select i1 %some, i64 $OWED, i64 $CLEAR
   %moved = $swap(@control, Control.signal, $HELD, %next)
   %owed = and i1 %moved, %some
@@ -64,6 +89,14 @@ define internal void @hook(i64 %number, i32 %signal, ptr %info, ptr %context) #0
 entry:
   %errno.p = call ptr @$errno()
   %errno = load i32, ptr %errno.p
+  %thread = call i64 @pthread_self()
+  %main = $get(@control, Control.main)
+  %on_main = icmp eq i64 %thread, %main
+  br i1 %on_main, label %waking, label %hearing
+waking:
+  %nudged = $swap(@control, Control.nudged, 1, 0)
+  br i1 %nudged, label %end, label %hearing
+hearing:
   %depth.p = $field(@control, Control.depth)
   %depth = load atomic i64, ptr %depth.p seq_cst, align 8
   %outermost = icmp eq i64 %depth, 0
@@ -102,6 +135,17 @@ define i64 @release_signal() #0 {
 ; For `Py_AddPendingCall`: the main thread has come back to Python.
 define i32 @note_answer(ptr %unused) #0 {
   $publish(@control, Control.unanswered, 0)
+  %greeter = $get(@control, Control.greeter)
+  %result = call ptr (ptr, ...) @PyObject_CallFunctionObjArgs(ptr %greeter, ptr null)
+  call void @Py_DecRef(ptr %result)
+  %raised = icmp eq ptr %result, null
+  %status = sext i1 %raised to i32
+  ret i32 %status
+}
+
+; For `Py_AddPendingCall` too.
+define i32 @drop(ptr %object) #0 {
+  call void @Py_DecRef(ptr %object)
   ret i32 0
 }
 

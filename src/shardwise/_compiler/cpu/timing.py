@@ -45,3 +45,5 @@ PARKING = 80_000_000
 UNPARKED = 20_000_000
 # How long one that has finished waits for others, once no kernel is running.
 MEETING = 250_000_000
+# How long a Ctrl-C that comes between two kernels waits for the second.
+EXPECTING = 100_000_000

@@ -57,6 +57,11 @@ class _Bar:
                 bar.n = done  # A sum of floats would show all its digits.
             bar.update(0)
 
+    def end(self) -> None:
+        """The bar shows what is recorded, even if `follow` is called once more."""
+        with self._lock:
+            self._bar.n, self._ahead = self.recorded, -math.inf
+
 
 @contextlib.contextmanager
 def progress_bar(recipe: Recipe, done: int, n: int, wanted: bool) -> Iterator[Show]:
@@ -72,7 +77,7 @@ def progress_bar(recipe: Recipe, done: int, n: int, wanted: bool) -> Iterator[Sh
             with watcher.bars.following(bar.follow) if watcher else nullcontext():
                 yield bar.show
         finally:
-            drawn.n = bar.recorded
+            bar.end()
 
 
 def estimate(recipe: Recipe, statistics: Statistics) -> str:

@@ -1,3 +1,4 @@
+import contextlib
 import functools
 import io
 import pickle
@@ -5,6 +6,8 @@ import re
 import signal
 import sys
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import equinox as eqx
 import jax
@@ -193,16 +196,27 @@ def test_nothing_is_written_off_a_terminal(capfd):
     assert capfd.readouterr() == ("", "")
 
 
-def test_an_error_closes_the_bar_short_of_its_end(terminal, caplog):
+def test_an_error_on_any_thread_closes_the_bar_short_of_its_end(terminal, caplog):
     def member(x):
         y = chain(x, 40_000_000)
         return eqx.error_if(y, y > 0, "positive")
 
-    screen = terminal()
-    with pytest.raises(Exception, match="positive"):
-        jax.jit(sw.ensemble(member, progress=True))(FOUR).block_until_ready()
+    screen, f = terminal(), jax.jit(sw.ensemble(member, progress=True))
+    with pytest.raises(Exception, match="positive"), ThreadPoolExecutor(1) as pool:
+        pool.submit(lambda: f(FOUR).block_until_ready()).result()
     ((_, steps),) = screen.bars()
     assert steps[-1] < 100
+
+
+def test_an_error_of_the_callers_own_leaves_the_bar_alone(terminal):
+    f, x = sw.jit(products, progress=True), sharded()
+    f(x).block_until_ready()
+    screen, result = terminal(), f(x)
+    while not result.is_ready():
+        with contextlib.suppress(ValueError):
+            int("no number")
+        time.sleep(0.001)
+    assert [steps[-1] for _, steps in screen.bars()] == [100]
 
 
 def test_ctrl_c_closes_the_bar_short_of_its_end(terminal):

@@ -1,8 +1,11 @@
 """Ctrl-C, as real signals to a real process. One child tries every case in turn."""
 
 import asyncio
+import contextlib
 import faulthandler
 import functools
+import gc
+import io
 import json
 import os
 import signal
@@ -364,7 +367,67 @@ def a_handler_of_asyncio():
     return asyncio.run(main())
 
 
+# Ctrl-C between kernels
+
+
+@case(True)
+def a_kernel_after_a_ctrl_c_that_c_has_caught():
+    """As at Python's prompt, where no frame sees the exception."""
+
+    class Prompt:
+        __del__ = staticmethod(functools.partial(signal.raise_signal, signal.SIGINT))
+
+    call, expected = counting()
+    sys.unraisablehook = id
+    Prompt()
+    result = call()
+    sys.unraisablehook = sys.__unraisablehook__
+    return result.tolist() == expected
+
+
+@case(True)
+def a_loop_of_xlas_while_python_holds_its_lock():
+    step = lambda _, x: jnp.tanh(x @ x) + plain(x[0, :4] + 1).sum() / 9999
+    ones = np.ones((300, 300), np.float32)
+    call = ready(lambda x: lax.fori_loop(0, 10_000, step, x), ones)
+    with ThreadPoolExecutor(1) as pool:
+        future = pool.submit(call)
+        time.sleep(0.1)
+        with pytest.raises(KeyboardInterrupt):
+            os.kill(os.getpid(), signal.SIGINT)
+            time.sleep(600)
+        return "Ctrl-C" in str(future.exception())
+
+
+@case([["KeyboardInterrupt", True], True])
+def the_interrupted_frames_are_freed_on_the_main_thread():
+    threads = []
+
+    class Local:
+        def __del__(self):
+            threads.append(threading.get_ident())
+
+    outcome = pressed(lambda: (lambda _: plain(STUCK))(Local()))
+    gc.disable()
+    deadline = time.monotonic() + 3
+    while cpu.watcher()._interrupts.press and time.monotonic() < deadline:
+        time.sleep(0.05)
+    time.sleep(0.05)
+    gc.enable()
+    gc.collect()
+    return [outcome, threads == [threading.get_ident()]]
+
+
 # Threads and processes
+
+
+@case(["KeyboardInterrupt", True])
+def a_bar_that_cannot_be_drawn():
+    """A Ctrl-C inside a bar of the user's leaves tqdm's lock taken."""
+    terminal = type("Terminal", (io.StringIO,), {"isatty": lambda _: True})()
+    call = ready(sw.ensemble(doubling, progress=True), STUCK)
+    with contextlib.redirect_stderr(terminal), cpu.bar_class().get_lock():
+        return pressed(call)
 
 
 @case(["KeyboardInterrupt", True, True])

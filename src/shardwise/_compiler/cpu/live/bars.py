@@ -21,6 +21,7 @@ _STEPS = 10_000
 _ALMOST = 0.994  # tqdm rounds, and only the end of a call is 100%.
 # After so many calls in a row that were too quick to watch, no more of those are drawn.
 _QUICK_CALLS = 5
+_PATIENCE = 0.2  # seconds
 
 
 def has_audience() -> bool:
@@ -52,10 +53,15 @@ class _Gauge:
     meter: Structure
     bar: tqdm | None = None
     was_touched: bool = False
+    abandoned: bool = False
     quick_calls: int = 0
 
     def update(self, running: bool, ticking: bool) -> None:
         meter = self.meter
+        if self.abandoned:
+            meter.done = meter.touched = 0
+            self.abandoned = self.was_touched = False
+            self.close()
         if (ended := meter.ended) > meter.drawn:
             try:
                 self._end()
@@ -101,30 +107,38 @@ class _Gauge:
 
 
 class Bars:
+    """Only `update` waits for tqdm, whose lock a Ctrl-C can leave taken for good."""
+
     def __init__(self, control: Control) -> None:
         self._block = control.block
         self._gauges: dict[int, _Gauge] = {}
         self._numbers = itertools.cycle(range(2, METERS))
         self._followers: list[Callable[[float], None]] = []
-        self._lock = threading.RLock()
+        self._naming, self._drawing = threading.RLock(), threading.RLock()
+        # A program from another process has meters that nobody here draws.
+        for meter in self._block.meters:
+            meter.hurried = 1
+
+    @property
+    def in_use(self) -> bool:
+        return bool(self._gauges or self._followers)
 
     @property
     def any_open(self) -> bool:
-        with self._lock:
-            return any(gauge.bar is not None for gauge in self._gauges.values())
+        return any(gauge.bar is not None for gauge in [*self._gauges.values()])
 
     def number(self, name: str) -> int:
         """The meter for a name. If they run out, an old program shows a newer name."""
         if name == TALLY:
             return 1
-        with self._lock:
+        with self._naming:
             for number, gauge in self._gauges.items():
                 if gauge.name == name:
                     return number
-            number = next(self._numbers)
-            if number in self._gauges:
-                self._gauges.pop(number).close()
-            self._gauges[number] = _Gauge(name, self._block.meters[number])
+            meter = self._block.meters[number := next(self._numbers)]
+            meter.drawn, meter.hurried = meter.ended, 0
+            gauge = self._gauges.setdefault(number, _Gauge(name, meter))
+            gauge.name, gauge.quick_calls = name, 0
             return number
 
     @property
@@ -133,29 +147,32 @@ class Bars:
 
     @contextlib.contextmanager
     def following(self, follower: Callable[[float], None]) -> Iterator[None]:
-        """Has the watcher show the tally to `follower`, for as long as kernels run."""
-        with self._lock:
-            self._followers.append(follower)
+        """Shows the tally to `follower` while kernels run, and perhaps once after."""
+        self._followers.append(follower)
         try:
             yield
         finally:
-            with self._lock:
-                self._followers.remove(follower)
+            self._followers.remove(follower)
 
     def update(self, ticking: bool) -> None:
-        with self._lock:
-            for follower in self._followers if ticking else ():
-                follower(self.tally)
-            for gauge in self._gauges.values():
-                # Nobody is there to tell that a terminal has gone.
+        with self._drawing:
+            # Nobody is there to tell that a terminal has gone.
+            for follower in [*self._followers] if ticking else ():
+                with contextlib.suppress(OSError, ValueError):
+                    follower(self.tally)
+            for gauge in [*self._gauges.values()]:
                 with contextlib.suppress(OSError, ValueError):
                     gauge.update(bool(self._block.running), ticking)
 
     def abandon(self) -> None:
         """Leaves every bar where it is, since its call has failed."""
-        with self._lock:
-            for gauge in self._gauges.values():
-                if gauge.bar is not None:
-                    gauge.meter.done = gauge.meter.touched = 0
-                    gauge.was_touched = False
-                    gauge.close()
+        gauges = [x for x in [*self._gauges.values()] if x.bar is not None]
+        gauges = [x for x in gauges if not x.abandoned]
+        for gauge in gauges:
+            gauge.abandoned = True
+        # So that the traceback comes after the bar. Otherwise the next update does it.
+        if gauges and self._drawing.acquire(timeout=_PATIENCE):
+            try:
+                self.update(False)
+            finally:
+                self._drawing.release()

@@ -1,13 +1,13 @@
 """The block that the host shares with kernels, and the native functions around it."""
 
 from collections.abc import Callable
-from ctypes import CFUNCTYPE, PYFUNCTYPE, c_bool, c_int64
+from ctypes import CFUNCTYPE, PYFUNCTYPE, c_bool, c_int64, c_void_p, pythonapi
 
 from .. import abi
 
 _HOOKS = tuple(f"hook_{k}" for k in range(abi.HOOKS))
 SYMBOLS = "count_call", "meet", "release_signal", "note_answer", "trace_exceptions"
-SYMBOLS += _HOOKS
+SYMBOLS += "drop", *_HOOKS
 
 
 class Control:
@@ -20,6 +20,20 @@ class Control:
         self.count_call = PYFUNCTYPE(None, c_int64)(address_of("count_call"))
         self.release_signal = PYFUNCTYPE(c_int64)(address_of("release_signal"))
         self.meet = CFUNCTYPE(c_int64, c_int64, c_bool)(address_of("meet"))
+
+    def on_main_thread(self, symbol: str, argument: int = 0) -> bool:
+        """Has it make a native call once it runs Python. False if too many wait."""
+        function = c_void_p(self.address_of(symbol))
+        return not pythonapi.Py_AddPendingCall(function, c_void_p(argument))
+
+    def discard(self, error: BaseException | None) -> None:
+        """Keeps an exception until the main thread can let go of it.
+
+        Its frames hold the user's objects, whose finalisers could block the watcher.
+        """
+        if error is not None:
+            pythonapi.Py_IncRef(c_void_p(id(error)))
+            self.on_main_thread("drop", id(error))
 
     def announce(self) -> None:
         """Has every running thread report its progress, and read the order."""

@@ -84,10 +84,8 @@ else:
         """Without `sys.monitoring`, a trace function stands in for any other."""
 
         def __init__(self, control: Control, listener: Listener) -> None:
-            self._listener, self._function = (
-                listener,
-                control.address_of("trace_exceptions"),
-            )
+            self._control, self._listener = control, listener
+            self._function = control.address_of("trace_exceptions")
             self._main = _main_thread()
             self._set = _python("_PyEval_SetTrace", None, c_void_p, c_void_p, c_void_p)
             self._last: BaseException | None = None
@@ -109,8 +107,8 @@ else:
                 self._set(ctypes.addressof(main), self._function, id(self))
 
         def close(self) -> None:
-            if (
-                self._main.c_tracefunc == self._function
-            ):  # A debugger may have come since.
+            # A debugger may have come since.
+            if self._main.c_tracefunc == self._function:
                 self._set(ctypes.addressof(self._main), *self._replaced[:2])
+            self._control.discard(self._last)
             self._last, self._replaced = None, (None, None, None)

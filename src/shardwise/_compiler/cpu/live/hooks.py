@@ -36,3 +36,17 @@ def listen(control: Control) -> None:
         handlers[number], action.handler = handler, control.hooks[number]
         if (replaced := _exchange(action)).handler != handler:
             _exchange(replaced)  # The main thread has just set another.
+
+
+def nudge(control: Control) -> None:
+    """Ends a system call of the main thread's, so that it runs pending handlers."""
+    block = control.block
+    if not block.nudged and _exchange(None).handler in control.hooks:
+        block.nudged = 1
+        _C.pthread_kill(ctypes.c_void_p(block.main), int(signal.SIGINT))
+        nap()  # Python must not replace the hook before the signal is there.
+
+
+def nap() -> None:
+    """Lets a signal arrive, and keeps Python's lock meanwhile."""
+    _C.usleep(100)

@@ -5,10 +5,10 @@ steps. So with a handler that is known to raise, kernels stop at once. With any 
 they go on until it has been seen to.
 """
 
-import ctypes
 import functools
 import logging
 import os
+import re
 import signal
 import sys
 import threading
@@ -23,18 +23,23 @@ from shardwise._compat import forget_failed_effects
 
 from ..abi import Order, Signal, Watch
 from .control import Control
+from .hooks import nap, nudge
 
-# JAX reports a failed computation as a ValueError once its call is cached.
-XLA_ERRORS = JaxRuntimeError, ValueError
+_STATUS = re.compile(r"[A-Z_]{7,}: ")
 # All in seconds.
 _NAP = 0.002
 _QUIET = 0.01  # With no kernel for so long, none is queued.
 _PENDING = 0.25  # How long to wait for XLA's own work, behind which a kernel may be.
 _LONGEST = 3  # How long kernels are told to stop, at most.
 _AFTERMATH = 0.5  # How long an error may take to come out of XLA.
-_INSISTING = (
-    1  # Another Ctrl-C, so long after one that has had no effect, forces a stop.
-)
+_INSISTING = 1  # Another Ctrl-C, so long after one with no effect, forces a stop.
+
+
+def is_failed_call(error: BaseException) -> bool:
+    """Once a call is cached, JAX reports XLA's status as a plain ValueError."""
+    if type(error) is ValueError:
+        return bool(_STATUS.match(str(error)))
+    return isinstance(error, JaxRuntimeError)
 
 
 class Interrupter:
@@ -67,6 +72,7 @@ class _Press:
         code: That of Python's handler.
         stops: How many calls had been stopped before.
         pending: The arrays that were being computed, perhaps by kernels.
+        resent: Whether the watcher had to send the signal again.
         error: What the handler has raised.
         lost: Whether that has gone into native code, which reports its own instead.
     """
@@ -77,6 +83,7 @@ class _Press:
     order: Order
     made_at: float = field(default_factory=time.monotonic)
     busy_at: float = field(default_factory=time.monotonic)
+    resent: bool = False
     error: BaseException | None = None
     lost: bool = False
     settling: bool = False
@@ -90,8 +97,8 @@ class Interrupts:
         self._control, self._block = control, control.block
         self.press: _Press | None = None
         self._lock = threading.RLock()
-        self._listener = self._handler_raised  # The block holds no reference.
-        self._block.listener = id(self._listener)
+        self._kept = self._handler_raised, self._came_back  # The block has only ids.
+        self._block.listener, self._block.greeter = map(id, self._kept)
 
     @property
     def waiting(self) -> bool:
@@ -110,16 +117,20 @@ class Interrupts:
         arrays = [] if block.watch == Watch.ASLEEP else jax.live_arrays("cpu")
         pending = list(filter(_is_pending, arrays))
         press = self.press = _Press(_code_of(handler), block.stops, pending, order)
-        if last and block.unanswered:
-            press.made_at = last.made_at
+        if last:
+            press.made_at = last.made_at if block.unanswered else press.made_at
+            self._control.discard(last.error)
+            del last
         block.refused = 0
         state = self._control.release_signal()
         if state == Signal.OWED:
+            press.resent = True
             os.kill(os.getpid(), signal.SIGINT)
-        # A kernel's error must not reach Python before the signal does.
+        # A kernel's error must not reach Python before the signal does. Nor should
+        # Python go on to new kernels before the order is given, so this keeps its lock.
         deadline = time.monotonic() + _PENDING
         while block.signal == Signal.RELEASED and time.monotonic() < deadline:
-            time.sleep(_NAP / 10)
+            nap()
         if block.signal == Signal.RELEASED:
             block.signal = Signal.CLEAR
         with self._lock:
@@ -127,8 +138,7 @@ class Interrupts:
                 self._control.order(order)
             if not block.unanswered:
                 block.unanswered = 1
-                answer = ctypes.c_void_p(self._control.address_of("note_answer"))
-                if ctypes.pythonapi.Py_AddPendingCall(answer, None):
+                if not self._control.on_main_thread("note_answer"):
                     block.unanswered = 0
 
     def review(self) -> None:
@@ -137,6 +147,10 @@ class Interrupts:
         with self._lock:
             if (press := self.press) is None:
                 return
+            # The watcher often gets Python's lock just as the main thread starts to
+            # wait for something, and a signal that comes then does not end that wait.
+            if press.resent and block.unanswered and now < press.made_at + _INSISTING:
+                nudge(self._control)
             if block.unanswered or block.inside or press.settling:
                 press.busy_at = now
                 return
@@ -148,10 +162,11 @@ class Interrupts:
             may_raise = block.running and press.error is None
             over = block.order == Order.GO and now > press.busy_at + _AFTERMATH
             if over and not may_raise:
+                self._control.discard(press.error)
                 self.press = None
 
     def on_exception(self, code: CodeType, error: BaseException, leaving: bool) -> None:
-        if (press := self.press) is None:
+        if (press := self.press) is None or press.settling:
             return
         from_handler = leaving and code is press.code
         if press.error is None and (
@@ -161,7 +176,7 @@ class Interrupts:
         if error is press.error:
             press.lost = leaving
             self._stop(press)
-        elif isinstance(error, XLA_ERRORS) and not leaving:
+        elif is_failed_call(error) and not leaving:
             unexplained = press.error is None and self._block.stops > press.stops
             if press.lost or unexplained:
                 press.error, press.lost = press.error or KeyboardInterrupt(), False
@@ -174,9 +189,17 @@ class Interrupts:
             press.error, press.lost = error, True
             self._stop(press)
 
+    def _came_back(self) -> None:
+        """The order must be over before the main thread starts another call.
+
+        We may see no exception: a prompt catches it in C, and asyncio has none.
+        """
+        if (press := self.press) is not None and press.order >= Order.STOP:
+            self._stop(press)
+
     def _stop(self, press: _Press) -> None:
         with self._lock:
-            if press.settled:
+            if press.settled or press.settling:
                 return
             self._control.order(max(press.order, Order.STOP))
             if self._block.inside:  # The call that this thread is in must end first.

@@ -5,6 +5,7 @@ import atexit
 import contextlib
 import logging
 import os
+import queue
 import selectors
 import signal
 import threading
@@ -12,12 +13,14 @@ import time
 from collections.abc import Callable, Iterator
 from types import CodeType
 
+from jax.errors import JaxRuntimeError
+
 from ..abi import Watch
 from .bars import Bars
 from .control import Control
 from .exceptions import Tap
 from .hooks import listen
-from .interrupts import XLA_ERRORS, Interrupts
+from .interrupts import Interrupts, is_failed_call
 
 # All in seconds.
 _TICK = 0.05
@@ -32,6 +35,7 @@ class Watcher:
         self.bars, self._interrupts = Bars(control), Interrupts(control)
         self._tap = Tap(control, self._on_exception)
         self._exiting = False
+        self._to_draw = queue.SimpleQueue[bool]()  # whether each time is a tick
 
     def start(self) -> None:
         block, (pipe, self._block.pipe) = self._block, os.pipe()
@@ -42,6 +46,7 @@ class Watcher:
         listen(self._control)
         # Jupyter sends a `threading.Thread`'s output to the cell that started it.
         _thread.start_new_thread(self._watch, (pipe,))
+        _thread.start_new_thread(self._draw, ())
 
     @property
     def stops(self) -> int:
@@ -57,13 +62,18 @@ class Watcher:
         block.inside += is_main
         try:
             yield
-        except XLA_ERRORS:
+        except (JaxRuntimeError, ValueError):
             if devices > 1 and self.stops > stops:
                 self._control.meet(devices, True)
             raise
         finally:
             block.inside -= is_main
             self._control.count_call(-1)
+
+    def abandon_bars(self) -> None:
+        """Some call has failed. While a kernel runs, the bars may be another's."""
+        if not self._block.running:
+            self.bars.abandon()
 
     def _at_exit(self) -> None:
         """Python will soon take apart what the tap would call."""
@@ -75,7 +85,8 @@ class Watcher:
     def _orphan(self) -> None:
         """A forked child has no watcher, and must not wake its parent's."""
         block = self._block
-        block.pipe, block.running, block.order = -1, 0, 0
+        block.running = block.order = block.nudged = 0
+        block.pipe, self._interrupts.press = -1, None
         self._tap.close()
 
     def _on_exception(
@@ -85,9 +96,9 @@ class Watcher:
             self._interrupts.on_exception(code, error, leaving)
         finally:
             press = self._interrupts.press
-            failed = isinstance(error, XLA_ERRORS) or (press and error is press.error)
-            if failed and not self._block.running:
-                self.bars.abandon()
+            failed = is_failed_call(error) or (press and error is press.error)
+            if failed:
+                self.abandon_bars()
 
     def _watch(self, pipe: int) -> None:
         # A hook waits for this thread, and so must never run on it.
@@ -127,8 +138,21 @@ class Watcher:
             interrupts.hear()
         interrupts.review()
         self._control.announce()
-        self.bars.update(ticking)
+        if self.bars.in_use and self._to_draw.empty():
+            self._to_draw.put(ticking)
         if (interrupts.press or self.bars.any_open) and not self._exiting:
             self._tap.open()
         else:
             self._tap.close()
+
+    def _draw(self) -> None:
+        """A terminal or tqdm's lock may block this for good, and Ctrl-C must go on."""
+        while True:
+            ticking, was_open = self._to_draw.get(), self.bars.any_open
+            try:
+                self.bars.update(ticking)
+            except Exception:
+                logging.getLogger("shardwise").exception("Drawing a bar failed.")
+            if self.bars.any_open and not was_open:  # An error must now close it.
+                with contextlib.suppress(BlockingIOError):
+                    os.write(self._block.pipe, b"\0")
