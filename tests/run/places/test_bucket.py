@@ -110,6 +110,8 @@ def test_what_is_no_store_is_refused_and_left_alone(url, direct):
     with pytest.raises(ValueError, match="not a shardwise store"):
         run(url)
     assert len(obstore.list(direct).collect()) == 1
+    with pytest.raises(NotADirectoryError, match="an object has that name"):
+        run(f"{url}/notes.txt")  # MinIO would take the writes, and hide them.
     with pytest.raises(OSError, match="NoSuchBucket"):
         run("s3://no-such-bucket/run")
 
@@ -180,6 +182,21 @@ def test_a_run_goes_on_although_each_write_loses_its_first_reply(
     seen, proxy.answer = set(), answer
     monkeypatch.setattr(client, "RETRIES", 1)
     assert_array_equal(run(url, 10).outputs[:], X[:10])
+
+
+def test_a_run_sits_out_a_failure_that_a_reader_reports(url, proxy, monkeypatch):
+    def answer(request):
+        is_hit = request.is_copy or request.path.endswith("progress.npz")
+        return refusal(503) if is_hit and next(failures, False) else request.send()
+
+    monkeypatch.setattr(client, "RETRIES", 5)
+    monkeypatch.setattr(client, "BRIEF_SECONDS", 0)
+    assert run(url, 10).done == 10
+    failures, proxy.answer = iter([True]), answer
+    with pytest.raises(OSError, match="503"):
+        sw.open_run(url)
+    failures = iter([False, True])  # The first is a read, before the run has begun.
+    assert run(url, 12).done == 12
 
 
 def test_a_server_that_ignores_conditions_is_refused(url, direct, proxy):
@@ -329,6 +346,25 @@ def test_a_profile_gives_the_credentials_and_the_server(url, monkeypatch, tmp_pa
         patch.delenv("AWS_ENDPOINT_URL")
         found = aws.settings(url)[0]["endpoint"]
     assert found == os.environ["AWS_ENDPOINT_URL"]
+
+
+def test_a_mistake_in_the_settings_is_explained(url, monkeypatch, tmp_path):
+    address = os.environ["AWS_ENDPOINT_URL"]
+    for name in "ENDPOINT_URL", "REGION", "ACCESS_KEY_ID", "SECRET_ACCESS_KEY":
+        monkeypatch.setenv(f"AWS_{name}", os.environ[f"AWS_{name}"] + "\r\n")
+    with pytest.raises(FileNotFoundError, match="no store"):
+        sw.open_run(url)
+    for wrong, message in (address[7:], "must start with"), (f"{address}/ x", "failed"):
+        monkeypatch.setenv("AWS_ENDPOINT_URL", wrong)
+        with pytest.raises(OSError, match=message):
+            sw.open_run(url)
+    for name in "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY":
+        monkeypatch.delenv(name)
+    for program in tmp_path / "missing", f"echo {SECRET}":
+        (tmp_path / "config").write_text(f"[default]\ncredential_process = {program}")
+        with pytest.raises(PermissionError, match="no usable credentials") as caught:
+            sw.open_run(url)
+        assert caught.value.__context__ is None
 
 
 def test_credentials_reach_no_file_no_pickle_and_no_message(url, direct, proxy):

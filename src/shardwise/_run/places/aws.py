@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import botocore.session
 from botocore.configprovider import ConfiguredEndpointProvider
-from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError
+from botocore.exceptions import NoCredentialsError
 
 if TYPE_CHECKING:
     from obstore.store import S3Config, S3Credential, S3CredentialProvider
@@ -21,10 +21,19 @@ _FRESH = datetime.timedelta(minutes=10)
 
 def settings(url: str) -> "tuple[S3Config, S3CredentialProvider | None]":
     try:
-        return _find()
-    except (BotoCoreError, ClientError) as error:
-        # Its text may quote a file of credentials, or a program that prints them.
+        config, credentials = _find()
+    except Exception as error:
+        # It may hold a file of credentials, or what a program printed for them. And a
+        # `FileNotFoundError` for that program would say that there is no store.
         kind = type(error).__name__
+    else:
+        if not config.get("endpoint", "https://").startswith(("http://", "https://")):
+            raise OSError(
+                errno.EINVAL,
+                f"The server's address for {url} must start with https:// or http://. "
+                "Correct AWS_ENDPOINT_URL, or `endpoint_url` in the profile",
+            )
+        return config, credentials
     raise PermissionError(
         errno.EACCES,
         f"There are no usable credentials for {url} ({kind}). Set AWS_ACCESS_KEY_ID "
@@ -39,10 +48,11 @@ def _find() -> "tuple[S3Config, S3CredentialProvider | None]":
         session.full_config, session.get_scoped_config(), "s3"
     )
     config: S3Config = {}
+    # A value that was read from a file often ends in a newline, which obstore rejects.
     if endpoint := endpoints.provide() or os.environ.get("AWS_ENDPOINT"):
-        config["endpoint"] = endpoint
+        config["endpoint"] = endpoint.strip()
     if region := os.environ.get("AWS_REGION") or session.get_config_variable("region"):
-        config["region"] = region
+        config["region"] = region.strip()
     if os.environ.get("AWS_SKIP_SIGNATURE", "").lower() in ("true", "1"):
         config["skip_signature"] = True
         return config, None
@@ -52,9 +62,9 @@ def _find() -> "tuple[S3Config, S3CredentialProvider | None]":
     def current() -> "S3Credential":
         frozen = credentials.get_frozen_credentials()
         return {
-            "access_key_id": frozen.access_key,
-            "secret_access_key": frozen.secret_key,
-            "token": frozen.token,
+            "access_key_id": frozen.access_key.strip(),
+            "secret_access_key": frozen.secret_key.strip(),
+            "token": frozen.token and frozen.token.strip(),
             "expires_at": datetime.datetime.now(datetime.UTC) + _FRESH,
         }
 

@@ -38,6 +38,10 @@ class Bucket:
     def _client(self) -> Client:
         return Client(self._url)
 
+    @functools.cached_property
+    def _patient(self) -> Client:
+        return self._client.patient()
+
     def open(self, name: str) -> IO[bytes]:
         if (content := self.read(name)) is None:
             raise FileNotFoundError(errno.ENOENT, f"There is no {self}/{name}")
@@ -56,6 +60,12 @@ class Bucket:
     @contextlib.contextmanager
     def claim(self) -> Iterator[str]:
         with lease.held(self._client) as token:
+            if PRIVATE not in self.entries():
+                raise OSError(
+                    errno.ENOTDIR,
+                    "Its server does not list what is written there, as happens if an "
+                    "object has that name. Choose another `store`",
+                )
             staged = [x for x in self.entries(PRIVATE) if x.endswith(STAGED_SUFFIX)]
             # After a pause, the list could hold what a later writer has staged.
             lease.confirm(self._client, token)
@@ -72,12 +82,13 @@ class Bucket:
         return True
 
     def transaction(self, token: str) -> Transaction:
-        return _Copies(self._client, token)
+        return _Copies(self._patient, self._client, token)
 
 
 class _Copies:
-    def __init__(self, client: Client, token: str):
-        self._client = client
+    def __init__(self, client: Client, brief: Client, token: str):
+        """`brief` is for after a failure, when `client` has waited long enough."""
+        self._client, self._brief = client, brief
         self._token = token
         self._pool = ThreadPoolExecutor(_AT_ONCE, "shardwise-bucket")
         self._uploads: collections.deque[Future[None]] = collections.deque()
@@ -104,7 +115,7 @@ class _Copies:
             for wave in self._waves:
                 list(self._pool.map(self._client.copy, wave.values(), wave))
         except OSError:
-            lease.confirm(self._client, self._token)
+            lease.confirm(self._brief, self._token)
             raise
         # Nor can a request of ours that timed out, and is still on its way.
         self._client.delete(self._staged)
@@ -113,7 +124,7 @@ class _Copies:
     def close(self) -> None:
         self._pool.shutdown(cancel_futures=True)
         with contextlib.suppress(OSError):
-            self._client.delete(self._staged)
+            self._brief.delete(self._staged)
 
     def _wait_for_uploads(self, most: int) -> None:
         while len(self._uploads) > most:

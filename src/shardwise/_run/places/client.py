@@ -4,6 +4,7 @@ The text of obstore's errors holds URLs and the server's reply, and either can h
 key or a token. So none of its errors is raised, chained or quoted.
 """
 
+import copy
 import datetime
 import errno
 import functools
@@ -18,12 +19,19 @@ from obstore.store import AzureStore, GCSStore, ObjectStore, S3Store
 
 if TYPE_CHECKING:
     from obstore import UpdateVersion
-    from obstore.store import ClientConfig, RetryConfig
+    from obstore.store import BackoffConfig, ClientConfig, RetryConfig
 
 _T = TypeVar("_T")
-# A failed request is repeated, with growing pauses. This may take a few minutes.
-RETRIES = 10
+# A failed request is repeated for a while, with pauses that grow to 15 s. Ctrl-C cannot
+# end that, and a wrong address should show soon, so only a run's writes wait long.
+RETRIES = 100
+BRIEF_SECONDS, PATIENT_SECONDS = 3.0, 180.0
 TIMEOUT_SECONDS = 60.0
+_BACKOFF: "BackoffConfig" = {
+    "init_backoff": datetime.timedelta(seconds=0.1),
+    "max_backoff": datetime.timedelta(seconds=15),
+    "base": 3,  # A pause is drawn from below this multiple, so with 2 they hardly grow.
+}
 _STORES = {"s3:": S3Store, "gs:": GCSStore, "az:": AzureStore}
 _FAILURES = (exceptions.BaseError, OSError, ValueError, NotImplementedError)
 _CONFLICTS = (exceptions.AlreadyExistsError, exceptions.PreconditionError)
@@ -45,30 +53,36 @@ class Object(NamedTuple):
 class Client:
     """The objects under one URL. Every failure is an `OSError`."""
 
-    def __init__(self, url: str, *, seconds: float | None = None):
-        """With `seconds`, a request has that long, and is not repeated."""
+    def __init__(self, url: str):
         self.url = url
-        timeout = datetime.timedelta(seconds=seconds or TIMEOUT_SECONDS)
-        options: ClientConfig = {"timeout": timeout}
-        retries: RetryConfig = {"max_retries": 0 if seconds else RETRIES}
+        self._options: ClientConfig = {}
         # obstore would decode a URL, where the clouds' own tools take it as it is.
         scheme, _, bucket, *prefix = url.split("/", 3)
-        connect = functools.partial(
-            _STORES[scheme],
-            bucket,
-            prefix="".join(prefix) or None,
-            retry_config=retries,
+        self._connect = functools.partial(
+            _STORES[scheme], bucket, prefix="".join(prefix) or None
         )
         if scheme == "s3:":
             from .aws import settings
 
             config, credentials = settings(url)
-            connect = functools.partial(
-                connect, config=config, credential_provider=credentials
+            self._connect = functools.partial(
+                self._connect, config=config, credential_provider=credentials
             )
             if config.get("endpoint", "").startswith("http:"):
-                options["allow_http"] = True
-        self._store: ObjectStore = self._try(lambda: connect(client_options=options))
+                self._options["allow_http"] = True
+        self._store = self._store_with(TIMEOUT_SECONDS, BRIEF_SECONDS)
+
+    def hasty(self, seconds: float) -> "Client":
+        """One whose requests have this long, and are not repeated."""
+        other = copy.copy(self)
+        other._store = self._store_with(seconds, 0)
+        return other
+
+    def patient(self) -> "Client":
+        """One that sits out a few minutes without the server."""
+        other = copy.copy(self)
+        other._store = self._store_with(TIMEOUT_SECONDS, PATIENT_SECONDS)
+        return other
 
     def get(self, name: str) -> Object | None:
         def request() -> Object | None:
@@ -123,10 +137,25 @@ class Client:
         if names:
             self._try(lambda: request(names))
 
+    def _store_with(self, timeout: float, repeating: float) -> ObjectStore:
+        options = self._options | {"timeout": datetime.timedelta(seconds=timeout)}
+        retries: RetryConfig = {
+            "max_retries": RETRIES if repeating else 0,
+            "retry_timeout": datetime.timedelta(seconds=repeating),
+            "backoff": _BACKOFF,
+        }
+        return self._try(
+            lambda: self._connect(client_options=options, retry_config=retries)
+        )
+
     def _try(self, request: Callable[[], _T]) -> _T:
         try:
             return request()
-        except _FAILURES as error:
+        except BaseException as error:
+            # Rust panics at a setting that is no valid URL or header, with a type that
+            # cannot be imported.
+            if not (isinstance(error, _FAILURES) or _is_panic(error)):
+                raise
             is_denied = isinstance(error, _DENIALS)
             shown = dict.fromkeys(_SHOWN.findall(str(error))) or [type(error).__name__]
         # Out here, the error is not even the new one's context.
@@ -135,3 +164,7 @@ class Client:
             f"A request to {self.url} failed ({', '.join(shown)}). Check the network, "
             "the credentials, and the bucket's name and region",
         )
+
+
+def _is_panic(error: BaseException) -> bool:
+    return type(error).__name__ == "PanicException"

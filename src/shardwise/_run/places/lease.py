@@ -32,7 +32,7 @@ def held(client: Client) -> Iterator[str]:
     """Hold the lock, and give its token."""
     token, ended = uuid.uuid4().hex, threading.Event()
     # A renewal that hangs must not hold up the next one, nor the end of the run.
-    hasty = Client(client.url, seconds=max(LEASE_SECONDS / 3, 1))
+    hasty = client.hasty(max(LEASE_SECONDS / 3, 1))
 
     def renew() -> None:
         while not ended.wait(BEAT_SECONDS):
@@ -52,9 +52,13 @@ def held(client: Client) -> Iterator[str]:
             _replace(hasty, token, _content(_FREE))
 
 
+def is_held(client: Client, token: str) -> bool:
+    return _has(client.get(_NAME), token)
+
+
 def confirm(client: Client, token: str) -> None:
     """Raise unless the lock is still this writer's. Once lost, it never is again."""
-    if not _has(client.get(_NAME), token):
+    if not is_held(client, token):
         raise RuntimeError(
             f"Another writer has taken over the store at {client.url}, since this one "
             f"gave no sign of life for {LEASE_SECONDS:g} s. The store is intact. "
@@ -69,10 +73,10 @@ def _acquire(client: Client, token: str) -> None:
     try:
         client.swap(_NAME, before.version if before else None, _content(token))
     except OSError:
-        if not _has(client.get(_NAME), token):
+        if not is_held(client, token):
             raise
     # The reply may have been lost, so only the object says who won.
-    if not _has(client.get(_NAME), token):
+    if not is_held(client, token):
         raise busy(client.url)
     stale: UpdateVersion = {"e_tag": '"0"', "version": "1"}
     if any(client.swap(_NAME, old, _content(token)) for old in (None, stale)):
