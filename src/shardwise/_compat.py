@@ -40,6 +40,7 @@ from jax._src import (
     config,
     core,
     debugging,
+    distributed,
     effects,
     hijax,
     pjit,
@@ -735,6 +736,12 @@ def lower_by_rule(
 def private_cpu_device() -> jax.Device:  # pyright: ignore[reportInvalidTypeForm]
     """The device of a new client, which runs a program on the calling thread."""
     return xla_client.make_cpu_client(asynchronous=False, num_devices=1).devices()[0]
+
+
+def wait_for_processes(name: str, processes: Sequence[int], seconds: int) -> None:
+    """A barrier at JAX's coordinator, which needs no collective."""
+    if client := distributed.global_state.client:
+        client.wait_at_barrier(name, 1000 * seconds, processes)
 
 
 def is_for_export(ctx: mlir.LoweringRuleContext) -> bool:

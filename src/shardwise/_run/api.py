@@ -1,10 +1,11 @@
 """`run`, `sweep` and `open_run`."""
 
+import contextlib
 import hashlib
 import os
 import warnings
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Literal, NamedTuple
 
 import jax
 import numpy as np
@@ -17,8 +18,9 @@ from . import arguments, shortfalls
 from .drive.chunks import Chunker
 from .drive.driver import Driver
 from .drive.engine import Backend, Engine
+from .drive.progress import Interrupt, deferred_interrupt
 from .grid import Grid
-from .places import Place, locate
+from .places import locate
 from .results.goal import Goal
 from .results.memory import MemoryRecord, require_room
 from .results.result import Result
@@ -27,9 +29,6 @@ from .tracing import points
 from .tracing.inputs import Inputs
 from .tracing.key import RunKey
 from .tracing.recipe import MemberFunction, Recipe, Validity, neutral_context
-
-if TYPE_CHECKING:
-    from .store import Store
 
 
 def run(
@@ -82,9 +81,6 @@ def run(
             host callback or another part that cannot be proved unchanged.
         progress: Whether to show a progress bar in a terminal or a notebook.
     """
-    n = arguments.member_count(n)
-    arguments.check_member(member, has_inputs=inputs is not None)
-    arguments.check_variety(key, inputs)
     options = _Options(
         keep,
         quantiles,
@@ -98,7 +94,12 @@ def run(
         force,
         progress,
     )
-    return _study(member, Grid(), n, key, inputs, options)
+    with _calling(mesh) as (team, interrupt):
+        with team.together():
+            n = arguments.member_count(n)
+            arguments.check_member(member, has_inputs=inputs is not None)
+            arguments.check_variety(key, inputs)
+        return _study(member, Grid(), n, key, inputs, options, team, interrupt)
 
 
 def sweep(
@@ -134,10 +135,6 @@ def sweep(
         until_stderr: As for `run`, but each point stops by itself, and `replicates`
             is the most that it may take.
     """
-    arguments.check_member(member, has_inputs=False)
-    axes = points.read(grid, replicated=replicates is not None)
-    n = arguments.replicate_count(replicates, key, until_stderr)
-    points.require_takes(member, axes, has_key=key is not None)
     options = _Options(
         keep,
         quantiles,
@@ -151,7 +148,13 @@ def sweep(
         force,
         progress,
     )
-    return _study(member, axes, n, key, None, options)
+    with _calling(mesh) as (team, interrupt):
+        with team.together():
+            arguments.check_member(member, has_inputs=False)
+            axes = points.read(grid, replicated=replicates is not None)
+            n = arguments.replicate_count(replicates, key, until_stderr)
+            points.require_takes(member, axes, has_key=key is not None)
+        return _study(member, axes, n, key, None, options, team, interrupt)
 
 
 def open_run(store: str | os.PathLike[str]) -> Result:
@@ -160,7 +163,10 @@ def open_run(store: str | os.PathLike[str]) -> Result:
     Custom pytree nodes come back as dictionaries. The store is not changed or locked,
     so a run may be writing it: the result is its state at this moment.
     """
-    record = _open(locate(store))
+    place = locate(store)
+    from .store import Store
+
+    record = Store.open(place)
     return Result(
         record,
         record.structure,
@@ -187,6 +193,16 @@ class _Options(NamedTuple):
     progress: bool
 
 
+@contextlib.contextmanager
+def _calling(mesh: Mesh | None) -> Iterator[tuple[Team, Interrupt | None]]:
+    """A process that left at Ctrl-C would leave the others waiting, so it defers it."""
+    arguments.check_mesh(mesh)
+    team = Team(() if mesh is None else mesh.devices.ravel())
+    deferring = contextlib.nullcontext() if team.alone else deferred_interrupt()
+    with neutral_context(), deferring as interrupt:
+        yield team, interrupt
+
+
 def _study(
     member: MemberFunction,
     grid: Grid,
@@ -194,66 +210,66 @@ def _study(
     key: jax.Array | np.ndarray | None,
     inputs: PyTree,
     options: _Options,
+    team: Team,
+    interrupt: Interrupt | None,
 ) -> Result:
     """Run up to `n` members at each point of a grid. `run` has one point."""
     mesh, keep, quantiles = options.mesh, bool(options.keep), bool(options.quantiles)
-    chunk = arguments.chunk_size(options.chunk)
-    arguments.check_options(mesh, options.valid, options.on_error)
-    place = None if options.store is None else locate(options.store)
-    with neutral_context():
+    with team.together():
+        chunk = arguments.chunk_size(options.chunk)
+        arguments.check_options(options.valid, options.on_error)
+        place = None if options.store is None else locate(options.store)
         seed = None if key is None else RunKey.of(key)
         recipe = Recipe(member, seed, Inputs(inputs, n), options.valid, grid)
         tree, leaves = recipe.structure, recipe.leaves
         goal = Goal(
             n, arguments.tolerances(options.until_stderr, tree, recipe.treedef, leaves)
         )
-        with Team([] if mesh is None else mesh.devices.ravel()).together():
-            most = require_room(
-                recipe.inputs.leaves,
-                leaves,
-                grid,
-                goal,
-                devices=1 if mesh is None else len(mesh.local_devices),
-                keep=keep and place is None,
-                quantiles=quantiles,
-            )
-        engine = Engine(member, recipe, mesh, options.backend)
-        if not engine.team.alone:
-            _require_same_call(engine, goal, options._replace(chunk=chunk))
-        is_recording = options.on_error == "record"
-        is_staged = goal.tolerances is not None or not engine.team.alone
-        chunk = chunk and engine.team.portion(chunk)
-        chunker = Chunker(engine, chunk, record=is_recording, staged=is_staged)
-        # All processes stop where the first one's memory is full.
-        most = int(engine.team.exchange([most]).min())
-        driver = Driver(chunker, Goal(most, goal.tolerances), keep, options.progress)
-        _warn_of_xla(engine)
-        if place is None:
-            with engine.team.together():
-                record = MemoryRecord(
-                    leaves, grid, goal, keep=keep, quantiles=quantiles, most=most
-                )
-            # An unfinished result shows an interruption. A whole one would hide it.
-            if driver.into(record) and not goal.next(record.statistics):
-                raise KeyboardInterrupt
-            reproducible = engine.reproducible
-        else:
-            if driver.into_store(place, quantiles=quantiles, force=options.force):
-                raise KeyboardInterrupt(f"Repeat the call to resume from {place}.")
-            with engine.team.together():
-                record = _open(place)
-            reproducible = record.reproducible
-        result = Result(
-            record,
-            tree,
+        most = require_room(
+            recipe.inputs.leaves,
             leaves,
-            grid=grid,
-            goal=goal,
-            reproducible=reproducible,
-            treedef=recipe.treedef,
-            recompute=engine.replay,
-            inputs=recipe.inputs.as_table,
+            grid,
+            goal,
+            devices=1 if mesh is None else len(mesh.local_devices),
+            keep=keep and place is None,
+            quantiles=quantiles,
         )
+    with team.together():
+        engine = Engine(member, recipe, mesh, options.backend)
+    if not team.alone:
+        _require_same_call(engine, goal, options._replace(chunk=chunk))
+    is_recording = options.on_error == "record"
+    is_staged = goal.tolerances is not None or not team.alone
+    chunk = chunk and team.portion(chunk)
+    chunker = Chunker(engine, chunk, record=is_recording, staged=is_staged)
+    # All processes stop where the first one's memory is full.
+    most = int(team.exchange([most]).min())
+    within = Goal(most, goal.tolerances)
+    driver = Driver(chunker, within, keep, options.progress, interrupt)
+    _warn_of_xla(engine)
+    if place is None:
+        with team.together():
+            record = MemoryRecord(
+                leaves, grid, goal, keep=keep, quantiles=quantiles, most=most
+            )
+        # An unfinished result shows an interruption. A whole one would hide it.
+        if driver.into(record) and not goal.next(record.statistics):
+            raise KeyboardInterrupt
+        reproducible = engine.reproducible
+    else:
+        record = driver.into_store(place, quantiles=quantiles, force=options.force)
+        reproducible = record.reproducible
+    result = Result(
+        record,
+        tree,
+        leaves,
+        grid=grid,
+        goal=goal,
+        reproducible=reproducible,
+        treedef=recipe.treedef,
+        recompute=engine.replay,
+        inputs=recipe.inputs.as_table,
+    )
     for message in shortfalls.describe(record, grid, goal, tree, most):
         # Past this function and its caller, to the user's line.
         warnings.warn(message, RuntimeWarning, stacklevel=3)
@@ -263,8 +279,6 @@ def _study(
 def _require_same_call(engine: Engine, goal: Goal, options: _Options) -> None:
     """Otherwise the processes would hang, or each contribute to a different run."""
     recipe, grid = engine.recipe, engine.recipe.grid
-    # A digest may gather an array, so all must take it, even if it is not compared.
-    functions = {name: recipe.digest(name) for name in ("member", "valid")}
     call = {
         "replicates" if grid.shape else "n": (goal.n, grid.replicated),
         "grid": [
@@ -277,17 +291,14 @@ def _require_same_call(engine: Engine, goal: Goal, options: _Options) -> None:
         "chunk": options.chunk,
         "store": options.store is None,
         "on_error": options.on_error,
+        "force": bool(options.force),
+        "backend": options.backend,
         "key": recipe.key and (recipe.key.leaf, recipe.key.data.tolist()),
         "inputs": recipe.inputs.leaves,
-        **{name: options.force or digest for name, digest in functions.items()},
+        "member": (recipe.digest("member"), recipe.leaves, engine.reproducible),
+        "valid": recipe.digest("valid"),
     }
     engine.team.require_same({name: [repr(x).encode()] for name, x in call.items()})
-
-
-def _open(place: Place) -> "Store":
-    from .store import Store
-
-    return Store.open(place)
 
 
 def _warn_of_xla(engine: Engine) -> None:

@@ -144,12 +144,20 @@ def check_variety(key: object, inputs: object) -> None:
         )
 
 
-def check_options(mesh: object, valid: object, on_error: object) -> None:
+def check_mesh(mesh: object) -> None:
     if not (mesh is None or isinstance(mesh, Mesh)):
         raise TypeError(
             f"`mesh` must be a jax.sharding.Mesh, but got {type(mesh).__name__}. "
             "Make one with jax.make_mesh."
         )
+    if mesh is not None and not mesh.local_devices:
+        raise ValueError(
+            f"`mesh` has no device of process {jax.process_index()}. Make the call "
+            "only on the processes of the mesh, or make it from all of jax.devices()."
+        )
+
+
+def check_options(valid: object, on_error: object) -> None:
     if not (valid is None or callable(valid)):
         raise TypeError(
             "`valid` must be a function of one member's outputs, but got "

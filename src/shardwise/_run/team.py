@@ -12,6 +12,8 @@ import numpy as np
 from jax.errors import JaxRuntimeError
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from shardwise._compat import wait_for_processes
+
 # The types that an error keeps on other processes. Any other becomes the first.
 _SHARED_ERRORS = (
     RuntimeError,
@@ -23,6 +25,7 @@ _SHARED_ERRORS = (
 )
 _MESSAGE_LENGTH = 4000
 _LEAST_BYTES = 2**12
+_MEETING_SECONDS = 1800  # As long as XLA's later collectives wait.
 _LOST = (
     "This process has lost contact with another. A store keeps what was finished: "
     "repeat the call, on any number of processes, to resume."
@@ -36,6 +39,13 @@ class LostProcessError(RuntimeError):
 # One function for every gather, so that JAX's cache finds its compilation.
 def _identity(x: jax.Array) -> jax.Array:
     return x
+
+
+@functools.cache
+def _meet(ids: tuple[int, ...], processes: tuple[int, ...]) -> None:
+    """The first collective among some CPUs gives up on one that is 30 s late."""
+    name = f"shardwise-{zlib.crc32(repr(ids).encode())}"
+    wait_for_processes(name, processes, _MEETING_SECONDS)
 
 
 def place(array: np.ndarray, sharding: jax.sharding.Sharding) -> jax.Array:
@@ -136,6 +146,8 @@ class Team:
             mesh = Mesh(np.array(self._delegates), ("process",))
             rows = np.broadcast_to(row, (mesh.size, len(row)))
             try:
+                if self._delegates[0].platform == "cpu":
+                    _meet(*zip(*((d.id, d.process_index) for d in self._delegates)))
                 return gather(
                     place(rows, NamedSharding(mesh, PartitionSpec("process")))
                 )

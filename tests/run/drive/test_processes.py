@@ -1,6 +1,8 @@
 """Two processes run `work`, and leave what they found for this one to compare."""
 
+import io
 import os
+import signal
 import sys
 import traceback
 import warnings
@@ -16,6 +18,8 @@ from support.processes import join_pair, run_pair
 from support.runs import bits
 
 import shardwise as sw
+from shardwise._run.drive import views
+from shardwise._run.places.folder import Folder
 
 VALUES = np.arange(300, dtype=np.float32)
 
@@ -36,6 +40,7 @@ def test_two_processes_share_a_run_a_store_and_a_checkpoint(tmp_path):
     for rank in range(2):
         assert [bits(x) for x in sw.load(tmp_path / f"found{rank}")] == [alone] * 2
     assert sw.load(tmp_path / "state").tolist() == VALUES.tolist()
+    assert not list((tmp_path / "own").glob("*"))
 
 
 def work(folder, rank):
@@ -43,9 +48,9 @@ def work(folder, rank):
     sharding = NamedSharding(mesh, P("i"))
     spread = jax.make_array_from_callback((300,), sharding, lambda at: VALUES[at])
 
-    def run(n=300, **change):
+    def run(n=300, f=member, **change):
         call = {"key": jr.key(0), "inputs": VALUES[:n], "mesh": mesh, "chunk": 64}
-        return sw.run(member, n, **call | change)
+        return sw.run(f, n, **call | change)
 
     result = run(inputs=spread, chunk=None)
     assert result.replay(299)["draw"] == result.outputs["draw"][299]
@@ -61,9 +66,35 @@ def work(folder, rank):
     sw.save(folder / f"found{rank}", [found(result), found(resumed)])
 
     own = {"key": jr.key(rank), "inputs": VALUES + rank, "n": 8 + rank}
+    own |= {"force": rank == 0, "backend": ["auto", "lanes"][rank]}
     for name, value in own.items():
         with assert_raises_regex(ValueError, f"`{name}` must be the same on every"):
             run(**{name: value})
+    with assert_raises_regex(ValueError, "`member` must be the same on every"):
+        run(f=lambda key, scale: scale + rank, force=True)
+    for mistake in {"n": -rank}, {"inputs": VALUES[rank:]}, {"chunk": 1 - rank}:
+        with assert_raises_regex(ValueError, f"`{next(iter(mistake))}` must"):
+            run(**mistake)
+    theirs = jax.sharding.Mesh(mesh.devices[2 - 2 * rank :][:2], ("i",))
+    with assert_raises_regex(ValueError, f"no device of process {rank}"):
+        run(mesh=theirs)
+
+    def interrupted(key, scale):
+        if rank:
+            signal.raise_signal(signal.SIGINT)
+        return member(key, scale)
+
+    with assert_raises_regex(KeyboardInterrupt, "Repeat the call"):
+        run(f=interrupted, store=store)
+
+    # The second process has a finished run where the first would start one.
+    with assert_raises_regex(ValueError, "`store` must be one place"):
+        run(store=store if rank else folder / "own")
+
+    run(100, store=folder / "lagging")
+    old = [io.BytesIO((folder / "lagging/_shardwise/progress.npz").read_bytes())] * rank
+    Folder.open = lambda *at, real=Folder.open: old.pop() if old else real(*at)
+    assert run(store=folder / "lagging").done == 300 and not old
 
     sw.save(folder / "state", spread)
     loaded = sw.load(folder / "state", like=spread)
@@ -76,5 +107,7 @@ def work(folder, rank):
 if __name__ == "__main__":
     # Leave at once, where JAX would wait for the other process.
     sys.excepthook = lambda *error: (traceback.print_exception(*error), os._exit(1))
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    views._POLL_SECONDS, os.fsync = 0, lambda descriptor: None
     (folder,) = join_pair()
     work(Path(folder), jax.process_index())

@@ -23,6 +23,7 @@ class Bucket:
     """A `Place` in an object store."""
 
     reads_at_once: ClassVar[int] = _AT_ONCE
+    lag_seconds: ClassVar[float] = 0
 
     def __init__(self, url: str):
         self._url = url
@@ -71,6 +72,9 @@ class Bucket:
             lease.confirm(self._client, token)
             self._client.delete([f"{PRIVATE}/{name}" for name in staged])
             yield token
+
+    def shows(self, token: str) -> bool:
+        return lease.is_held(self._client, token)
 
     def accepts(self, token: str) -> bool:
         name = _staged_name()

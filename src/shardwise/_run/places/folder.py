@@ -25,6 +25,7 @@ class Folder:
 
     path: Path
     reads_at_once: ClassVar[int] = 1
+    lag_seconds: ClassVar[float] = 60  # By default, NFS caches a folder for so long.
 
     def __str__(self) -> str:
         return str(self.path)
@@ -66,6 +67,9 @@ class Folder:
                     if os.listdir(private) == [LOCK] and self.entries() == {PRIVATE}:
                         (private / LOCK).unlink()
                         private.rmdir()
+
+    def shows(self, token: str) -> bool:
+        return self._scratch(token).name in self.entries(PRIVATE)
 
     def accepts(self, token: str) -> bool:
         return os.access(self._scratch(token), os.W_OK)

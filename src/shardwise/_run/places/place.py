@@ -37,6 +37,8 @@ class Place(Protocol):
 
     # How many reads are worth starting together.
     reads_at_once: ClassVar[int]
+    # How long another host's changes may take to show here.
+    lag_seconds: ClassVar[float]
 
     def open(self, name: str) -> IO[bytes]:
         """`FileNotFoundError` means that the file is known to be absent."""
@@ -56,6 +58,10 @@ class Place(Protocol):
 
     def claim(self) -> AbstractContextManager[str]:
         """Be the only writer, or raise `RuntimeError`. It gives the writer's token."""
+        ...
+
+    def shows(self, token: str) -> bool:
+        """Whether this is where another process has made the claim with this token."""
         ...
 
     def accepts(self, token: str) -> bool:

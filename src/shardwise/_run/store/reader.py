@@ -3,6 +3,7 @@
 import collections
 import functools
 import json
+import zlib
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import PurePath
@@ -128,6 +129,13 @@ class Store:
         origin = manifest.get("origin", manifest["function"])
         grid = [coordinates.identity(manifest["grid"])] if "grid" in manifest else []
         return checksum([manifest["key"], origin, *grid])
+
+    @property
+    def state(self) -> str:
+        """What differs from one commit to another."""
+        rows = zlib.crc32(self.checksums.astype("<u4").tobytes())
+        statistics = self.statistics
+        return checksum([self.manifest, statistics.done, statistics.quantiles, rows])
 
     @property
     def goal(self) -> Goal:

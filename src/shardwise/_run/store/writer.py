@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 
 import numpy as np
 
@@ -63,7 +63,7 @@ def writing(
 
 
 class StoreWriter:
-    """The only writer of a store. Call `repair` on what is `damaged`, then `begin`.
+    """The only writer of a store. Call `repair` on what `inspect` finds, then `begin`.
 
     If the record of progress is lost or behind, members that the store has are run
     again. Nothing is committed until those have caught up, so the store never shrinks.
@@ -78,7 +78,7 @@ class StoreWriter:
         goal: Goal,
         force: bool,
     ):
-        self._store, self._staged, self._token = store, staged, token
+        self._store, self._staged, self.token = store, staged, token
         self._recipe, self._goal = recipe, goal
         self._publisher = Publisher(store, recipe.grid)
         self._blocks = BlockWriter(store, staged)
@@ -103,8 +103,8 @@ class StoreWriter:
     def statistics(self) -> Statistics:
         return self._store.statistics
 
-    def damaged(self) -> list[Block]:
-        """The blocks that are missing or fail their checksum."""
+    def inspect(self) -> Generator[Block | None, None, None]:
+        """For each block: itself if it is missing or fails its checksum, else None."""
         store = self._store
 
         def if_damaged(block: Block) -> Block | None:
@@ -115,15 +115,14 @@ class StoreWriter:
                 return block
             return None
 
-        blocks = store.layout.begun(store.done_at)
-        return list(filter(None, store.each(if_damaged, blocks)))
+        yield from store.each(if_damaged, store.layout.begun(store.done_at))
 
     def members_of(self, block: Block) -> list[Members]:
         tiles = block.tiles(self._store.done_at)
         return [Members.of(*tile, block.total) for tile in tiles]
 
     def repair(self, block: Block, chunks: Sequence[Chunk]) -> None:
-        """Rewrite a block that was `damaged`, given the `members_of` it."""
+        """Rewrite a block that was damaged, given the `members_of` it."""
         store, known = self._store, self._store.checksums[:, block.number].copy()
         with explaining_failure(store.place):
             self._blocks.replace(block, chunks)
@@ -210,7 +209,7 @@ class StoreWriter:
     def brief(self, members: Members) -> archive.Contents:
         """What lets any process be a `Deputy` for some of the next members."""
         # Rows that replace stored ones must not arrive before the others have.
-        token = None if self._is_behind else self._token
+        token = None if self._is_behind else self.token
         return deputy.brief(self._store, token, members)
 
     @property
