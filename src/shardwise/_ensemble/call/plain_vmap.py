@@ -39,7 +39,9 @@ def plain_vmap(
         (rest,) = found
         return rest.treedef.unflatten(merge(rest.static, arrays, itertools.repeat(0)))
 
-    mapping = jax.vmap(member, in_axes, options.out_axes, options.axis, size)
+    # Under a named axis, `jax_debug_nans` can end in a RecursionError.
+    axis = options.axis_name if reason is None else options.axis
+    mapping = jax.vmap(member, in_axes, options.out_axes, axis, size)
     results, treedef = jax.tree.flatten(mapping(*traced))
     (rest,) = found
     arrays = itertools.compress(results, invert(rest.static))
