@@ -66,7 +66,8 @@ def public(names):
 
 def test_the_package_has_these_names_and_no_others():
     expected = "Result ensemble jit load open_run random run save shard_map sweep"
-    assert set(sw.__all__) == public(dir(sw)) == set(expected.split())
+    names = public(dir(sw)) - {"numpyro"}  # That is there once it has been imported.
+    assert set(sw.__all__) == names == set(expected.split())
 
 
 def test_random_adds_only_these_names_to_those_of_jax():

@@ -29,6 +29,8 @@ def expected():
 
 def test_it_has_the_signature_of_jax_jit():
     ours, theirs = (inspect.signature(m.jit).parameters.values() for m in (sw, jax))
+    *ours, added = ours
+    assert added.name == "progress"
     assert [(p.name, p.kind) for p in ours] == [(p.name, p.kind) for p in theirs]
     assert [p.default for p in ours][1:] == [p.default for p in theirs][1:]
 

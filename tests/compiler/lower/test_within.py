@@ -105,8 +105,10 @@ def test_steady_indices_are_clamped_ahead_of_the_members():
         return lax.fori_loop(0, 9, lambda _, x: x.at[index].add(x[index]), x)
 
     case = Case(member, (normals(40), np.arange(90, dtype="i4") % 40), (True, False))
-    codes = {op.code for op in walk(program_of(case).member)}
-    assert codes.isdisjoint({Opcode.MIN, Opcode.MAX, Opcode.SELECT})
+    clamps = Opcode.MIN, Opcode.MAX, Opcode.SELECT
+    found = [op for op in walk(program_of(case).member) if op.code in clamps]
+    # One makes the result's NaNs canonical.
+    assert [(op.code, op.results[0].dtype) for op in found] == [(Opcode.SELECT, "f4")]
 
 
 @pytest.mark.parametrize("n", [17, 22, 45])

@@ -51,6 +51,7 @@ def _node_names(graph):
 def test_the_table_covers_every_rule():
     covered = {"member_index"}  # vmap has no such thing, so the next test covers it.
     covered |= {"independent", "routine"}  # Only definitions bind them: `test_dense`.
+    covered |= {"attend", "host_call", "observe"}  # Callbacks' own: `test_hosted`.
     for name in rule_cases.CASES:
         covered.update(_node_names(flatten(rule_cases.build(name, []).jaxpr.jaxpr)))
     possible = {*rule_cases.primitives(), "scalar", "draw", "guard", "multiply_add"}
