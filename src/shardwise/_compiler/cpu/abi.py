@@ -228,6 +228,7 @@ Control = _spaced(
     | _words("signal", "depth", "unanswered")
     | _words("nudged")  # whether the main thread's next SIGINT is only to wake it
     | _words("inside")  # whether the main thread runs Python in the midst of a call
+    | _words("counted_at")  # when one of the host's own calls last started or ended
     | _pointers("listener", "greeter")
     | {"handlers": c_void_p * HOOKS},
     _words("meeting"),

@@ -41,6 +41,14 @@ end:
 define void @count_call(i64 %change) #0 {
   %running.p = $field(@control, Control.running)
   atomicrmw add ptr %running.p, i64 %change seq_cst
+  %thread = call i64 @pthread_self()
+  %main = $get(@control, Control.main)
+  %on_main = icmp eq i64 %thread, %main
+  %own = select i1 %on_main, i64 %change, i64 0
+  %inside.p = $field(@control, Control.inside)
+  atomicrmw add ptr %inside.p, i64 %own seq_cst
+  %time = call i64 @now()
+  $publish(@control, Control.counted_at, %time)
   call void @be_watched()
   ret void
 }

@@ -21,6 +21,14 @@ declare void @Py_DecRef(ptr)
 define internal i1 @is_busy() #0 {
 entry:
   %began = call i64 @now()
+  ; Python may still be inside the callback around one of the host's own calls.
+  %counted = $read(@control, Control.counted_at)
+  %since = sub i64 %began, %counted
+  %recent = icmp slt i64 %since, $EXPECTING
+  br i1 %recent, label %yes, label %resetting
+yes:
+  ret i1 true
+resetting:
   %reset = $swap(@control, Control.watch, $BUSY, $QUIET)
   br label %look
 look:

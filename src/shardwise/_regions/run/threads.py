@@ -128,6 +128,19 @@ def _plainly() -> Iterator[None]:
         yield
 
 
+def _outwait(locks: Sequence[contextlib.AbstractContextManager[bool]]) -> None:
+    """Waits for each lock. What a signal's handler raises meanwhile comes after."""
+    left, raised = list(locks), None
+    while left:
+        try:
+            with left[-1]:
+                left.pop()
+        except BaseException as error:
+            raised = error
+    if raised is not None:
+        raise raised
+
+
 class _Runner:
     """The callback, which holds the tasks' program."""
 
@@ -148,12 +161,8 @@ class _Runner:
             self.numbers = jax.device_put(numbers, self.place)
 
     def __call__(self, *operands: np.ndarray) -> list[np.ndarray]:
-        with (
-            self.watcher.calling(self.devices)
-            if self.watcher
-            else contextlib.nullcontext()
-        ):
-            return self._run(operands)
+        run = functools.partial(self._run, operands)
+        return self.watcher.call(run, self.devices) if self.watcher else run()
 
     def _run(self, operands: Sequence[np.ndarray]) -> list[np.ndarray]:
         outs = [np.empty((self.tasks, *x.shape), x.dtype) for x in self.types]
@@ -177,9 +186,7 @@ class _Runner:
         finally:
             # XLA takes the operands back once this returns, even after a Ctrl-C.
             numbers = count(self.tasks)
-            for busy in others:
-                with busy:
-                    pass
+            _outwait(others)
         for helper in helpers:
             if not helper.cancel():
                 helper.result()

@@ -26,6 +26,7 @@ from support.processes import child_environment
 import shardwise as sw
 from shardwise import _compiler
 from shardwise._compiler import cpu
+from shardwise._regions.run import threads
 
 FOREVER = 2**31 - 1
 FINE, STUCK = np.float32([1, 2, 3, 4]), np.float32([1, 2, 0, 4])
@@ -200,6 +201,23 @@ def blocks_of_xla_on_threads():
     member = lambda x: lax.fori_loop(0, FOREVER, lambda _, y: jnp.sin(y), x)
     f = sw.ensemble(member, backend="xla")
     return ready(f, np.ones((8, 2**16), np.float32), threads=2)
+
+
+@case(["released", "raised"])
+def threads_end_before_xla_takes_their_operands_back():
+    busy, events = threading.Lock(), []
+
+    def helper():
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        time.sleep(0.1)
+        events.append("released")
+        busy.release()
+
+    busy.acquire()
+    threading.Timer(0.05, helper).start()
+    with pytest.raises(KeyboardInterrupt):
+        threads._outwait([busy])
+    return [*events, "raised"]
 
 
 @case("KeyboardInterrupt")
@@ -401,11 +419,11 @@ def a_loop_of_xlas_while_python_holds_its_lock():
 
 @case([["KeyboardInterrupt", True], True])
 def the_interrupted_frames_are_freed_on_the_main_thread():
-    threads = []
+    freers = []
 
     class Local:
         def __del__(self):
-            threads.append(threading.get_ident())
+            freers.append(threading.get_ident())
 
     outcome = pressed(lambda: (lambda _: plain(STUCK))(Local()))
     gc.disable()
@@ -415,7 +433,7 @@ def the_interrupted_frames_are_freed_on_the_main_thread():
     time.sleep(0.05)
     gc.enable()
     gc.collect()
-    return [outcome, threads == [threading.get_ident()]]
+    return [outcome, freers == [threading.get_ident()]]
 
 
 # Threads and processes

@@ -1,13 +1,33 @@
 """The block that the host shares with kernels, and the native functions around it."""
 
 from collections.abc import Callable
-from ctypes import CFUNCTYPE, PYFUNCTYPE, c_bool, c_int64, c_void_p, pythonapi
+from contextlib import AbstractContextManager
+from ctypes import (
+    CFUNCTYPE,
+    PYFUNCTYPE,
+    c_bool,
+    c_int64,
+    c_void_p,
+    py_object,
+    pythonapi,
+)
+from functools import partial
+from typing import cast
 
 from .. import abi
 
 _HOOKS = tuple(f"hook_{k}" for k in range(abi.HOOKS))
 SYMBOLS = "count_call", "meet", "release_signal", "note_answer", "trace_exceptions"
 SYMBOLS += "drop", *_HOOKS
+
+
+def _counted(address: int) -> AbstractContextManager[None]:
+    """Counts a call as running. It has no Python, which Ctrl-C could leave halfway."""
+    enter = PYFUNCTYPE(None, c_int64)(address)
+    leave = PYFUNCTYPE(None, c_int64, py_object, py_object, py_object)(address)
+    methods = {"__enter__": partial(enter, 1), "__exit__": partial(leave, -1)}
+    counted = type("Counted", (), {k: staticmethod(f) for k, f in methods.items()})
+    return cast(AbstractContextManager[None], counted())
 
 
 class Control:
@@ -17,7 +37,7 @@ class Control:
         self.address_of = address_of
         self.block = abi.Control.from_address(address_of("control"))
         self.hooks = list(map(address_of, _HOOKS))
-        self.count_call = PYFUNCTYPE(None, c_int64)(address_of("count_call"))
+        self.counted = _counted(address_of("count_call"))
         self.release_signal = PYFUNCTYPE(c_int64)(address_of("release_signal"))
         self.meet = CFUNCTYPE(c_int64, c_int64, c_bool)(address_of("meet"))
 

@@ -10,8 +10,9 @@ import selectors
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import CodeType
+from typing import TypeVar
 
 from jax.errors import JaxRuntimeError
 
@@ -22,6 +23,7 @@ from .exceptions import Tap
 from .hooks import listen
 from .interrupts import Interrupts, is_failed_call
 
+_T = TypeVar("_T")
 # All in seconds.
 _TICK = 0.05
 _AFTER_CTRL_C = 0.005
@@ -53,22 +55,16 @@ class Watcher:
         """How many calls Ctrl-C has stopped so far."""
         return self._block.stops
 
-    @contextlib.contextmanager
-    def calling(self, devices: int) -> Iterator[None]:
+    def call(self, work: Callable[[], _T], devices: int) -> _T:
         """For Python that XLA calls on so many devices, and that runs more kernels."""
-        block, stops = self._block, self.stops
-        is_main = threading.get_ident() == block.main
-        self._control.count_call(1)
-        block.inside += is_main
-        try:
-            yield
-        except (JaxRuntimeError, ValueError):
-            if devices > 1 and self.stops > stops:
-                self._control.meet(devices, True)
-            raise
-        finally:
-            block.inside -= is_main
-            self._control.count_call(-1)
+        stops = self.stops
+        with self._control.counted:
+            try:
+                return work()
+            except (JaxRuntimeError, ValueError):
+                if devices > 1 and self.stops > stops:
+                    self._control.meet(devices, True)
+                raise
 
     def abandon_bars(self) -> None:
         """Some call has failed. While a kernel runs, the bars may be another's."""
