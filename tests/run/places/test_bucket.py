@@ -6,6 +6,8 @@ import os
 import pickle
 import re
 import signal
+import socket
+import struct
 import sys
 import threading
 import time
@@ -169,17 +171,26 @@ def test_a_timeout_or_half_a_reply_is_no_damage(url, proxy, monkeypatch):
     over.set()
 
 
+@pytest.mark.parametrize("instead", [refusal(503), None], ids=["503", "reset"])
 def test_a_run_goes_on_although_each_write_loses_its_first_reply(
-    url, proxy, monkeypatch
+    url, proxy, monkeypatch, instead
 ):
     def answer(request):
         reply, key = request.send(), (request.path, request.body)
         if request.method == "GET" or key in seen:
             return reply
         seen.add(key)
-        return refusal(503)
+        own.resets = instead is None
+        return instead
 
-    seen, proxy.answer = set(), answer
+    def hang_up(connection):
+        if getattr(own, "resets", False):
+            linger = struct.pack("ii", 1, 0)
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, linger)
+        connection.close()
+
+    seen, own = set(), threading.local()
+    proxy.answer, proxy.shutdown_request = answer, hang_up
     monkeypatch.setattr(client, "RETRIES", 1)
     assert_array_equal(run(url, 10).outputs[:], X[:10])
 

@@ -10,6 +10,7 @@ import errno
 import functools
 import os
 import re
+import time
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
@@ -27,6 +28,7 @@ _T = TypeVar("_T")
 RETRIES = 100
 BRIEF_SECONDS, PATIENT_SECONDS = 3.0, 180.0
 TIMEOUT_SECONDS = 60.0
+_RECONNECTIONS = 3
 _BACKOFF: "BackoffConfig" = {
     "init_backoff": datetime.timedelta(seconds=0.1),
     "max_backoff": datetime.timedelta(seconds=15),
@@ -70,18 +72,18 @@ class Client:
             )
             if config.get("endpoint", "").startswith("http:"):
                 self._options["allow_http"] = True
-        self._store = self._store_with(TIMEOUT_SECONDS, BRIEF_SECONDS)
+        self._open(TIMEOUT_SECONDS, BRIEF_SECONDS)
 
     def hasty(self, seconds: float) -> "Client":
         """One whose requests have this long, and are not repeated."""
         other = copy.copy(self)
-        other._store = self._store_with(seconds, 0)
+        other._open(seconds, 0)
         return other
 
     def patient(self) -> "Client":
         """One that sits out a few minutes without the server."""
         other = copy.copy(self)
-        other._store = self._store_with(TIMEOUT_SECONDS, PATIENT_SECONDS)
+        other._open(TIMEOUT_SECONDS, PATIENT_SECONDS)
         return other
 
     def get(self, name: str) -> Object | None:
@@ -119,7 +121,7 @@ class Client:
                 return False
             return True
 
-        return self._try(request)
+        return self._insist(request)
 
     def copy(self, source: str, target: str) -> None:
         self._try(lambda: obstore.copy(self._store, source, target, overwrite=True))
@@ -135,18 +137,33 @@ class Client:
                     request([name])
 
         if names:
-            self._try(lambda: request(names))
+            self._insist(lambda: request(names))
 
-    def _store_with(self, timeout: float, repeating: float) -> ObjectStore:
+    def _open(self, timeout: float, repeating: float) -> None:
+        self._repeating = repeating
         options = self._options | {"timeout": datetime.timedelta(seconds=timeout)}
         retries: RetryConfig = {
             "max_retries": RETRIES if repeating else 0,
             "retry_timeout": datetime.timedelta(seconds=repeating),
             "backoff": _BACKOFF,
         }
-        return self._try(
+        self._store: ObjectStore = self._try(
             lambda: self._connect(client_options=options, retry_config=retries)
         )
+
+    def _insist(self, request: Callable[[], _T]) -> _T:
+        """For a request that obstore will not send again once its connection breaks.
+
+        MinIO closes one at a failed condition, and the next request may be on it.
+        """
+        deadline = time.monotonic() + self._repeating
+        for _ in range(min(RETRIES, _RECONNECTIONS)):
+            try:
+                return self._try(request)
+            except OSError as error:
+                if error.errno == errno.EACCES or time.monotonic() >= deadline:
+                    raise
+        return self._try(request)
 
     def _try(self, request: Callable[[], _T]) -> _T:
         try:
