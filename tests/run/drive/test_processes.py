@@ -70,6 +70,8 @@ def work(folder, rank):
     for name, value in own.items():
         with assert_raises_regex(ValueError, f"`{name}` must be the same on every"):
             run(**{name: value})
+    with assert_raises_regex(ValueError, "`inputs` must be the same on every"):
+        run(store=store, inputs=np.where(VALUES == 299, rank + VALUES, VALUES))
     with assert_raises_regex(ValueError, "`member` must be the same on every"):
         run(f=lambda key, scale: scale + rank, force=True)
     for mistake in {"n": -rank}, {"inputs": VALUES[rank:]}, {"chunk": 1 - rank}:

@@ -64,15 +64,13 @@ class Driver(NamedTuple):
                     writing = store.writing(place, recipe, self.goal, **options)
                     writer = stack.enter_context(writing)
             views.require_same_place(team, place, writer.token if writer else "")
+            self._compare_used_inputs()
             damaged = self._inspect(place, writer)
             self._repair(place, writer, damaged)
             with team.together():
                 if writer:
                     writer.begin(engine.reproducible)
             done = int(team.exchange([writer.statistics.done if writer else 0])[0, 0])
-            with team.together():
-                if not writer:  # The leader has read these, to check them.
-                    collections.deque(recipe.inputs.scan(done), maxlen=0)
             with self._watching(done) as watch:
                 if writer and team.alone:
                     interrupted = self._alone(writer, writer.next, *watch)
@@ -127,6 +125,15 @@ class Driver(NamedTuple):
             chunks = interrupt.cutting(self.chunker.chunks(members))
             overlap(chunks, record, interrupt.is_set)
         return interrupt.is_set()
+
+    def _compare_used_inputs(self) -> None:
+        """The leader has checked them against the store, but any process may replay."""
+        inputs, team = self.chunker.engine.recipe.inputs, self.chunker.engine.team
+        used = int(team.exchange([inputs.remembered[0]])[0, 0])
+        with team.together():
+            if not team.leads:
+                collections.deque(inputs.scan(used), maxlen=0)
+        team.require_same({"inputs": inputs.remembered[1]})
 
     def _inspect(self, place: Place, writer: "StoreWriter | None") -> list["Block"]:
         """The damaged blocks. Reading all may take longer than a process can wait."""

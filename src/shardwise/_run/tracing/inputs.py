@@ -101,6 +101,11 @@ class Inputs:
             self.remember(start, rows)
             yield rows
 
+    @property
+    def remembered(self) -> tuple[int, list[bytes]]:
+        """How many rows were remembered, and each leaf's checksums of those."""
+        return self._remembered, [x.tobytes() for x in self._checksums]
+
     def recall(self, member: int) -> list[np.ndarray]:
         """One member's row, as it was when the member ran."""
         index, offset = divmod(member, self._block)
