@@ -36,8 +36,9 @@ class Renewal:
     def __init__(self, *read: object):
         self._unconverted: dict[tuple[int, ...], list[np.ndarray]] = {}
         for x in buffers_in(read):
-            is_numeric = type(x) is np.ndarray and x.dtype.kind in "iufc"
-            if is_numeric and jax.dtypes.canonicalize_dtype(x.dtype) != x.dtype:
+            if type(x) is not np.ndarray or x.dtype.kind not in "iufc":
+                continue
+            if jax.dtypes.canonicalize_dtype(x.dtype) != x.dtype:
                 self._unconverted.setdefault(x.shape, []).append(x)
         # By its id, each of JAX's copies, and a new one.
         self._copies: dict[int, tuple[object, object]] = {}

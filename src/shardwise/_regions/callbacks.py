@@ -56,7 +56,8 @@ def words_of(eqn: JaxprEqn) -> int:
 
 
 def checked_results(
-    results: Sequence[object], promised: Sequence[jax.ShapeDtypeStruct | _Field]
+    results: Sequence[object],
+    promised: Sequence[jax.ShapeDtypeStruct | np.ndarray | _Field],
 ) -> list[np.ndarray]:
     """What a callback has returned, as arrays, which must have the promised types."""
     arrays = [np.asarray(x) for x in results]

@@ -120,7 +120,7 @@ class Context:
 
     def _number(self, x: np.number | np.bool_) -> Value:
         # As a constant, a NaN would be made quiet, and be taken for any other NaN.
-        if x != x and x.tobytes() != x.dtype.type(np.nan).tobytes():
+        if x != x and x.tobytes() != np.array(np.nan, x.dtype).tobytes():
             bits = x.view(f"i{x.itemsize}")
             return self.b.bitcast(self.b.const(bits, bits.dtype), x.dtype)
         return self.b.const(x, x.dtype)

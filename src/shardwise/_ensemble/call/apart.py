@@ -55,7 +55,7 @@ def run_apart(
     outs = bind(pure, Layout(size, mapped, out_mapped, axis, *where), rows)
     outs = [x[lax.axis_index(axis)] if own else x for x, own in zip(outs, out_mapped)]
     agreed = invert(Variation(axis, pooled=True)(pure, mapped))
-    if any(pools := tuple(map(all, zip(agreed, out_mapped)))):
+    if any(pools := tuple(a and own for a, own in zip(agreed, out_mapped))):
         part, kept = prune(muted(pure), pools)
         if not has_effects(part):  # Then these can cover all members, as under vmap.
             pooled = run_jaxpr(part, *compress(values, kept))
