@@ -71,8 +71,10 @@ def whole(shape, dtype="int32", low=-9, high=10):
 
 
 @cache
+@cache
 def primitives():
     """Every primitive that this version of JAX has, public or not, by name."""
+    gc.unfreeze()  # The collector does not list frozen objects.
     return {p.name: p for p in gc.get_objects() if type(p) is core.Primitive}
 
 

@@ -22,6 +22,7 @@ def program(number):
 
 
 def loaded():
+    gc.unfreeze()  # Earlier tests' programs may hold kernels.
     gc.collect()
     return set(loader.loader().kernels)
 
