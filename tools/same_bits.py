@@ -71,8 +71,10 @@ def makers(seeds):
         yield f"{kind}-{seed}", seed % 3 == 2, make
 
 
-def differences(found, expected):
+def differences(found, expected, any_nan):
     for k, (x, y) in enumerate(zip(found, expected, strict=True)):
+        if any_nan and x.dtype.kind == "f":
+            x = np.where(np.isnan(x) & np.isnan(y), y, x)
         size = x.real.dtype.itemsize
         a, b = (np.ascontiguousarray(z).view(f"u{size}").ravel() for z in (x, y))
         if (wrong := np.flatnonzero(a != b)).size:
@@ -103,7 +105,9 @@ def main():
             else:
                 args, expected = records[name]
                 case.args = [x if y is None else y for x, y in zip(case.args, args)]
-                lines = list(differences(on_lanes(case)[0][0], expected))
+                # These compute among marked NaNs, a limit in docs/guarantees.md.
+                any_nan = name.startswith("constants-")
+                lines = list(differences(on_lanes(case)[0][0], expected, any_nan))
                 print(name, "differs:" if lines else "is equal", flush=True)
                 print(*(f"    {line}\n" for line in lines), sep="", end="")
                 failures += bool(lines)
