@@ -46,9 +46,10 @@ test: $(VENV)/has-test
 quick: $(VENV)/has-test
 	SHARDWISE_CHECKS=0 $(PYTEST) $(or $(ARGS),$(QUICK))
 
+# Inside the native environment's folder, the emulated Python would use its packages.
 arm: $(ARM)/emulated/python
-	$(MAKE) $(ARM)/has-test VENV=$(ARM) JAX=$(ARM_JAX)
-	$(ARM)/bin/python tools/same_bits.py record $(ARM)/bits --seeds $(ARM_SEEDS)
+	$(MAKE) $(ARM)/native/has-test VENV=$(ARM)/native JAX=$(ARM_JAX)
+	$(ARM)/native/bin/python tools/same_bits.py record $(ARM)/bits --seeds $(ARM_SEEDS)
 	$< tools/same_bits.py compare $(ARM)/bits --seeds $(ARM_SEEDS)
 	$< tools/fuzz.py 1 $(ARM_SEEDS)
 	$< -m pytest $(or $(ARGS),$(ARM_TESTS))
