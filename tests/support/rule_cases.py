@@ -71,7 +71,6 @@ def whole(shape, dtype="int32", low=-9, high=10):
 
 
 @cache
-@cache
 def primitives():
     """Every primitive that this version of JAX has, public or not, by name."""
     gc.unfreeze()  # The collector does not list frozen objects.
